@@ -1,0 +1,1 @@
+"""What the registries build: models, autoencoders, embedders, diffusion, datasets and tasks."""

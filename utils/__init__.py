@@ -1,0 +1,1 @@
+"""Shared foundations: registries, config, interfaces, media I/O and logging."""

@@ -1,0 +1,83 @@
+"""Checks a spec's arguments against the signature and annotations of what it builds."""
+
+import inspect
+import logging
+import reprlib
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
+from typing import Any
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from .errors import UserError, suggest
+
+log = logging.getLogger(__name__)
+
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+@cache
+def _signature(target: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(target, eval_str=True)
+    except NameError as error:  # an annotation that only a type checker can resolve
+        log.debug("The arguments of %s are not type-checked: %s", target, error)
+        return inspect.signature(target)
+
+
+def named_parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The parameters that `target` takes by name."""
+    return {name: p for name, p in _signature(target).parameters.items() if p.kind in _NAMED}
+
+
+def takes_any_name(target: Callable[..., Any]) -> bool:
+    """Whether `target` has `**kwargs`."""
+    return any(p.kind is p.VAR_KEYWORD for p in _signature(target).parameters.values())
+
+
+@cache
+def _adapter(target: Callable[..., Any], name: str) -> TypeAdapter[Any]:
+    annotation = named_parameters(target)[name].annotation
+    if annotation is inspect.Parameter.empty or isinstance(annotation, str):
+        return TypeAdapter(Any)
+    try:
+        return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
+    except PydanticUserError:  # dataclasses and models bring a config of their own
+        return TypeAdapter(annotation)
+
+
+def check_arguments(
+    target: Callable[..., Any], arguments: Mapping[str, Any], path: str, name: str, supplied: Collection[str]
+) -> dict[str, Any]:
+    """Return `arguments`, converted to their annotated types. `supplied` names those that come later."""
+    parameters = named_parameters(target)
+    checked = {}
+    for key, value in arguments.items():
+        if key in parameters:
+            checked[key] = _check_value(target, parameters[key], value, f"{path}.{key}")
+        elif isinstance(key, str) and takes_any_name(target):
+            checked[key] = value
+        else:
+            raise UserError(f"{path}.{key}: {name} has no such argument. {suggest(key, parameters)}")
+    for key, parameter in parameters.items():
+        if parameter.default is parameter.empty and key not in checked and key not in supplied:
+            raise UserError(f"{path}.{key}: {name} needs this argument")
+    return checked
+
+
+def _check_value(target: Callable[..., Any], parameter: inspect.Parameter, value: Any, path: str) -> Any:
+    if value is None and parameter.default is None:
+        return None
+    try:
+        checked = _adapter(target, parameter.name).validate_python(value)
+    except ValidationError as error:
+        raise UserError(f"{path}: {describe(error.errors(), value)}") from None
+    if isinstance(value, bool) and not isinstance(checked, bool):
+        raise UserError(f"{path}: should be a number, got {str(value).lower()}")
+    return checked
+
+
+def describe(problems: Collection[Mapping[str, Any]], value: Any) -> str:
+    """One line for pydantic's findings on one value; a union gives one finding per member."""
+    messages = (str(p["msg"]).removeprefix("Value error, ").removeprefix("Input ") for p in problems)
+    return f"{', or '.join(dict.fromkeys(messages))}, got {reprlib.repr(value)}"

@@ -1,0 +1,80 @@
+"""What a task expects of denoisers, autoencoders, embedders and diffusion processes.
+
+Pixels and latents are `[batch, channels, frames, height, width]`; pixels lie in [-1, 1].
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+#: A denoiser with its conditioning bound: `(x_t, t [batch]) -> prediction`, shaped like `x_t`.
+Denoise = Callable[[Tensor, Tensor], Tensor]
+
+
+class TextEmbedding(NamedTuple):
+    tokens: Tensor  # [batch, length, dim]; the length is the same for every batch
+    mask: Tensor | None = None  # bool [batch, length], false on padding; None attends to all
+
+
+class Embedder(Protocol):
+    """An `EMBEDDER`: a frozen module. A caption's embedding never depends on the rest of its batch."""
+
+    dim: int
+
+    def __call__(self, texts: Sequence[str]) -> TextEmbedding | Tensor: ...
+
+
+class Posterior(Protocol):
+    """A `DISTRIBUTION`, built with an encoder's output as `parameters`."""
+
+    def sample(self) -> Tensor: ...
+
+    def mode(self) -> Tensor: ...
+
+    def kl(self) -> Tensor:
+        """Divergence from the prior in nats, per latent value: `[batch]`."""
+
+
+class AutoEncoder(Protocol):
+    """An `AUTO_ENCODER`: a frozen module that takes whole clips.
+
+    A clip of `1 + k * temporal_compression` frames gives `1 + k` latent frames.
+    """
+
+    latent_channels: int
+    spatial_compression: int
+    temporal_compression: int
+    per_frame: bool  # no frame's latent depends on another frame
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """The posterior's parameters. No randomness: this is what the cache keeps."""
+
+    def sample_latents(self, encoded: Tensor) -> Tensor:
+        """Latents drawn from that posterior, scaled to about unit variance."""
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Pixels from scaled latents."""
+
+
+class FittableAutoEncoder(AutoEncoder, Protocol):
+    """An autoencoder that `auto_encoder.fit_steps` can fit."""
+
+    def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The reconstruction from a posterior sample, and the KL term `[batch]`."""
+
+    def calibrate(self, encoded: Tensor) -> None:
+        """Measure the latent scale on these `encode` outputs, and keep it in the state dict."""
+
+
+class Diffusion(Protocol):
+    """A `DIFFUSION`: a noising process with its loss and its sampler."""
+
+    def loss(self, denoise: Denoise, x0: Tensor) -> Tensor:
+        """The loss of each sample, `[batch]`. Timesteps and noise come from torch's global generator."""
+
+    def sample(
+        self, denoise: Denoise, noise: Tensor, *, steps: int | None, generators: Sequence[torch.Generator]
+    ) -> Tensor:
+        """Turn `noise` into a sample. Further noise comes from `generators`: one per item, on the CPU."""
