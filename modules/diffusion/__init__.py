@@ -1,0 +1,6 @@
+"""Noising processes, with their losses and samplers. Importing this package registers them."""
+
+from .gaussian import GaussianDiffusion
+from .guidance import guided
+
+__all__ = ["GaussianDiffusion", "guided"]

@@ -1,0 +1,189 @@
+"""Discrete-time Gaussian diffusion (Ho et al. 2020): `x_t = alpha_t * x0 + sigma_t * eps`."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from math import sqrt
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from ...utils.errors import UserError
+from ...utils.interfaces.components import Denoise
+from ...utils.registry import DIFFUSION
+from .samplers import CLEAN, Level, Variance, ddim, ddpm, noise_per_item, trailing_timesteps
+from .schedules import Schedule, alpha_bars, with_zero_terminal_snr
+
+Beta = Annotated[float, Field(gt=0, lt=1)]
+
+DEFAULT_SAMPLE_STEPS = 50
+
+
+@DIFFUSION.register_class()
+class GaussianDiffusion:
+    """The noising process, its loss and its samplers, for latents `[batch, channels, frames, height, width]`.
+
+    Args:
+        schedule, num_timesteps, cosine_s, init_beta, last_beta: the noise schedule.
+        zero_terminal_snr: rescale the schedule to end in pure noise.
+        mean_type: what the denoiser predicts; `v` is from Salimans and Ho 2022.
+        loss_type: the distance between prediction and target.
+        noise_strength: offset noise, drawn once per sample, channel and frame.
+        opti_timesteps: train only on the timesteps below this one.
+        use_div_loss: penalise an estimate of x0 whose frames are all alike.
+        sampler, sample_steps: how to sample, by default in 50 steps.
+        eta: how much fresh noise DDIM adds. var_type: the variance of a DDPM step.
+        clamp: while sampling, hold each estimate of x0 within plus and minus this value.
+    """
+
+    #: The arguments that may change when a run is resumed.
+    adjustable: ClassVar[tuple[str, ...]] = (
+        "loss_type",
+        "noise_strength",
+        "opti_timesteps",
+        "use_div_loss",
+        "sampler",
+        "sample_steps",
+        "eta",
+        "var_type",
+        "clamp",
+    )
+
+    def __init__(
+        self,
+        schedule: Schedule = "cosine",
+        num_timesteps: Annotated[int, Field(ge=2)] = 1000,
+        cosine_s: NonNegativeFloat = 0.008,
+        init_beta: Beta | None = None,
+        last_beta: Beta | None = None,
+        zero_terminal_snr: bool = False,
+        mean_type: Literal["eps", "x0", "v"] = "v",
+        loss_type: Literal["mse", "l1"] = "mse",
+        noise_strength: NonNegativeFloat = 0.0,
+        opti_timesteps: PositiveInt | None = None,
+        use_div_loss: bool = False,
+        sampler: Literal["ddim", "ddpm"] = "ddim",
+        sample_steps: PositiveInt | None = None,
+        eta: Annotated[float, Field(ge=0, le=1)] = 0.0,
+        var_type: Variance = "fixed_small",
+        clamp: PositiveFloat | None = None,
+    ) -> None:
+        self.alpha_bar = alpha_bars(schedule, num_timesteps, cosine_s, init_beta, last_beta)
+        if zero_terminal_snr:
+            self.alpha_bar = with_zero_terminal_snr(self.alpha_bar)
+        self.num_timesteps = num_timesteps
+        self.mean_type = mean_type
+        self.loss_type = loss_type
+        self.noise_strength = noise_strength
+        self.opti_timesteps = opti_timesteps or num_timesteps
+        self.use_div_loss = use_div_loss
+        self.sampler = sampler
+        self.sample_steps = sample_steps or min(DEFAULT_SAMPLE_STEPS, num_timesteps)
+        self.eta = eta
+        self.var_type: Variance = var_type
+        self.clamp = clamp
+        self._tables: dict[torch.device, Tensor] = {}
+
+        if mean_type == "eps" and zero_terminal_snr:
+            raise UserError(
+                "diffusion.mean_type: eps says nothing about x0 at zero SNR; "
+                "use v or x0, or set diffusion.zero_terminal_snr=false"
+            )
+        if use_div_loss and mean_type != "eps":
+            raise UserError(f"diffusion.use_div_loss: needs diffusion.mean_type=eps, not {mean_type}")
+        self._check_steps("diffusion.opti_timesteps", self.opti_timesteps)
+        self._check_steps("diffusion.sample_steps", self.sample_steps)
+
+    def loss(
+        self, denoise: Denoise, x0: Tensor, *, t: Tensor | None = None, noise: Tensor | None = None
+    ) -> Tensor:
+        """The loss of each sample, float32 `[batch]`. `t` and `noise` are drawn unless given."""
+        x0 = x0.float()
+        if t is None:
+            t = torch.randint(self.opti_timesteps, (len(x0),), device=x0.device)
+        eps = self._training_noise(x0) if noise is None else noise.float()
+        alpha, sigma = self._scales(t, x0)
+        x_t = alpha * x0 + sigma * eps
+        prediction = denoise(x_t, t).float()
+
+        match self.mean_type:
+            case "eps":
+                error = prediction - eps
+            case "x0":
+                error = prediction - x0
+            case "v":
+                error = prediction - (alpha * eps - sigma * x0)
+        loss = (error.square() if self.loss_type == "mse" else error.abs()).flatten(1).mean(1)
+        if self.use_div_loss and x0.shape[2] > 1:
+            loss = loss + diversity_loss((x_t - sigma * prediction) / alpha)
+        return loss
+
+    @torch.no_grad()
+    def sample(
+        self,
+        denoise: Denoise,
+        noise: Tensor,
+        *,
+        steps: int | None = None,
+        generators: Sequence[torch.Generator] | None = None,
+    ) -> Tensor:
+        """Turn `noise`, taken as the last timestep, into a float32 sample.
+
+        Further noise comes from `generators`, one per item and on the CPU, or else from the global one.
+        """
+        steps = self.sample_steps if steps is None else steps
+        self._check_steps("sampling steps", steps)
+        levels = [*self.levels(trailing_timesteps(self.num_timesteps, steps)), CLEAN]
+        estimate = partial(self.estimate, denoise)
+        draw = torch.randn_like if generators is None else noise_per_item(generators)
+        if self.sampler == "ddpm":
+            return ddpm(estimate, noise.float(), levels, draw, self.var_type)
+        return ddim(estimate, noise.float(), levels, draw, self.eta)
+
+    def levels(self, timesteps: Iterable[int]) -> list[Level]:
+        """These timesteps as a sampler takes them."""
+        return [Level(t, float(self.alpha_bar[t])) for t in timesteps]
+
+    def estimate(self, denoise: Denoise, x_t: Tensor, t: int) -> tuple[Tensor, Tensor]:
+        """The x0 and eps that the denoiser's prediction implies."""
+        alpha, sigma = sqrt(self.alpha_bar[t]), sqrt(1 - self.alpha_bar[t])
+        prediction = denoise(x_t, torch.full((len(x_t),), t, device=x_t.device)).float()
+        match self.mean_type:
+            case "eps":
+                x0, eps = (x_t - sigma * prediction) / alpha, prediction
+            case "x0":
+                x0, eps = prediction, (x_t - alpha * prediction) / sigma
+            case "v":
+                x0, eps = alpha * x_t - sigma * prediction, sigma * x_t + alpha * prediction
+        if self.clamp is not None:
+            x0 = x0.clamp(-self.clamp, self.clamp)
+            eps = (x_t - alpha * x0) / sigma
+        return x0, eps
+
+    def _training_noise(self, x0: Tensor) -> Tensor:
+        # Not randn_like: its values would depend on the memory layout of x0.
+        noise = torch.randn(x0.shape, device=x0.device)
+        if self.noise_strength:
+            noise += self.noise_strength * torch.randn(*x0.shape[:-2], 1, 1, device=x0.device)
+        return noise
+
+    def _scales(self, t: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+        """`alpha_t` and `sigma_t`, shaped to broadcast against `like`."""
+        if like.device not in self._tables:
+            table = np.sqrt([self.alpha_bar, 1 - self.alpha_bar]).astype(np.float32)
+            self._tables[like.device] = torch.from_numpy(table).to(like.device)
+        alpha, sigma = self._tables[like.device][:, t].view(2, -1, *[1] * (like.ndim - 1))
+        return alpha, sigma
+
+    def _check_steps(self, name: str, steps: int) -> None:
+        if not 1 <= steps <= self.num_timesteps:
+            raise UserError(
+                f"{name}: should be from 1 to diffusion.num_timesteps ({self.num_timesteps}), got {steps}"
+            )
+
+
+def diversity_loss(x0: Tensor) -> Tensor:
+    """VGen's penalty on still clips, `[batch]`: it grows as the deviation over frames shrinks."""
+    return 0.001 / (x0.std(dim=2).flatten(1).mean(1) + 0.0001)

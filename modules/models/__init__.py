@@ -1,0 +1,5 @@
+"""The trainable networks. Importing this package registers them."""
+
+from .video_dit import VideoDiT
+
+__all__ = ["VideoDiT"]

@@ -1,0 +1,49 @@
+"""Small pieces that the denoisers share."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class XavierLinear(nn.Linear):
+    """A linear layer that starts out keeping the variance of its input."""
+
+    def reset_parameters(self) -> None:
+        nn.init.xavier_uniform_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class ZeroLinear(nn.Linear):
+    """A linear layer that starts at zero, so that the branch it ends starts switched off."""
+
+    def reset_parameters(self) -> None:
+        zero_parameters(self)
+
+
+def zero_parameters(module: nn.Module) -> None:
+    for parameter in module.parameters(recurse=False):
+        nn.init.zeros_(parameter)
+
+
+def frequencies(count: int, base: float, device: torch.device) -> Tensor:
+    """`count` angular frequencies that fall geometrically from 1 towards `1 / base`."""
+    return torch.exp(torch.arange(count, device=device, dtype=torch.float32) * (-math.log(base) / count))
+
+
+def sinusoidal_features(values: Tensor, dim: int) -> Tensor:
+    """Cosines, then sines (Vaswani et al. 2017): `[batch]` to float32 `[batch, dim]`, for an even `dim`."""
+    angles = values.float()[:, None] * frequencies(dim // 2, 10_000, values.device)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None = None) -> Tensor:
+    """Attention over `[batch, tokens, heads, head_dim]`, giving `[batch, tokens, heads * head_dim]`.
+
+    `key_mask` is bool `[batch, keys]`, false on the keys to ignore.
+    """
+    mask = None if key_mask is None else key_mask[:, None, None]
+    q, k, v = (x.to(v.dtype).transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)

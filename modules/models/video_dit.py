@@ -1,0 +1,184 @@
+"""A diffusion transformer (Peebles and Xie 2023) over 3D patches, with cross-attention to text."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from ...utils.errors import UserError
+from ...utils.registry import MODEL
+from .denoiser import Denoiser, DropoutRate
+from .layers import XavierLinear, ZeroLinear, attend, sinusoidal_features
+from .rotary import MIN_HEAD_DIM, rotary_table, rotate
+
+SCALAR_FEATURES = 256  # sinusoids that describe a timestep or a frame rate
+
+
+@MODEL.register_class()
+class VideoDiT(Denoiser):
+    """A video transformer for latents or pixels, at any resolution and frame count.
+
+    Args:
+        in_dim, out_dim: channels of the input and of the prediction; by default they are equal.
+        context_dim: width of the text embedding.
+        dim, depth, num_heads, mlp_ratio: the transformer's size.
+        patch_size: frames, height and width of one token.
+        rope_base: the slowest rotary frequency is about one radian in this many tokens.
+        use_fps_condition: also condition on the frame rate.
+        dropout: on the output of each attention and feed-forward layer.
+    """
+
+    def __init__(
+        self,
+        in_dim: PositiveInt = 4,
+        out_dim: PositiveInt | None = None,
+        context_dim: PositiveInt = 1024,
+        dim: PositiveInt = 768,
+        depth: PositiveInt = 12,
+        num_heads: PositiveInt = 12,
+        mlp_ratio: PositiveFloat = 4.0,
+        patch_size: tuple[PositiveInt, PositiveInt, PositiveInt] = (1, 2, 2),
+        rope_base: PositiveFloat = 100.0,
+        use_fps_condition: bool = False,
+        dropout: DropoutRate = 0.0,
+    ) -> None:
+        super().__init__(in_dim, context_dim, spatial_multiple=math.lcm(*patch_size[1:]))
+        if dim % (2 * num_heads) or dim < MIN_HEAD_DIM * num_heads:
+            raise UserError(
+                f"model.num_heads: should split model.dim ({dim}) into heads of an even width "
+                f"of at least {MIN_HEAD_DIM}, got {num_heads}"
+            )
+        self.patch_size = patch_size
+        self.head_dim = dim // num_heads
+        self.rope_base = rope_base
+
+        self.patch_embed = XavierLinear(in_dim * math.prod(patch_size), dim)
+        self.time_embed = mlp(SCALAR_FEATURES, dim, dim)
+        self.fps_embed = mlp(SCALAR_FEATURES, dim, dim) if use_fps_condition else None
+        self.text_norm = nn.LayerNorm(context_dim)
+        self.text_embed = mlp(context_dim, dim, dim)
+        self.pooled_text_embed = XavierLinear(dim, dim)
+        self.blocks = nn.ModuleList(
+            DiTBlock(dim, self.head_dim, math.ceil(dim * mlp_ratio), dropout) for _ in range(depth)
+        )
+        self.out_modulation = ZeroLinear(dim, 2 * dim)
+        self.out = ZeroLinear(dim, (out_dim or in_dim) * math.prod(patch_size))
+
+    def repeated_blocks(self) -> list[nn.Module]:
+        return list(self.blocks)
+
+    def forward(
+        self,
+        x: Tensor,
+        t: Tensor,
+        y: Tensor | None = None,
+        fps: Tensor | None = None,
+        y_mask: Tensor | None = None,
+    ) -> Tensor:
+        self.check_inputs(x, y)
+        y, y_mask = self.text_or_blank(x, y, y_mask)
+        text = self.text_embed(self.text_norm(y))
+
+        # Pooled text steers every block from the first update, long before cross-attention has formed.
+        condition = self.pooled_text_embed(masked_mean(text, y_mask))
+        condition = condition + self.time_embed(sinusoidal_features(t, SCALAR_FEATURES).to(x.dtype))
+        if self.fps_embed is not None and fps is not None:
+            condition = condition + self.fps_embed(sinusoidal_features(fps, SCALAR_FEATURES).to(x.dtype))
+        condition = F.silu(condition)[:, None]
+
+        patches = to_patches(x, self.patch_size)
+        _, frames, rows, columns, _ = patches.shape
+        rotary = rotary_table((frames, rows, columns), self.head_dim, self.rope_base, x.device)
+        # Under autocast the residual stream keeps the input's precision; only the branches are narrowed.
+        tokens = self.patch_embed(patches.flatten(1, 3)).to(x.dtype)
+        for block in self.blocks:
+            tokens = block(tokens, condition, rotary, text, y_mask)
+
+        shift, scale = self.out_modulation(condition).chunk(2, dim=-1)
+        patches = self.out(adaptive_norm(tokens, shift, scale)).unflatten(1, (frames, rows, columns))
+        return from_patches(patches, self.patch_size)[:, :, : x.shape[2]]
+
+
+class DiTBlock(nn.Module):
+    """Self-attention, cross-attention and a feed-forward layer, each behind a gate that starts at zero."""
+
+    def __init__(self, dim: int, head_dim: int, hidden_dim: int, dropout: float) -> None:
+        super().__init__()
+        self.modulation = ZeroLinear(dim, 7 * dim)
+        self.self_attention = NormedAttention(dim, head_dim)
+        self.cross_norm = nn.LayerNorm(dim)
+        self.cross_attention = NormedAttention(dim, head_dim)
+        self.feed_forward = mlp(dim, hidden_dim, dim)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(
+        self, x: Tensor, condition: Tensor, rotary: Tensor, text: Tensor, text_mask: Tensor | None
+    ) -> Tensor:
+        """`x` is `[batch, tokens, dim]`, `condition` `[batch, 1, dim]` and `text` `[batch, length, dim]`."""
+        shift, scale, gate, cross_gate, ff_shift, ff_scale, ff_gate = self.modulation(condition).chunk(7, -1)
+
+        h = adaptive_norm(x, shift, scale)
+        x = torch.addcmul(x, gate, self.dropout(self.self_attention(h, h, rotary=rotary)))
+        h = self.cross_norm(x)
+        x = torch.addcmul(x, cross_gate, self.dropout(self.cross_attention(h, text, key_mask=text_mask)))
+        h = adaptive_norm(x, ff_shift, ff_scale)
+        return torch.addcmul(x, ff_gate, self.dropout(self.feed_forward(h)))
+
+
+class NormedAttention(nn.Module):
+    """Attention with layer norm on queries and keys, which bounds its logits (Dehghani et al. 2023)."""
+
+    def __init__(self, dim: int, head_dim: int) -> None:
+        super().__init__()
+        self.head_dim = head_dim
+        self.to_q = XavierLinear(dim, dim, bias=False)
+        self.to_k = XavierLinear(dim, dim, bias=False)
+        self.to_v = XavierLinear(dim, dim, bias=False)
+        self.q_norm = nn.LayerNorm(head_dim, bias=False)
+        self.k_norm = nn.LayerNorm(head_dim, bias=False)
+        self.to_out = XavierLinear(dim, dim)
+
+    def forward(
+        self, x: Tensor, context: Tensor, rotary: Tensor | None = None, key_mask: Tensor | None = None
+    ) -> Tensor:
+        heads = (-1, self.head_dim)
+        q = self.q_norm(self.to_q(x).unflatten(-1, heads))
+        k = self.k_norm(self.to_k(context).unflatten(-1, heads))
+        v = self.to_v(context).unflatten(-1, heads)
+        if rotary is not None:
+            q, k = rotate(q, rotary), rotate(k, rotary)
+        out: Tensor = self.to_out(attend(q, k, v, key_mask))
+        return out
+
+
+def mlp(in_dim: int, hidden_dim: int, out_dim: int) -> nn.Sequential:
+    return nn.Sequential(XavierLinear(in_dim, hidden_dim), nn.GELU(), XavierLinear(hidden_dim, out_dim))
+
+
+def adaptive_norm(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """Layer norm of `[batch, tokens, dim]` whose gain and bias, `[batch, 1, dim]`, depend on the sample."""
+    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale.to(x.dtype))
+
+
+def masked_mean(tokens: Tensor, mask: Tensor | None) -> Tensor:
+    """`[batch, length, dim]` to `[batch, dim]`, leaving out the tokens where `mask` is false."""
+    if mask is None:
+        return tokens.mean(dim=1)
+    weights = (mask / mask.sum(dim=1, keepdim=True)).to(tokens.dtype)
+    return (tokens * weights[..., None]).sum(dim=1)
+
+
+def to_patches(x: Tensor, patch_size: tuple[int, int, int]) -> Tensor:
+    """A clip as `[batch, frames, rows, columns, values]`. Its last frame repeats to fill the last patch."""
+    pt, ph, pw = patch_size
+    if missing := -x.shape[2] % pt:
+        x = torch.cat([x, x[:, :, -1:].expand(-1, -1, missing, -1, -1)], dim=2)
+    return rearrange(x, "b c (t pt) (h ph) (w pw) -> b t h w (c pt ph pw)", pt=pt, ph=ph, pw=pw)
+
+
+def from_patches(patches: Tensor, patch_size: tuple[int, int, int]) -> Tensor:
+    pt, ph, pw = patch_size
+    return rearrange(patches, "b t h w (c pt ph pw) -> b c (t pt) (h ph) (w pw)", pt=pt, ph=ph, pw=pw)
