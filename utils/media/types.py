@@ -8,9 +8,9 @@ import stat
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, get_args
 
-from ..errors import Unreadable, UserError
+from ..errors import Unreadable, UserError, suggest
 
 VIDEO_SUFFIXES = frozenset(
     {".3g2", ".3gp", ".asf", ".avi", ".f4v", ".flv", ".gif", ".m2ts", ".m2v", ".m4v", ".mkv", ".mov", ".mp4"}
@@ -22,6 +22,13 @@ IMAGE_SUFFIXES = frozenset(
 
 TIME_EPSILON = 1e-6
 """Seconds within which two moments count as one: far above float rounding, far below any frame."""
+
+Backend = Literal["av", "decord"]
+
+
+def check_backend(backend: str) -> None:
+    if backend not in get_args(Backend):
+        raise UserError(f"There is no video backend {backend!r}. {suggest(backend, get_args(Backend))}")
 
 
 class MediaFile(NamedTuple):

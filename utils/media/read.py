@@ -1,0 +1,149 @@
+"""Probing, reading and verifying a video or an image. The content decides which it is, never the name."""
+
+import math
+import os
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Integral, Real
+from typing import BinaryIO
+
+from ..errors import Unfit, Unreadable, Unusable, UserError
+from .decord_backend import read_with_decord
+from .image import is_image, probe_image, read_image
+from .picture import MAX_PIXELS, Pixels
+from .stream import Progress
+from .timeline import Timeline, survey
+from .types import Backend, Crop, MediaFile, MediaInfo, check_backend
+from .video import decode_all, read_video
+
+_REMEMBERED_FILES = 1024
+_timelines: OrderedDict[str, Timeline] = OrderedDict()
+
+
+def _nothing() -> None:
+    pass
+
+
+def probe(file: MediaFile, progress: Progress = _nothing) -> MediaInfo:
+    """Measure a file, and check that it is whole and that its first frame decodes.
+
+    Raises `Unreadable`. `progress` is called again and again while the work advances.
+    """
+    with _open(file) as (source, image):
+        return probe_image(source) if image else _timeline(file, source, progress).info
+
+
+def verify(file: MediaFile, progress: Progress = _nothing) -> MediaInfo:
+    """`probe`, then decode every frame."""
+    with _open(file) as (source, image):
+        if image:
+            return probe_image(source)
+        timeline = _timeline(file, source, progress)
+        for _ in decode_all(source, timeline, progress):
+            pass
+        return timeline.info
+
+
+def read_clip(
+    path: str | os.PathLike[str] | MediaFile,
+    frames: int,
+    fps: float,
+    start: float = 0.0,
+    size: Sequence[int] | None = None,
+    *,
+    crop: Crop = Crop(),  # noqa: B008 (it is frozen)
+    backend: Backend = "av",
+) -> Pixels:
+    """Read a clip as uint8 RGB [frames, height, width, 3]. An image is a clip of one frame.
+
+    Frame k is the picture on screen `start + k / fps` seconds after the first frame. With a `size` of
+    (width, height), the picture is scaled to cover it and cropped as `crop` says.
+
+    Raises `Unfit` if the file is too short, and `Unreadable` if it is missing or damaged.
+    """
+    file = path if isinstance(path, MediaFile) else MediaFile(os.fspath(path))
+    try:
+        return read(file, frames, fps, start, size, crop, backend)
+    except Unusable as error:
+        raise type(error)(error.kind, f"{file}: {error.detail}" if error.detail else str(file)) from error
+
+
+def read(
+    file: MediaFile,
+    frames: int,
+    fps: float,
+    start: float,
+    size: Sequence[int] | None,
+    crop: Crop,
+    backend: Backend,
+) -> Pixels:
+    """`read_clip` for callers that name the file themselves when it is refused."""
+    check_backend(backend)
+    _check_request(frames, fps, start, size)
+    frames, fps, start = int(frames), float(fps), float(start)
+    target = None if size is None else (int(size[0]), int(size[1]))
+    with _open(file) as (source, image):
+        if image:
+            clip = read_image(source, target, crop)
+            if frames > 1 or start > 0:
+                raise Unfit("too short", f"it is one image, and {_need(frames, fps, start)}")
+            return clip
+        timeline = _timeline(file, source, _nothing)
+        info = timeline.info
+        if not info.fits(frames, fps, start):
+            raise Unfit("too short", f"it lasts {info.duration:.6g} s, and {_need(frames, fps, start)}")
+        ticks = [timeline.tick(start + (k / fps if k else 0)) for k in range(frames)]
+        target = target or (info.width, info.height)
+        if backend == "decord":
+            decoded = read_with_decord(file, source, timeline, ticks, target, crop)
+            if decoded is not None:
+                return decoded
+        return read_video(source, timeline, ticks, target, crop, _nothing)
+
+
+def _need(frames: int, fps: float, start: float) -> str:
+    what = f"{frames} frames at {fps:g} fps" if frames > 1 else "a frame"
+    last = start + (frames - 1) / fps if frames > 1 else start
+    return f"reading {what}{f' from {start:g} s' if start else ''} needs more than {last:.6g} s"
+
+
+def _check_request(frames: object, fps: object, start: object, size: object) -> None:
+    if not isinstance(frames, Integral) or int(frames) < 1:
+        raise UserError(f"frames must be a whole number of at least 1, not {frames!r}.")
+    # One frame has no rate, so an image's own fps of zero will do.
+    if not isinstance(fps, Real) or not 0 <= float(fps) < math.inf or (fps == 0 and int(frames) > 1):
+        raise UserError(f"fps must be a number above 0, not {fps!r}.")
+    if not isinstance(start, Real) or not 0 <= float(start) < math.inf:
+        raise UserError(f"start must be 0 or more seconds, not {start!r}.")
+    if size is None:
+        return
+    sides = list(size) if isinstance(size, Iterable) else []
+    if len(sides) != 2 or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
+        raise UserError(f"size must be (width, height) in whole pixels, not {size!r}.")
+    if int(sides[0]) * int(sides[1]) > MAX_PIXELS:
+        raise UserError(f"size {sides[0]}x{sides[1]} is above the limit of {MAX_PIXELS:,} pixels.")
+
+
+@contextmanager
+def _open(file: MediaFile) -> Iterator[tuple[BinaryIO, bool]]:
+    """The file's bytes, and whether they are a still image."""
+    try:
+        with file.open() as source:
+            head = source.read(16)
+            if not head:
+                raise Unreadable("empty")
+            source.seek(0)
+            yield source, is_image(head)
+    except OSError as error:
+        raise Unreadable("cannot open", error.strerror or str(error)) from error
+
+
+def _timeline(file: MediaFile, source: BinaryIO, progress: Progress) -> Timeline:
+    """The survey of a video, which is made once for as long as the file stays the same."""
+    key = file.signature()
+    timeline = _timelines.pop(key, None) or survey(source, progress)
+    _timelines[key] = timeline
+    if len(_timelines) > _REMEMBERED_FILES:
+        _timelines.popitem(last=False)
+    return timeline

@@ -1,0 +1,208 @@
+"""What a video's packets and first frame say about its timing and shape."""
+
+import math
+import struct
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain, islice, pairwise
+from typing import BinaryIO
+
+import av
+import numpy as np
+
+from ..errors import Unreadable
+from .picture import Orientation, check_size, shown_size
+from .stream import Packet, Progress, Stream, open_stream
+from .structure import check_complete, is_fragmented_mp4
+from .types import TIME_EPSILON, MediaInfo
+
+REORDER_LIMIT = 16
+"""No codec shows a frame after more than this many that were stored behind it."""
+
+_SCAN_BYTES = 1 << 22  # Up to here, reading every packet of an MP4 file is as quick as seeking to its end.
+_NEVER_ALL_ZEROS = ("h264", "hevc", "libdav1d", "vp9", "mpeg4")
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    """All that is remembered of a video between reads. Times are in ticks of the stream's time base."""
+
+    info: MediaInfo
+    aspect: Fraction
+    """The width of a pixel over its height."""
+    orientation: Orientation
+    ticks_per_second: float
+    first: int
+    """The time of the first frame."""
+    slack: float
+    """Seconds by which a frame's timestamp may have been rounded up."""
+    stamped: bool
+    """Whether packets say when they are shown. If not, a frame takes the time at which it is decoded."""
+    seekable: bool
+    interlaced: bool
+
+    def tick(self, seconds: float) -> int:
+        """The latest timestamp that a frame on screen `seconds` after the first can have."""
+        return self.first + math.floor((seconds + self.slack) * self.ticks_per_second)
+
+
+def timed(stream: Stream, packets: Iterable[Packet], stamped: bool) -> Iterator[tuple[int, av.VideoFrame]]:
+    """The frames of `packets` with their times."""
+    last = None
+    for frame in stream.decode(packets):
+        tick = frame.pts if stamped else frame.dts
+        if tick is None:  # Such as the frames that the decoder still held at the end.
+            tick = (frame.pts or 0) if last is None else last + stream.step
+        if last is None or tick >= last:
+            last = tick
+            yield tick, frame
+
+
+def survey(source: BinaryIO, progress: Progress) -> Timeline:
+    """Check that a video is whole and that its first frame decodes, and measure it."""
+    check_complete(source, progress)
+    size = source.seek(0, 2)
+    use_index = size > _SCAN_BYTES and not is_fragmented_mp4(source)
+    with open_stream(source, progress) as stream:
+        index = stream.video.index_entries
+        listed = len(index) if stream.format in ("mov", "avi") else 0
+        if listed and index[listed - 1].pos + index[listed - 1].size > size:
+            raise Unreadable("cut off", "the index lists frames beyond the end of the file")
+
+        packets = stream.packets()
+        head = list(islice(packets, REORDER_LIMIT))
+        if not head:
+            raise Unreadable("damaged", "it has no keyframe")
+        stamped = _is_stamped(stream, head)
+        scan = _Scan(stream, stamped)
+        scan.add(head)
+        first, frame = _first_frame(stream, head, scan.passing(packets), stamped)
+        check_size(frame.width, frame.height)
+        stream.codec.flush_buffers()
+
+        if use_index and stream.format == "mov" and listed > 4 * REORDER_LIMIT:
+            shown = [entry.timestamp for entry in index if not entry.is_discard]
+            stream.seek(shown[max(0, len(shown) - 2 * REORDER_LIMIT)])
+            scan.add(stream.packets())
+            count = len(shown)
+        else:
+            scan.add(packets)
+            count = int((np.asarray(scan.ticks) >= first).sum()) if stamped else len(scan.ticks)
+            if stream.format == "avi" and scan.packets < listed - _before_keyframe(stream):
+                raise Unreadable("damaged", f"only {scan.packets} of its {listed} frames are there")
+        scan.check_end()
+
+        seconds = float((scan.end() - (first if stamped else scan.ticks[0])) * stream.time_base)
+        aspect = stream.video.sample_aspect_ratio or stream.codec.sample_aspect_ratio or Fraction(1)
+        orientation = _orientation(frame)
+        width, height = shown_size(frame.width, frame.height, aspect, orientation)
+        check_size(width, height)
+        if seconds <= 0:
+            raise Unreadable("damaged", "its timestamps run backwards")
+        return Timeline(
+            MediaInfo(width, height, seconds, count / seconds),
+            aspect,
+            orientation,
+            float(1 / stream.time_base),
+            first,
+            scan.slack(),
+            stamped,
+            seekable=not stream.restamped and stream.format != "gif",
+            interlaced=frame.interlaced_frame,
+        )
+
+
+def _is_stamped(stream: Stream, head: list[Packet]) -> bool:
+    stamps = [packet.pts for packet in head if packet.pts is not None]
+    if not stamps or head[0].pts is None:
+        return False
+    if stream.format in ("avi", "asf"):  # They store no display times; FFmpeg's guesses fail on B-frames.
+        return not stream.codec.has_b_frames
+    if stream.codec.name in ("h264", "hevc", "mpeg4") and stamps == sorted(stamps):
+        # Either there are no B-frames, or a careless remux stamped them in decoding order.
+        frames = stream.decode(head)
+        order = [next(frames, None)]
+        if stream.codec.has_b_frames:
+            order.extend(frames)
+        stream.codec.flush_buffers()
+        shown = [frame.pts for frame in order if frame is not None and frame.pts is not None]
+        return shown == sorted(shown)
+    return True
+
+
+def _first_frame(
+    stream: Stream, head: list[Packet], rest: Iterator[Packet], stamped: bool
+) -> tuple[int, av.VideoFrame]:
+    key = head[0].pts or 0
+    if stamped and stream.format == "mov" and all((packet.pts or 0) > key for packet in head[1:]):
+        for found in timed(stream, head[:1], stamped):  # The usual case needs only one packet decoded.
+            return found
+        stream.codec.flush_buffers()
+    for found in timed(stream, chain(head, rest), stamped):
+        return found
+    raise Unreadable("damaged", "no frame decodes")
+
+
+def _before_keyframe(stream: Stream) -> int:
+    return next((at for at, entry in enumerate(stream.video.index_entries) if entry.is_keyframe), 0)
+
+
+def _orientation(frame: av.VideoFrame) -> Orientation:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return Orientation()
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))  # A point (x, y) goes to (ax + cy, bx + dy).
+    return Orientation(True, c < 0, b < 0) if abs(b) > abs(a) else Orientation(False, a < 0, d < 0)
+
+
+class _Scan:
+    """The times of the packets that have gone by."""
+
+    def __init__(self, stream: Stream, stamped: bool) -> None:
+        self._stream, self._stamped = stream, stamped
+        self.ticks = array("q")
+        self.packets = 0
+        self._latest: tuple[int, int] | None = None  # The time and length of the frame shown last.
+        self._last: Packet | None = None
+
+    def add(self, packets: Iterable[Packet]) -> None:
+        for _ in self.passing(packets):
+            pass
+
+    def passing(self, packets: Iterable[Packet]) -> Iterator[Packet]:
+        for packet in packets:
+            self.packets, self._last = self.packets + 1, packet
+            tick = packet.pts if self._stamped else packet.dts
+            if tick is None:
+                tick = packet.dts if packet.pts is None else packet.pts
+            if tick is not None and not packet.is_discard:
+                self.ticks.append(tick)
+                if self._latest is None or tick >= self._latest[0]:
+                    self._latest = tick, packet.duration or 0
+            yield packet
+
+    def end(self) -> int:
+        """When the last frame leaves the screen."""
+        if self._latest is None:
+            raise Unreadable("damaged", "it has no frame to show")
+        tick, length = self._latest
+        if length <= 0:
+            before = max((other for other in self.ticks if other < tick), default=None)
+            length = self._stream.step if before is None else tick - before
+        return tick + length
+
+    def slack(self) -> float:
+        """Half a millisecond if a steady rate was rounded to milliseconds, as Matroska and FLV do."""
+        steps = {after - before for before, after in pairwise(sorted(self.ticks[:REORDER_LIMIT])[:8])}
+        rounded = bool(steps) and (max(steps) - min(steps)) * self._stream.time_base == Fraction(1, 1000)
+        return TIME_EPSILON + (0.0005 if rounded else 0.0)
+
+    def check_end(self) -> None:
+        if self._last is None:
+            return
+        if self._last.is_corrupt:
+            raise Unreadable("cut off", "the last frame is incomplete")
+        if self._stream.codec.name in _NEVER_ALL_ZEROS and not bytes(self._last).strip(b"\0"):
+            raise Unreadable("cut off", "the file ends in zeros where frames should be")
