@@ -35,6 +35,11 @@ def read_text(path: Path) -> str:
     return "".join(text_chunks(path))
 
 
+def decode_text(data: bytes, path: Path) -> str:
+    """`read_text` for bytes that were read already. `path` names them in messages."""
+    return "".join(_decode(io.BytesIO(data), path))
+
+
 def text_blocks(path: Path) -> Iterator[tuple[int, str]]:
     """`read_text` in blocks of whole lines, each ending in "\\n", with the number of its first line."""
     line, unfinished = 1, list[str]()

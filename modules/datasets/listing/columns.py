@@ -1,0 +1,146 @@
+"""Which columns of a table, or keys of a record, hold the file and the caption."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ....utils.errors import UserError, suggest
+from .rows import NotAListing, Options, Rows, Where
+
+# The columns that mark each table layout, as `fold` spells them.
+FILE_COLUMNS = {
+    "huggingface": ("filename", "videofilename", "imagefilename"),
+    "opensora": ("path",),
+    "openvid": ("video",),
+    "records": ("videopath", "imagepath", "mediapath", "filepath"),
+}
+_OTHER_FILE_COLUMNS = ("image", "file", "clip", "clippath", "videofile", "videoname", "imagefile", "img")
+_ID_COLUMNS = ("videoid", "vid", "id")
+_CAPTION_COLUMNS = ("caption", "captions", "cap", "text", "prompt")
+_OTHER_CAPTION_COLUMNS = ("description", "sentence", "sentences", "prompts", "txt")
+_MAIN_FILE_COLUMNS = tuple(key for keys in FILE_COLUMNS.values() for key in keys)
+TABLE_LAYOUTS = (*FILE_COLUMNS, "webvid")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A table's layout, and the column for each of "file", "caption", "folder", "width" and "height"."""
+
+    layout: str
+    roles: dict[str, str]
+    file_is_id: bool
+
+    def add(self, rows: Rows, values: Mapping[str, pa.Array], where: Where) -> None:
+        """Add a batch, given as an array for each role."""
+        names = rows.with_suffix(values["file"]) if self.file_is_id else values["file"]
+        if "folder" in values:
+            folders = pc.utf8_trim_whitespace(values["folder"].fill_null(""))
+            bare = pc.or_(pc.equal(folders, ""), pc.equal(names, ""))
+            names = pc.if_else(bare, names, pc.binary_join_element_wise(folders, names, "/"))
+        sizes = None
+        if "width" in values and "height" in values:
+            sizes = np.stack([_pixels(values["width"]), _pixels(values["height"])], axis=1)
+            sizes[(sizes == 0).any(axis=1)] = 0
+        rows.add(names, values["caption"], where, sizes)
+
+
+def fold(column: str) -> str:
+    """A column's name without case, padding and separators: "File Name" is "file_name"."""
+    return re.sub(r"[\W_]+", "", column).casefold()
+
+
+def is_file_column(column: str) -> bool:
+    return fold(column) in _MAIN_FILE_COLUMNS + _OTHER_FILE_COLUMNS + _ID_COLUMNS
+
+
+def choose_columns(header: Sequence[str], options: Options, place: str, *, json: bool = False) -> Columns:
+    """Pick the columns to read. `place` starts any message."""
+    folded = [fold(column) for column in header]
+    file = _file_column(header, options, place)
+    key = fold(file)
+    layout = next((name for name, keys in FILE_COLUMNS.items() if key in keys), "records")
+    if key == "videoid" and (options.layout == "webvid" or {"name", "pagedir"} & set(folded)):
+        layout = "webvid"
+    elif options.layout in FILE_COLUMNS:
+        layout = options.layout
+    elif (layout == "opensora" and json) or (layout == "openvid" and "aestheticscore" not in folded):
+        layout = "records"
+
+    others = [column for column in header if column != file and column.strip()]
+    caption = caption_column(others, options, place, also=("name",) if layout == "webvid" else ())
+    if caption is None and layout == "huggingface" and len(others) == 1:
+        caption = others[0]
+    if caption is None:
+        error = UserError if key in _MAIN_FILE_COLUMNS or layout == "webvid" else NotAListing
+        raise error(f"{place}: no caption column among {_quoted(header)}. Name it with 'caption_column'.")
+
+    roles = {"file": file, "caption": caption}
+    optional = {"width": "width", "height": "height"} | ({"folder": "pagedir"} if layout == "webvid" else {})
+    roles |= {role: header[folded.index(name)] for role, name in optional.items() if name in folded}
+    for column in roles.values():
+        if header.count(column) > 1:
+            raise UserError(f"{place}: two columns are named '{column}'. Rename or remove one.")
+    return Columns(layout, roles, file_is_id=key in _ID_COLUMNS)
+
+
+def caption_column(
+    header: Sequence[str], options: Options, place: str, also: tuple[str, ...] = ()
+) -> str | None:
+    if (wanted := options.caption_column) is not None:
+        found = [wanted] if wanted in header else _among(header, (fold(wanted),))
+        if not found:
+            raise UserError(
+                f"{place}: 'caption_column' is '{wanted}', which is absent. {suggest(wanted, header)}"
+            )
+    else:
+        found = _among(header, _CAPTION_COLUMNS + also) or _among(header, _OTHER_CAPTION_COLUMNS)
+    if len(found) > 1:
+        raise UserError(
+            f"{place}: each of {_quoted(found)} could be the caption. Choose with 'caption_column'."
+        )
+    return found[0] if found else None
+
+
+def _file_column(header: Sequence[str], options: Options, place: str) -> str:
+    own = ("videoid",) if options.layout == "webvid" else FILE_COLUMNS.get(options.layout or "", ())
+    if found := _among(header, own):
+        return found[0]
+    found = _among(header, _MAIN_FILE_COLUMNS)
+    layouts = {
+        name: column for column in found for name, keys in FILE_COLUMNS.items() if fold(column) in keys
+    }
+    if len(layouts) > 1:
+        readings = " or ".join(f"'{column}' (layout: {name})" for name, column in layouts.items())
+        raise UserError(f"{place}: the files could be in column {readings}. Choose with 'layout'.")
+    if found := found or _among(header, _OTHER_FILE_COLUMNS + _ID_COLUMNS):
+        return found[0]
+    raise NotAListing(
+        f"{place}: no file column among {_quoted(header)}. "
+        "Expected file_name, path, video_path, video or videoid."
+    )
+
+
+def _among(header: Sequence[str], keys: Sequence[str]) -> list[str]:
+    """The columns that have one of these folded names, in the order of `keys`."""
+    found = [column for column in dict.fromkeys(header) if fold(column) in keys]
+    return sorted(found, key=lambda column: keys.index(fold(column)))
+
+
+def _quoted(columns: Sequence[str]) -> str:
+    shown = [f"'{column.strip()[:40]}'" for column in columns[:12]]
+    return ", ".join(shown + ["..."] * (len(columns) > 12))
+
+
+def _pixels(values: pa.Array) -> NDArray[np.int32]:
+    """Whole positive numbers, and 0 for anything else: the file itself knows its size."""
+    try:
+        numbers = values.cast(pa.int32())
+    except pa.ArrowInvalid:
+        digits = pc.extract_regex(values.cast(pa.string()), r"^\s*(?P<n>\d{1,9})(?:[.,]0{1,2})?\s*$")
+        numbers = pc.struct_field(digits, "n").cast(pa.int32())
+    return np.asarray(numbers.fill_null(0), np.int32).clip(0)

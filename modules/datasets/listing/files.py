@@ -1,0 +1,121 @@
+"""Finding the file that a row names."""
+
+# ruff: noqa: PTH112, PTH113, PTH117, PTH118, PTH122 (unlike pathlib, os.path takes any name without raising)
+
+import os
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....utils.media.types import IMAGE_SUFFIXES, VIDEO_SUFFIXES, MediaFile
+
+MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
+_COMMON_VIDEO_SUFFIXES = (".mp4", ".webm", ".mkv", ".avi", ".mov", ".gif")
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    """A name's stem, with its folders, and its suffix in lower case."""
+    stem, dot, suffix = name.rpartition(".")
+    return (stem, f".{suffix.lower()}") if dot and "/" not in suffix else (name, "")
+
+
+def is_media(name: str) -> bool:
+    return split_suffix(name)[1] in MEDIA_SUFFIXES
+
+
+def suffix_pattern(suffixes: Iterable[str]) -> str:
+    """A regular expression for any of these suffixes, in either case."""
+    return rf"\.(?i:{'|'.join(sorted(suffix[1:] for suffix in suffixes))})"
+
+
+def printable(name: str) -> str:
+    """A name from a disk or a tar, with bytes that are not UTF-8 written as %XX."""
+    if name.isascii():
+        return name
+    return "".join(f"%{ord(char) - 0xDC00:02X}" if "\udc80" <= char <= "\udcff" else char for char in name)
+
+
+class Files(Protocol):
+    def find(self, name: str, row: int) -> MediaFile: ...
+
+
+@dataclass
+class LooseFiles:
+    """Files under `root`; with `search`, also under its `videos/` or `images/`."""
+
+    root: str
+    search: bool
+    guessed_suffix: bool = False
+    """The listing gave ids, so a video of another container counts too."""
+    exact: dict[str, str] = field(default_factory=dict)
+    """The real paths of the rare files whose names cannot be listed as they are."""
+
+    def find(self, name: str, row: int) -> MediaFile:
+        if name in self.exact:
+            return MediaFile(self.exact[name])
+        stem, suffix = split_suffix(name)
+        kinds = ["images", "videos"] if suffix in IMAGE_SUFFIXES else ["videos", "images"]
+        folders = [self.root, *(f"{self.root}/{kind}" for kind in kinds if self.search)]
+        if os.path.isabs(name):
+            folders = [""]
+        names = [name]
+        if self.guessed_suffix or suffix not in MEDIA_SUFFIXES:
+            stem = stem if suffix in MEDIA_SUFFIXES else name
+            names += [stem + other for other in _COMMON_VIDEO_SUFFIXES if other != suffix]
+        for candidate in names:
+            for folder in folders:
+                if path := _find_file(folder, candidate):
+                    return MediaFile(path)
+        if len(folders) > 1 and "/" not in name and os.path.isdir(folders[1]):
+            return MediaFile(os.path.join(folders[1], name))
+        return MediaFile(os.path.join(folders[0], name))
+
+
+@dataclass
+class ShardFiles:
+    """Members of tar files. `spans` is [rows, 3]: an index into the shards, an offset and a size."""
+
+    paths: list[str]
+    names: list[str]
+    spans: NDArray[np.int64]
+
+    def find(self, name: str, row: int) -> MediaFile:
+        shard, offset, size = self.spans[row].tolist()
+        return MediaFile(self.paths[shard], offset, size, name[len(self.names[shard]) + 1 :])
+
+
+def _find_file(folder: str, name: str) -> str | None:
+    """`name` under `folder`, whatever the case of its suffix and the composition of its accents."""
+    if os.path.isfile(path := os.path.join(folder, name)):
+        return path
+    parent, base = os.path.split(name)
+    if not (found := _find_folder(folder, parent)):
+        return None
+    stem, suffix = os.path.splitext(base)
+    for ending in dict.fromkeys((suffix, suffix.lower(), suffix.upper(), suffix.title())):
+        for spelling in _spellings(stem):
+            if os.path.isfile(path := os.path.join(found, spelling + ending)):
+                return path
+    return None
+
+
+def _find_folder(folder: str, name: str) -> str | None:
+    if os.path.isdir(path := os.path.join(folder, name)):
+        return path
+    if name.isascii():
+        return None
+    # Each level may have been made on another system.
+    path = folder or "/"
+    for part in filter(None, name.split("/")):
+        options = (os.path.join(path, spelling) for spelling in _spellings(part))
+        if not (path := next(filter(os.path.isdir, options), "")):
+            return None
+    return path
+
+
+def _spellings(text: str) -> Iterable[str]:
+    return dict.fromkeys((text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)))

@@ -1,0 +1,203 @@
+"""Which layout a folder has: a listing file, shards, or media files with sidecars."""
+
+import os
+import re
+from itertools import islice
+from pathlib import Path
+
+from ....utils.errors import UserError
+from ....utils.text import read_text
+from .files import is_media, printable, split_suffix
+from .formats import RECOGNISERS, recognise
+from .lines import CAPTION_FILES, PATH_FILES
+from .listing import Listing
+from .rows import SPLIT_NAMES, NotAListing, Options, Reading, Rows, Split
+from .shards import COMPRESSED_SUFFIXES, is_shard, read_shards
+from .sidecars import Folder, Sidecars, read_sidecars, scan, walk
+
+_LISTING_STEMS = {"metadata", "list", "annotations", "captions", "data", "dataset", *SPLIT_NAMES}
+_FILES_TO_TRY = 100
+_ROWS_TO_PROBE = 20
+
+Readings = dict[Path, Reading]
+Refusals = dict[Path, UserError]
+
+
+def read_folder(path: Path, options: Options) -> Listing:
+    top, rows = scan(path), Rows(options, path)
+    readings: Readings = {}
+    refusals: Refusals = {}
+    wants_listing = options.layout not in ("sidecars", "webdataset")
+    if wants_listing:
+        _try_files(top, options, readings, refusals)
+    folders = [] if readings else list(walk(top, rows))
+    for folder in folders[1:] if wants_listing else []:
+        _try_files(folder, options, readings, refusals)
+    if readings:
+        for file, error in refusals.items():
+            if _is_usual_name(file.name) and not isinstance(error, NotAListing):
+                raise error
+        _note_refusals(refusals, rows)
+        return _read_nested(folders, readings, rows) if folders else _read_listings(top, readings, rows)
+    if wants_listing and options.layout:
+        reason = f" {next(iter(refusals.values()))}" if refusals else ""
+        raise UserError(f"{path} holds no listing of the {options.layout} layout.{reason}")
+    return _read_files(folders, refusals, rows)
+
+
+def _try_files(folder: Folder, options: Options, readings: Readings, refusals: Refusals) -> None:
+    """Sort the files that could be listings into those that are and those that are not."""
+    names = [name for name in folder.files if split_suffix(name)[1] in RECOGNISERS]
+    if not names:
+        return
+    owners = [name for name in folder.files if is_media(name) or is_shard(name)]
+    taken = {stem.casefold() for name in owners for stem in (name, split_suffix(name)[0])}
+    # `train.txt` beside `train.mp4` may be either, so its content decides.
+    likely = [name for name in names if _is_usual_name(name)]
+    others = [name for name in names if split_suffix(name)[0].casefold() not in taken and name not in likely]
+    others.sort(key=lambda name: split_suffix(name)[1] == ".txt")
+    for name in islice(likely + others, _FILES_TO_TRY):
+        path = folder.path / name
+        if not path.is_file():
+            continue
+        try:
+            reading = recognise(path, options)
+        except UserError as error:
+            if split_suffix(name)[0].casefold() not in taken:
+                refusals[path] = error
+        else:
+            if reading.layout != "two_files" or name.lower() in PATH_FILES:  # A pair counts once.
+                readings[path] = reading
+
+
+def _is_usual_name(name: str) -> bool:
+    return split_suffix(name)[0].lower() in _LISTING_STEMS or name.lower() in PATH_FILES + CAPTION_FILES
+
+
+def _split_of(name: str) -> Split | None:
+    """The split that a file or folder is named for, as in `train.csv` or `results_val.csv`."""
+    splits = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def _read_listings(top: Folder, readings: Readings, rows: Rows) -> Listing:
+    """One listing, or one for each split."""
+    splits = {path: _split_of(path.stem) for path in readings}
+    if len(readings) > 1 and (None in splits.values() or len(set(splits.values())) < len(readings)):
+        raise _several(top.path, readings)
+    for path, reading in readings.items():
+        split = splits[path] if len(readings) > 1 else None
+        if split is None or rows.declare(split):
+            reading.fill(rows)
+    rows.note(f"Read {', '.join(printable(path.name) for path in readings)}.")
+    first, reading = next(iter(readings.items()))
+    listing = rows.finish(reading.layout, top.path)
+    if rows.options.layout is None and (sidecar := _rival_sidecar(top, listing, [*readings])):
+        raise UserError(
+            f"{top.path} has two sets of captions: {first.name} (layout: {reading.layout}) and caption files "
+            f"such as {sidecar.name} (layout: sidecars). Choose with 'layout'."
+        )
+    return listing
+
+
+def _read_nested(folders: list[Folder], readings: Readings, rows: Rows) -> Listing:
+    """Hugging Face's `train/metadata.csv`, `test/metadata.csv` and so on."""
+    top = folders[0].path
+    parents = {path.parent for path in readings}
+    if len(parents) < len(readings):
+        raise _several(top, readings)
+    outside = (f for f in folders if parents.isdisjoint((f.path, *f.path.parents)))
+    if stray := next((f.prefix + name for f in outside for name in f.files if is_media(name)), None):
+        first = next(iter(readings)).relative_to(top)
+        raise UserError(
+            f"{top} has a listing in a sub-folder, {first}, and media outside it, such as {stray}. Give the "
+            "listing as 'path' (with 'root' if its names start elsewhere), or set 'layout: sidecars'."
+        )
+    splits = {path: SPLIT_NAMES.get(path.relative_to(top).parts[0].lower()) for path in readings}
+    declared = None not in splits.values() and len(set(splits.values())) > 1
+    for path, reading in readings.items():
+        if not (declared and (split := splits[path])) or rows.declare(split):
+            rows.prefix = printable(path.parent.relative_to(top).as_posix())
+            reading.fill(rows)
+    rows.count("Listings found in sub-folders", len(readings))
+    return rows.finish(next(iter(readings.values())).layout, top)
+
+
+def _read_files(folders: list[Folder], refusals: Refusals, rows: Rows) -> Listing:
+    """Shards or loose media."""
+    top, layout = folders[0].path, rows.options.layout
+    shards = [f.path / name for f in folders for name in f.files if is_shard(name) and layout != "sidecars"]
+    loose = (
+        f.prefix + name for f in folders for name in f.files if is_media(name) and layout != "webdataset"
+    )
+    media = next(loose, None)
+    if media:  # A compressed archive beside media is the download that they came from.
+        shards = [shard for shard in shards if not shard.name.lower().endswith(COMPRESSED_SUFFIXES)]
+    if shards and media:
+        raise UserError(
+            f"{top} holds shards such as {shards[0].name} (layout: webdataset) and loose files such as "
+            f"{media} (layout: sidecars). Choose with 'layout'."
+        )
+    if shards:
+        read_shards(shards, top, rows)
+        return rows.finish("webdataset", top)
+    # File names must not stand in for the captions of a listing that failed to read.
+    if not any(map(_first_sidecar, folders)):
+        for path, error in refusals.items():
+            if _is_usual_name(path.name) or not isinstance(error, NotAListing):
+                raise UserError(f"{error} To ignore that file, set 'layout: sidecars'.") if media else error
+    if not media:
+        raise UserError(
+            f"{top} has no samples. Looked for video and image files, .tar shards, and a listing such as "
+            "metadata.csv, list.txt or videos.txt with prompt.txt."
+        )
+    if rows.options.root is not None:
+        raise UserError(f"'root' is for the paths in a listing file, but {top} has none. Remove it.")
+    _note_refusals(refusals, rows)
+    read_sidecars(folders, rows)
+    return rows.finish("sidecars", top)
+
+
+def _several(top: Path, readings: Readings) -> UserError:
+    shown = [
+        f"{path.relative_to(top)} (layout: {found.layout})" for path, found in islice(readings.items(), 6)
+    ]
+    return UserError(
+        f"{top} holds several listings: {', '.join(shown)}{', ...' * (len(readings) > 6)}. "
+        "Give one of them as 'path', or choose with 'layout'."
+    )
+
+
+def _note_refusals(refusals: Refusals, rows: Rows) -> None:
+    tables = [
+        error
+        for path, error in refusals.items()
+        if path.suffix.lower() != ".txt" or not isinstance(error, NotAListing)
+    ]
+    for error in tables[:3]:
+        rows.note(f"Not used as a listing: {error}")
+    rows.count("Further files not used as a listing", len(tables[3:]))
+
+
+def _first_sidecar(folder: Folder) -> Path | None:
+    sidecars = Sidecars(name for name in folder.files if split_suffix(name)[1] != ".json")
+    found = (sidecar for name in folder.files if is_media(name) for sidecar in sidecars.of(name))
+    return next((folder.path / name for name in found), None)
+
+
+def _rival_sidecar(top: Folder, listing: Listing, listings: list[Path]) -> Path | None:
+    """A sidecar that disagrees with the listing, judged by the first few rows."""
+    own = {path.name.lower() for path in listings} | {*PATH_FILES, *CAPTION_FILES}
+    files = [Path(listing.file(row).path) for row in range(min(len(listing), _ROWS_TO_PROBE))]
+    present = [(row, file) for row, file in enumerate(files) if os.path.isfile(file)]  # noqa: PTH113
+    for row, file in present:
+        sidecar = file.with_suffix(".txt")
+        exists = sidecar.name.lower() not in own and sidecar.is_file()
+        if exists and read_text(sidecar).strip() not in listing.captions(row):
+            return sidecar
+    # A listing of other files altogether may have strayed into a folder of sidecars.
+    return (
+        None
+        if present
+        else _first_sidecar(top._replace(files=[n for n in top.files if n.lower() not in own]))
+    )

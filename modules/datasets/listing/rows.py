@@ -1,0 +1,219 @@
+"""What every layout writes its rows into: names are tidied, limits checked and repeats merged here."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ....utils.errors import UserError
+from ....utils.media.types import IMAGE_SUFFIXES
+from .arrays import TextColumn, mask, offsets_of, strings, text_lengths
+from .files import MEDIA_SUFFIXES, Files, LooseFiles, suffix_pattern
+from .listing import Listing
+
+MAX_CAPTION_LENGTH = 65_536
+MAX_NAME_LENGTH = 4096
+BATCH_ROWS = 16_384
+
+Split = Literal["train", "val", "test"]
+SPLIT_NAMES: dict[str, Split] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+Where = Callable[[int], str]
+"""From a position in a batch to its place in the source, such as "list.txt, line 7"."""
+
+_MAC_FILE = r"(^|/)(\._|__MACOSX/)"
+_URL = r"^[A-Za-z][A-Za-z0-9+.-]+://"
+_CONTROL = r"[\x00\n]"
+
+
+class NotAListing(UserError):
+    """A sound file that holds something else."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keys of a source."""
+
+    root: Path | None = None
+    layout: str | None = None
+    caption_column: str | None = None
+    split: Split | None = None
+
+
+class Reading(NamedTuple):
+    """A file's layout, as judged from its start, and the function that reads all of it."""
+
+    layout: str
+    fill: Callable[["Rows"], None]
+
+
+class Rows:
+    """Collects batches of rows, then makes a `Listing` of them."""
+
+    def __init__(self, options: Options, folder: Path) -> None:
+        self.options = options
+        self.loose = LooseFiles(str((options.root or folder).absolute()), search=options.root is None)
+        self.files: Files = self.loose
+        self.prefix = ""
+        """Put before relative names: the folder of a listing that lies below the source's own."""
+        self.joined = False
+        """Whether the layout gives each caption a row of its own, so that repeats are no news."""
+        self._splits: set[str] = set()
+        self._notes: list[str] = []
+        self._counts: Counter[str] = Counter()
+        self._names, self._captions = TextColumn(), TextColumn()
+        self._caption_counts = [np.zeros(0, np.int32)]
+        self._sizes: dict[int, NDArray[np.int32]] = {}
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+
+    def count(self, what: str, number: int = 1) -> None:
+        """Add to a note of the form "`what`: total"."""
+        self._counts[what] += number
+
+    def declare(self, split: Split) -> bool:
+        """Record that the source has this split, and say whether its rows are wanted."""
+        self._splits.add(split)
+        return self.options.split in (None, split)
+
+    def add(
+        self, names: pa.Array, captions: pa.Array, where: Where, sizes: NDArray[np.int32] | None = None
+    ) -> None:
+        """Add rows as a listing file has them. A caption is a string, a list of strings or null."""
+        texts, owners = _flatten(captions, where)
+        names = pc.utf8_trim_whitespace(names.fill_null(""))
+        lengths = text_lengths(names)
+        if len(nameless := owners[lengths[owners] == 0]):
+            raise UserError(f"{where(int(nameless[0]))}: this caption has no file name.")
+        if len(long := np.flatnonzero(lengths > MAX_NAME_LENGTH)):
+            raise UserError(f"{where(int(long[0]))}: the file name is over {MAX_NAME_LENGTH:,} bytes long.")
+        names, keep = self._tidy(names, where)
+        keep &= lengths > 0
+        counts = np.bincount(owners, minlength=len(names))
+        if not keep.all():
+            names, texts, counts = names.filter(keep), texts.filter(keep[owners]), counts[keep]
+            sizes = None if sizes is None else sizes[keep]
+        if sizes is not None and sizes.any():
+            self._sizes[self._length] = sizes
+        self._append(names, texts, counts)
+
+    def add_found(self, names: list[str], captions: list[list[str]], where: Where) -> None:
+        """Add files that were found in a folder or a tar. Each becomes one row, under exactly its name."""
+        texts, owners = _flatten(pa.array(captions, pa.list_(pa.string())), where)
+        self._append(strings(names), texts, np.bincount(owners, minlength=len(names)))
+
+    def finish(self, layout: str, path: Path) -> Listing:
+        wanted = self.options.split
+        if self._splits and wanted and wanted not in self._splits:
+            raise UserError(f"{path} has no '{wanted}' split, only: {', '.join(sorted(self._splits))}.")
+        if not self._length:
+            raise UserError(f"{path} has no samples: read as the {layout} layout, it names no file.")
+        names, texts = self._names.finish(), self._captions.finish()
+        counts, sizes = np.concatenate(self._caption_counts), self._all_sizes()
+        # Members of tars are found by row number, and are distinct already.
+        if self.files is self.loose and (groups := _repeats(names)) is not None:
+            _, first = np.unique(groups, return_index=True)
+            if not self.joined:
+                self.count(
+                    "Rows merged into an earlier row that names the same file", len(names) - len(first)
+                )
+            names, sizes = names.take(first), None if sizes is None else sizes[first]
+            owners = np.repeat(groups, counts)
+            counts = np.bincount(owners, minlength=len(first)).astype(np.int32)
+            if (owners[1:] < owners[:-1]).any():
+                texts = texts.take(np.argsort(owners, kind="stable"))
+        pa.default_memory_pool().release_unused()
+        return Listing(
+            layout=layout,
+            path=path,
+            names=names,
+            is_image=_matches(names, suffix_pattern(IMAGE_SUFFIXES) + "$"),
+            sizes=sizes,
+            partial=layout in ("openvid", "webvid"),
+            splits=frozenset(self._splits),
+            notes=self._notes + [f"{what}: {count:,}." for what, count in self._counts.items() if count],
+            _captions=pa.LargeListArray.from_arrays(offsets_of(counts), texts),
+            _files=self.files,
+        )
+
+    def with_suffix(self, ids: pa.Array) -> pa.Array:
+        """`<id>.mp4` for each id that is not a file name already."""
+        ids = pc.utf8_trim_whitespace(ids.fill_null(""))
+        complete = _matches(ids, f"^$|{suffix_pattern(MEDIA_SUFFIXES)}$")
+        self.loose.guessed_suffix |= not complete.all()
+        return pc.if_else(complete, ids, pc.binary_join_element_wise(ids, ".mp4", ""))
+
+    def _tidy(self, names: pa.Array, where: Where) -> tuple[pa.Array, NDArray[np.bool_]]:
+        """Names with forward slashes, and which of them to keep."""
+        keep = np.ones(len(names), np.bool_)
+        if _matches(names, rf'\\|^"|^\./|{_MAC_FILE}|{_URL}|{_CONTROL}').any():
+            if len(broken := np.flatnonzero(_matches(names, _CONTROL))):
+                raise UserError(f"{where(int(broken[0]))}: the file name holds a line break or a null.")
+            names = pc.replace_substring_regex(names, '^"(.+)"$', r"\1")
+            names = pc.replace_substring_regex(names, r"\\+", "/")
+            names = pc.replace_substring_regex(names, r"^(?:\./+)+(.)", r"\1")
+            keep = ~_matches(names, _MAC_FILE)
+            self.count("Rows skipped that name macOS '._' files", int((~keep).sum()))
+            self.count("Rows that name a URL, which is never fetched", int(_matches(names, _URL).sum()))
+        if self.prefix:
+            joined = pc.binary_join_element_wise(self.prefix, names, "/")
+            names = pc.if_else(pc.starts_with(names, "/"), names, joined)
+        return names, keep
+
+    def _append(self, names: pa.Array, texts: pa.Array, counts: NDArray[np.integer]) -> None:
+        self._names.extend(names)
+        self._captions.extend(texts)
+        self._caption_counts.append(counts.astype(np.int32))
+        self._length += len(names)
+
+    def _all_sizes(self) -> NDArray[np.int32] | None:
+        if not self._sizes:
+            return None
+        sizes = np.zeros((self._length, 2), np.int32)
+        while self._sizes:
+            start, batch = self._sizes.popitem()
+            sizes[start : start + len(batch)] = batch
+        return sizes
+
+
+def _matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    return mask(pc.match_substring_regex(texts, pattern))
+
+
+def _flatten(captions: pa.Array, where: Where) -> tuple[pa.Array, NDArray[np.int64]]:
+    """The stripped captions that are not blank, and the row of each."""
+    owners = np.arange(len(captions))
+    if pa.types.is_list(captions.type):
+        owners = np.repeat(owners, np.asarray(pc.list_value_length(captions).fill_null(0)))
+        captions = captions.flatten()
+    texts = pc.utf8_trim_whitespace(captions.fill_null(""))
+    lengths = text_lengths(texts)
+    for index in np.flatnonzero(lengths > MAX_CAPTION_LENGTH):
+        if (length := len(texts[index].as_py())) > MAX_CAPTION_LENGTH:
+            raise UserError(
+                f"{where(int(owners[index]))}: the caption is {length:,} characters long, over the limit of "
+                f"{MAX_CAPTION_LENGTH:,}. Shorten it."
+            )
+    return (texts, owners) if lengths.all() else (texts.filter(lengths > 0), owners[lengths > 0])
+
+
+def _repeats(names: pa.Array) -> NDArray[np.int32] | None:
+    """For each row, the rank of its name in order of first appearance. None if no name repeats."""
+    if len(names) < 2 or pc.all(pc.less(names[:-1], names[1:])).as_py():
+        return None
+    encoded = names.dictionary_encode()
+    return None if len(encoded.dictionary) == len(names) else np.asarray(encoded.indices)

@@ -1,0 +1,144 @@
+"""Folders of media files, each with its caption in a file of the same stem."""
+
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from ....utils.errors import UserError
+from ....utils.text import read_text
+from .columns import caption_column
+from .files import is_media, printable, split_suffix
+from .json_stream import as_captions, parse_json
+from .rows import BATCH_ROWS, Options, Rows
+
+SIDECAR_SUFFIXES = (".txt", ".caption", ".json")
+
+
+class Folder(NamedTuple):
+    path: Path
+    prefix: str
+    """Its path from the top of the walk: empty, or ending in a slash."""
+    files: list[str]
+    folders: list[str]
+
+
+class Sidecars:
+    """Finds `a.txt` or `a.mp4.txt` for `a.mp4` among the files of one folder."""
+
+    def __init__(self, files: Iterable[str]) -> None:
+        names = [name for name in files if split_suffix(name)[1] in SIDECAR_SUFFIXES]
+        self._exact = set(names)
+        self._folded = {_fold(name): name for name in names}
+
+    def of(self, media: str) -> list[str]:
+        """The sidecars of a media file, the preferred one first."""
+        if not self._exact:
+            return []
+        names = [stem + suffix for suffix in SIDECAR_SUFFIXES for stem in (media, split_suffix(media)[0])]
+        found = (name if name in self._exact else self._folded.get(_fold(name)) for name in names)
+        return [name for name in found if name]
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def order(name: str) -> tuple[str, str]:
+    """A sort key that does not depend on how a file system composes accents."""
+    return unicodedata.normalize("NFC", name), name
+
+
+def scan(path: Path, prefix: str = "") -> Folder:
+    """What one folder holds, sorted and without hidden entries."""
+    files: list[str] = []
+    folders: list[str] = []
+    try:
+        with os.scandir(path) as entries:
+            for entry in entries:
+                if not is_hidden(entry.name):
+                    # A link that leads nowhere stays a file, to be reported as missing.
+                    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+                    (folders if is_folder else files).append(entry.name)
+    except OSError as error:
+        raise UserError(f"The folder {path} cannot be read: {error.strerror}.") from error
+    return Folder(path, prefix, sorted(files, key=order), sorted(folders, key=order))
+
+
+def walk(top: Folder, rows: Rows) -> Iterator[Folder]:
+    """`top` and each folder below it, once however many links lead there."""
+    real_top = top.path.resolve()
+    seen, pending = {real_top}, [top]
+    while pending:
+        folder = pending.pop()
+        yield folder
+        below = []
+        for name in folder.folders:
+            path = folder.path / name
+            real = path.resolve()
+            # A link within the tree adds nothing, and a link to above it would add the neighbours.
+            if real in seen or real in real_top.parents:
+                continue
+            inside = path.is_symlink() and real_top in real.parents
+            if inside and not any(map(is_hidden, real.relative_to(real_top).parts)):
+                continue
+            seen.add(real)
+            child = scan(path, f"{folder.prefix}{name}/")
+            if "config.yaml" in child.files and {"metrics.jsonl", "log.txt"} & set(child.files):
+                rows.note(f"Skipped the run folder {printable(child.prefix)}")
+            else:
+                below.append(child)
+        pending += reversed(below)
+
+
+def read_sidecars(folders: list[Folder], rows: Rows, only: str | None = None) -> None:
+    """Add the media files of these folders, or `only` the one of that name."""
+    rows.loose.search = False
+    samples = (sample for folder in folders for sample in _samples(folder, rows, only))
+    while batch := list(islice(samples, BATCH_ROWS)):
+        names, captions, sources = map(list, zip(*batch, strict=True))
+        rows.add_found(names, captions, partial(_where, sources))
+
+
+def captions_in(name: str, text: str, options: Options) -> list[str] | None:
+    """The captions in a sidecar's text. None for JSON that is about something else."""
+    if split_suffix(name)[1] != ".json":
+        return [text]
+    record = parse_json(text, name)
+    if not isinstance(record, dict):
+        return None
+    key = caption_column(list(record), options, name)
+    try:
+        return None if key is None else as_captions(record[key])
+    except UserError as error:
+        raise UserError(f"{name}: {error}.") from None
+
+
+def _samples(folder: Folder, rows: Rows, only: str | None) -> Iterator[tuple[str, list[str], str]]:
+    sidecars = Sidecars(folder.files)
+    for media in filter(is_media, folder.files) if only is None else [only]:
+        captions, source = None, media
+        if found := sidecars.of(media):
+            path = folder.path / found[0]
+            source = str(path)
+            captions = captions_in(source, read_text(path), rows.options)
+        if captions is None:
+            captions = [unicodedata.normalize("NFC", printable(split_suffix(media)[0])).replace("_", " ")]
+            rows.count("Files without a caption file, captioned with their names")
+        elif captions and "\n" in captions[0].strip():
+            rows.count("Caption files of several lines, each read as one caption")
+        name = printable(folder.prefix + media)
+        if name != folder.prefix + media:
+            rows.loose.exact[name] = str((folder.path / media).absolute())
+        yield name, captions, source
+
+
+def _where(sources: list[str], index: int) -> str:
+    return sources[index]
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

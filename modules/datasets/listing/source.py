@@ -1,0 +1,69 @@
+"""From the path of one source to its listing."""
+
+import os
+from pathlib import Path
+
+from ....utils.errors import UserError, suggest
+from .files import is_media
+from .folder import read_folder
+from .formats import LAYOUTS, recognise
+from .listing import Listing
+from .rows import Options, Rows, Split
+from .shards import is_pattern, is_shard, match_shards, read_shards
+from .sidecars import read_sidecars, scan
+
+
+def read_listing(
+    path: Path,
+    *,
+    root: Path | None = None,
+    layout: str | None = None,
+    caption_column: str | None = None,
+    split: Split | None = None,
+) -> Listing:
+    """List the samples of a folder, a listing file, a media file, a shard or a pattern of shards.
+
+    `root` is where a listing's relative paths start. `layout` and `caption_column` decide where detection
+    cannot. `split` selects among the splits that the source declares, and is ignored if it declares none.
+    No media file is opened.
+    """
+    if layout is not None and layout not in LAYOUTS:
+        raise UserError(f"Unknown layout '{layout}' for {path}. {suggest(layout, LAYOUTS)}")
+    try:
+        root = None if root is None else root.expanduser()
+        if root is not None and not root.is_dir():
+            raise UserError(f"The 'root' of {path} is {root}, which is not a folder.")
+        return _read(path.expanduser(), Options(root, layout, caption_column, split))
+    except OSError as error:
+        raise UserError(f"{error.filename or path} cannot be read: {error.strerror}.") from error
+
+
+def _read(path: Path, options: Options) -> Listing:
+    if path.is_dir():
+        return read_folder(path, options)
+    if not path.exists() and not is_pattern(path):
+        raise UserError(
+            f"{path} does not exist." + ("" if path.is_absolute() else f" Looked in {Path.cwd()}.")
+        )
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is neither a folder nor a plain file.")
+    rows = Rows(options, path.parent)
+    if not path.exists() or is_shard(path.name):
+        layout = _only("webdataset", path, options)
+        shards = [path.absolute()] if path.exists() else match_shards(path)
+        read_shards(shards, Path(os.path.commonpath([shard.parent for shard in shards])), rows)
+    elif is_media(path.name):
+        layout = _only("sidecars", path, options)
+        read_sidecars([scan(path.parent)], rows, only=path.name)
+    else:
+        layout, fill = recognise(path, options)
+        fill(rows)
+    return rows.finish(layout, path)
+
+
+def _only(layout: str, path: Path, options: Options) -> str:
+    if options.layout not in (None, layout):
+        raise UserError(f"{path} has the {layout} layout, but 'layout' is {options.layout}.")
+    if options.root is not None:
+        raise UserError(f"'root' is for the paths in a listing file, which {path} is not. Remove it.")
+    return layout
