@@ -1,0 +1,138 @@
+"""Reading weight files, and checking them against a model."""
+
+import hashlib
+import pickle
+import zipfile
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from .errors import UserError
+
+TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
+SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
+NAMES_SHOWN = 4
+
+
+def on_meta() -> bool:
+    """Whether new tensors go to the meta device, so that a constructor should load nothing."""
+    return torch.get_default_device().type == "meta"
+
+
+def read_state(path: Path) -> dict[str, Tensor]:
+    """The named tensors of a safetensors or torch file, on the CPU. Nothing in the file is executed."""
+    content = _read_file(path)
+    if isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping):
+        content = content["state_dict"]
+    entries = content.items() if isinstance(content, Mapping) else ()
+    state = {name: value for name, value in entries if isinstance(name, str) and isinstance(value, Tensor)}
+    if not state:
+        raise UserError(f"{path}: holds no named tensors, either at the top or under 'state_dict'")
+    if all(name.startswith("module.") for name in state):  # saved from inside DistributedDataParallel
+        return {name.removeprefix("module."): value for name, value in state.items()}
+    return state
+
+
+def _read_file(path: Path) -> object:
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise UserError(f"{path}: no such weights file")
+    if not path.is_file() or suffix not in SUFFIXES:
+        raise UserError(f"{path}: weights should be a file that ends in one of {', '.join(SUFFIXES)}")
+    try:
+        return _read_torch(path) if suffix in TORCH_SUFFIXES else load_file(path)
+    except MemoryError:
+        raise
+    except PermissionError as error:
+        raise UserError(f"{path}: no permission to read it") from error
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path}: is damaged, or holds objects that cannot be read without running code; "
+            "fetch it again, or save its state dict alone"
+        ) from error
+    except Exception as error:  # damage surfaces as whichever error the parser happens to trip on
+        cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
+        raise UserError(f"{path}: is damaged or not a weights file ({cause})") from error
+
+
+def _read_torch(path: Path) -> object:
+    if not zipfile.is_zipfile(path):  # the format before torch 1.6 can be neither mapped nor inspected
+        return torch.load(path, map_location="cpu", weights_only=True)
+    # Training checkpoints pickle callbacks and configs beside the weights. Stand-ins take their places.
+    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    stand_ins: list[Any] = [
+        (_InertDict if name.lower().endswith("dict") else _Inert, name) for name in foreign
+    ]
+    with torch.serialization.safe_globals(stand_ins):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+class _Inert:
+    """Stands in for a class or function that a pickle names: it takes any arguments and keeps none."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+class _InertDict:
+    """Stands in for a subclass of dict, since torch's unpickler fills only the standard ones."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+def match_state(model: nn.Module, state: Mapping[str, Tensor], source: str) -> dict[str, Tensor]:
+    """`state` as `model.load_state_dict` takes it, or an error that names `source` and what does not fit.
+
+    The model's `rename_foreign`, if it has one, translates the names. Tied tensors may be listed once.
+    """
+    state = dict(getattr(model, "rename_foreign", dict)(state))
+    expected = model.state_dict(keep_vars=True)
+    for names in _tied_names(expected):
+        if listed := [name for name in names if name in state]:
+            state = dict.fromkeys(names, state[listed[0]]) | state
+
+    problems = {
+        "missing": [name for name in expected if name not in state],
+        "unexpected": [name for name in state if name not in expected],
+        "misshapen": [
+            f"{name} is {list(state[name].shape)} but should be {list(tensor.shape)}"
+            for name, tensor in expected.items()
+            if name in state and state[name].shape != tensor.shape
+        ],
+    }
+    if lines := [
+        f"\n  {len(items)} {kind}: {_first_few(items)}" for kind, items in problems.items() if items
+    ]:
+        raise UserError(f"{source}: the tensors do not fit {type(model).__name__}{''.join(lines)}")
+    return {name: state[name] for name in expected}
+
+
+def _tied_names(state: Mapping[str, Tensor]) -> list[list[str]]:
+    """The groups of names that share one tensor."""
+    groups = defaultdict(list)
+    for name, tensor in state.items():
+        groups[id(tensor)].append(name)
+    return [names for names in groups.values() if len(names) > 1]
+
+
+def _first_few(items: Sequence[str]) -> str:
+    return ", ".join(items[:NAMES_SHOWN]) + (", ..." if len(items) > NAMES_SHOWN else "")
+
+
+def state_digest(module: nn.Module) -> str:
+    """The SHA-256 of a module's state dict. Device and memory format do not change it."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(module.state_dict().items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+        packed = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        digest.update(packed.view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
