@@ -14,6 +14,7 @@ Schedule = Literal["linear", "linear_sd", "quadratic", "cosine"]
 Table = NDArray[np.float64]
 
 MAX_BETA = 0.999
+MIN_ALPHA_BAR = 1e-60  # its root, which the eps target divides by, still fits in float32
 
 
 def alpha_bars(
@@ -35,7 +36,12 @@ def alpha_bars(
             betas = quadratic_betas(num_timesteps, init_beta or 0.00085, last_beta or 0.012)
         case "quadratic":  # Rombach et al. 2022
             betas = quadratic_betas(num_timesteps, init_beta or 0.0015, last_beta or 0.0195)
-    return np.cumprod(1 - np.minimum(betas, MAX_BETA), dtype=np.float64)
+    alpha_bar = np.cumprod(1 - np.minimum(betas, MAX_BETA), dtype=np.float64)
+    if alpha_bar[-1] < MIN_ALPHA_BAR:
+        raise UserError(
+            "diffusion.last_beta: the signal vanishes long before the last timestep; lower the betas"
+        )
+    return alpha_bar
 
 
 def quadratic_betas(num_timesteps: int, first: float, last: float) -> Table:
