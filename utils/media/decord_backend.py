@@ -1,16 +1,15 @@
-"""The decord backend, which reads only the files on which it agrees with PyAV."""
+"""The decord backend, which takes only the reads on which it agrees with PyAV bit for bit."""
 
 import warnings
-from bisect import bisect_right
 from functools import cache, lru_cache
 from types import ModuleType
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
 from ..errors import Unreadable
 from .picture import Framing, Orientation, Pixels
-from .stream import open_stream
+from .stream import no_progress, open_stream
 from .timeline import Timeline
 from .types import Crop, MediaFile
 from .video import decode_all, read_video
@@ -23,16 +22,18 @@ def read_with_decord(
 ) -> Pixels | None:
     """The frames on screen at `ticks` as [frames, height, width, 3], or None if PyAV should read them."""
     decord = _decord()
-    plain = timeline.orientation == Orientation() and timeline.stamped and not timeline.interlaced
-    if decord is None or not plain or timeline.info.duration > _LONGEST_SECONDS:
+    shown = timeline.info.width, timeline.info.height
+    framing = Framing(shown, timeline.orientation, size, crop)
+    # decord's scaler ignores where colour samples sit, and it knows nothing of pixel aspect or mirroring.
+    as_stored = framing.scaled == shown and timeline.aspect == 1 and timeline.orientation == Orientation()
+    if decord is None or not as_stored or timeline.info.duration > _LONGEST_SECONDS:
         return None
-    framing = Framing((timeline.info.width, timeline.info.height), timeline.orientation, size, crop)
+    times = _vetted_times(file, file.signature(), timeline)
+    if times is None:
+        return None
+    indices = [min((tick - times.start) // times.step, len(times) - 1) for tick in ticks]
     try:
-        times = _vetted_times(file, file.signature(), timeline, framing.scaled)
-        if times is None:
-            return None
-        indices = [bisect_right(times, tick) - 1 for tick in ticks]
-        pictures = _reader(source, framing.scaled).get_batch(indices).asnumpy()
+        pictures = _decode(source, indices)
     except (decord.DECORDError, RuntimeError):
         return None
     clip = np.empty((len(ticks), size[1], size[0], 3), np.uint8)
@@ -52,36 +53,42 @@ def _decord() -> ModuleType | None:
     return module
 
 
-def _reader(source: BinaryIO, size: tuple[int, int]) -> Any:
+def _decode(source: BinaryIO, indices: list[int]) -> list[Pixels]:
+    """The frames at the ascending `indices`, read in order because decord's seeks miss in an open GOP."""
     import decord
 
-    # From memory, so that decord's own FFmpeg never takes a name for a URL. Readers are never kept: one that
-    # crosses a fork deadlocks.
-    source.seek(0)
-    return decord.VideoReader(source, width=size[0], height=size[1], num_threads=1)
+    source.seek(0)  # It reads from memory, so its own FFmpeg never takes a name for a URL.
+    reader = decord.VideoReader(source, num_threads=1)  # Never kept: one that crosses a fork deadlocks.
+    pictures: dict[int, Pixels] = {}
+    for index in range(indices[-1] + 1):
+        frame = reader.next()
+        if index in indices:
+            pictures[index] = frame.asnumpy()
+    return [pictures[index] for index in indices]
 
 
-@lru_cache(maxsize=256)
-def _vetted_times(file: MediaFile, signature: str, timeline: Timeline, size: tuple[int, int]) -> range | None:
-    """The time of each frame, if decord can be trusted with this file at this size.
+@lru_cache(maxsize=1024)
+def _vetted_times(file: MediaFile, signature: str, timeline: Timeline) -> range | None:
+    """The time of each frame, if decord can be trusted with the file as it is at `signature`.
 
-    decord hides damage, can spin when the header's frame count is wrong, and seeks to wrong frames at a
-    variable rate. So PyAV decodes the file once, and the two must agree on the first and the last frame.
+    decord hides damage, can spin when the header's frame count is wrong, and counts frames, not seconds.
+    So PyAV decodes the file once, and the two must agree on the first and the last frame.
     """
+    import decord
+
     with file.open() as source:
-        with open_stream(source, lambda: None) as stream:
+        with open_stream(source, no_progress) as stream:
             alone = len(stream.container.streams.video) == 1
-            if stream.format != "mov" or stream.codec.name not in ("h264", "hevc", "mpeg4") or not alone:
+            if stream.format != "mov" or stream.codec.name not in ("h264", "hevc") or not alone:
                 return None
-            listed, step = stream.video.frames, stream.step
-        times = range(timeline.first, timeline.first + listed * step, step)
+            count, step = stream.video.frames, stream.step
+        times = range(timeline.first, timeline.first + count * step, step)
+        size = timeline.info.width, timeline.info.height
         try:
-            if list(decode_all(source, timeline, lambda: None)) != list(times):
+            if not timeline.stamped or list(decode_all(source, timeline, no_progress)) != list(times):
                 return None
-        except Unreadable:  # PyAV will tell whether the damage touches the wanted frames.
+            ours = read_video(source, timeline, [times[0], times[-1]], size, Crop(), no_progress)
+            agree = np.array_equal(_decode(source, [0, count - 1]), ours)
+        except (Unreadable, decord.DECORDError, RuntimeError, StopIteration):  # PyAV has the last word.
             return None
-        ours = read_video(source, timeline, [times[0], times[-1]], size, Crop("stretch"), lambda: None)
-        reader = _reader(source, size)
-        if len(reader) != listed or not np.array_equal(reader.get_batch([0, listed - 1]).asnumpy(), ours):
-            return None
-    return times
+    return times if agree else None

@@ -74,7 +74,7 @@ def _planned(
     stream: Stream, timeline: Timeline, packets: Iterator[Packet], ticks: list[int], sink: Sink
 ) -> None:
     """Find the wanted frames among the packets, then decode those and what they refer to."""
-    window = _window(packets, ticks[-1])
+    window = _window(packets, ticks[0], ticks[-1])
     place = {packet.pts: at for at, packet in enumerate(window) if not packet.is_discard}
     shown = sorted(time for time in place if time is not None and time >= timeline.first)
     if not shown or shown[0] > ticks[0]:
@@ -82,12 +82,10 @@ def _planned(
     times = [shown[bisect_right(shown, tick) - 1] for tick in ticks]
     wanted = {time: slice(bisect_right(times, time - 1), bisect_right(times, time)) for time in times}
     places = {place[time] for time in wanted}
-    keys = (at for at in range(min(places), 0, -1) if window[at].is_keyframe and not window[at].is_discard)
-    entry = next((at for at in keys if (window[at].pts or 0) <= times[0]), 0)
     may_skip, independent = _may_skip(stream), stream.codec.codec.intra_only
 
     def feed() -> Iterator[Packet]:
-        for at in range(entry, max(places) + 1):
+        for at in range(max(places) + 1):
             if may_skip:
                 stream.codec.skip_frame = "DEFAULT" if at in places else "NONREF"
             if at in places or not independent:
@@ -100,14 +98,17 @@ def _planned(
         raise _Misled
 
 
-def _window(packets: Iterator[Packet], last: int) -> list[Packet]:
-    """The packets up to where none that is shown by `last` can follow."""
-    window, size, beyond = [], 0, 0
+def _window(packets: Iterator[Packet], first: int, last: int) -> list[Packet]:
+    """The packets from the keyframe before `first` up to where none that is shown by `last` can follow."""
+    window: list[Packet] = []
+    size, beyond = 0, 0
     for packet in packets:
-        window.append(packet)
-        size += packet.size
         if packet.pts is None or size > _PLAN_BYTES:
             raise _Misled
+        if packet.is_keyframe and packet.pts <= first and not packet.is_discard:
+            window, size = [], 0
+        window.append(packet)
+        size += packet.size
         beyond += packet.pts > last and not packet.is_discard
         if beyond > REORDER_LIMIT:
             break

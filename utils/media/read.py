@@ -12,7 +12,7 @@ from ..errors import Unfit, Unreadable, Unusable, UserError
 from .decord_backend import read_with_decord
 from .image import is_image, probe_image, read_image
 from .picture import MAX_PIXELS, Pixels
-from .stream import Progress
+from .stream import Progress, no_progress
 from .timeline import Timeline, survey
 from .types import Backend, Crop, MediaFile, MediaInfo, check_backend
 from .video import decode_all, read_video
@@ -21,11 +21,7 @@ _REMEMBERED_FILES = 1024
 _timelines: OrderedDict[str, Timeline] = OrderedDict()
 
 
-def _nothing() -> None:
-    pass
-
-
-def probe(file: MediaFile, progress: Progress = _nothing) -> MediaInfo:
+def probe(file: MediaFile, progress: Progress = no_progress) -> MediaInfo:
     """Measure a file, and check that it is whole and that its first frame decodes.
 
     Raises `Unreadable`. `progress` is called again and again while the work advances.
@@ -34,7 +30,7 @@ def probe(file: MediaFile, progress: Progress = _nothing) -> MediaInfo:
         return probe_image(source) if image else _timeline(file, source, progress).info
 
 
-def verify(file: MediaFile, progress: Progress = _nothing) -> MediaInfo:
+def verify(file: MediaFile, progress: Progress = no_progress) -> MediaInfo:
     """`probe`, then decode every frame."""
     with _open(file) as (source, image):
         if image:
@@ -89,7 +85,7 @@ def read(
             if frames > 1 or start > 0:
                 raise Unfit("too short", f"it is one image, and {_need(frames, fps, start)}")
             return clip
-        timeline = _timeline(file, source, _nothing)
+        timeline = _timeline(file, source, no_progress)
         info = timeline.info
         if not info.fits(frames, fps, start):
             raise Unfit("too short", f"it lasts {info.duration:.6g} s, and {_need(frames, fps, start)}")
@@ -99,7 +95,7 @@ def read(
             decoded = read_with_decord(file, source, timeline, ticks, target, crop)
             if decoded is not None:
                 return decoded
-        return read_video(source, timeline, ticks, target, crop, _nothing)
+        return read_video(source, timeline, ticks, target, crop, no_progress)
 
 
 def _need(frames: int, fps: float, start: float) -> str:

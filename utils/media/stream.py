@@ -29,6 +29,10 @@ _SILENT_DECODERS = ("hevc", "mjpeg", "prores")
 _LONGEST_GAP_SECONDS = 10
 
 
+def no_progress() -> None:
+    """The `Progress` of a caller that does not watch it."""
+
+
 class Stream:
     """The first video stream of a container. Times are in ticks of `time_base` seconds."""
 
@@ -104,7 +108,7 @@ def open_stream(source: BinaryIO, progress: Progress) -> Iterator[Stream]:
         options["codec_whitelist"] = "none"
     try:
         container = av.open(
-            _Nameless(source), "r", "mp4" if mp4 else None, options=options, metadata_errors="ignore"
+            _Nameless(source), "r", "mov" if mp4 else None, options=options, metadata_errors="ignore"
         )
     except av.FFmpegError as error:
         if mp4:

@@ -109,7 +109,8 @@ def survey(source: BinaryIO, progress: Progress) -> Timeline:
             first,
             scan.slack(),
             stamped,
-            seekable=not stream.restamped and stream.format != "gif",
+            # After a seek in MPEG-PS, FFmpeg can give a timestamp to the wrong frame.
+            seekable=not stream.restamped and stream.format not in ("gif", "mpeg"),
             interlaced=frame.interlaced_frame,
         )
 

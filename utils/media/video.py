@@ -60,13 +60,17 @@ def _convert(reformatter: VideoReformatter, frame: av.VideoFrame, size: tuple[in
         rgba = frame.to_ndarray(format="rgba", threads=1)
         if rgba[..., 3].min() < 255:
             return np.asarray(to_rgb(Image.fromarray(rgba)).resize(size, Image.Resampling.BILINEAR))
+    # Scaling would otherwise halve the colour resolution across, and darken the picture by a level.
+    flags = Interpolation.BILINEAR
+    if size != (frame.width, frame.height):
+        flags |= Interpolation.FULL_CHR_H_INT
     try:
         rgb = reformatter.reformat(
             frame,
             *size,
             "rgb24",
             src_colorspace=_NEAREST_MATRIX.get(frame.colorspace),
-            interpolation=Interpolation.BILINEAR,
+            interpolation=flags,
             threads=1,
         )
     except av.FFmpegError as error:
