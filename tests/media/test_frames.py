@@ -123,9 +123,9 @@ def test_decord_gives_the_same_frames(make, name):
 )
 def test_an_mp4_index_measures_the_same_as_a_scan(make, name, monkeypatch):
     with make(name)[0].open("rb") as source:
-        scanned = timeline.survey(source, stream.no_progress)
+        scanned = timeline.survey(source)
         monkeypatch.setattr(timeline, "_SCAN_BYTES", 0)
-        assert timeline.survey(source, stream.no_progress) == scanned
+        assert timeline.survey(source) == scanned
 
 
 @pytest.mark.parametrize("name", ["long.mp4", "long.mkv", "long.ts"])

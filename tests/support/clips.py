@@ -41,24 +41,22 @@ def write_clip(
 ):
     """Write a video and return `path`.
 
-    `frames` is a count of painted frames, or RGB arrays. `times` gives each frame's time in milliseconds, for
-    a variable rate or a late start. `configure(stream)` runs before encoding.
+    `frames` is a count of painted frames, RGB arrays or PyAV frames. `times` gives their times in
+    milliseconds, for a variable rate or a late start. `configure(stream)` runs before encoding.
     """
     if isinstance(frames, int):
         frames = [paint(index, *size) for index in range(frames)]
+    frames = [av.VideoFrame.from_ndarray(f, "rgb24") if isinstance(f, np.ndarray) else f for f in frames]
     time_base = 1 / Fraction(fps) if times is None else Fraction(1, 1000)
     with av.open(str(path), "w", container, container_options=container_options or {}) as out:
         stream = out.add_stream(codec, Fraction(fps), dict(options or {}))
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.height, stream.width = frames[0].height, frames[0].width
         stream.pix_fmt, stream.thread_count = pix_fmt, 1
         stream.time_base = stream.codec_context.time_base = time_base
         if configure is not None:
             configure(stream)
         audio = out.add_stream("mp2", 32000, layout="mono") if audio_seconds else None
-        for index, pixels in enumerate(frames):
-            frame = (
-                pixels if isinstance(pixels, av.VideoFrame) else av.VideoFrame.from_ndarray(pixels, "rgb24")
-            )
+        for index, frame in enumerate(frames):
             frame.pts, frame.time_base = index if times is None else times[index], time_base
             out.mux(stream.encode(frame))
         out.mux(stream.encode(None))

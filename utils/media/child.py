@@ -26,7 +26,7 @@ def serve(descriptor: int, owner: int, timeout: float) -> None:
     # The default action ends the process even while it spins in native code.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    with socket.socket(fileno=descriptor) as connection, suppress(EOFError, ConnectionError, _OwnerGone):
+    with socket.socket(fileno=descriptor) as connection, suppress(EOFError, ConnectionError):
         connection.setblocking(True)
         requests = select.poll()
         requests.register(connection, select.POLLIN)
@@ -34,10 +34,6 @@ def serve(descriptor: int, owner: int, timeout: float) -> None:
         while os.getppid() == owner:
             if requests.poll(1000):
                 _answer(connection, receive(connection), timeout)
-
-
-class _OwnerGone(BaseException):
-    """Raised through a reader, which must not take it for a fault of the file."""
 
 
 def _answer(connection: socket.socket, request: tuple[Any, ...], timeout: float) -> None:
@@ -51,8 +47,8 @@ def _answer(connection: socket.socket, request: tuple[Any, ...], timeout: float)
             signal.alarm(0)  # Sending blocks while the owner is suspended.
             try:
                 send(connection, ("progress", None))
-            except ConnectionError as error:
-                raise _OwnerGone from error
+            except ConnectionError:  # The owner is gone, and no exception can pass through FFmpeg.
+                os._exit(0)
             signal.alarm(patience)
             reported = time.monotonic()
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import Unreadable
 from .picture import Framing, Orientation, Pixels
-from .stream import no_progress, open_stream
+from .stream import open_stream
 from .timeline import Timeline
 from .types import Crop, MediaFile
 from .video import decode_all, read_video
@@ -77,7 +77,7 @@ def _vetted_times(file: MediaFile, signature: str, timeline: Timeline) -> range 
     import decord
 
     with file.open() as source:
-        with open_stream(source, no_progress) as stream:
+        with open_stream(source) as stream:
             alone = len(stream.container.streams.video) == 1
             if stream.format != "mov" or stream.codec.name not in ("h264", "hevc") or not alone:
                 return None
@@ -85,9 +85,9 @@ def _vetted_times(file: MediaFile, signature: str, timeline: Timeline) -> range 
         times = range(timeline.first, timeline.first + count * step, step)
         size = timeline.info.width, timeline.info.height
         try:
-            if not timeline.stamped or list(decode_all(source, timeline, no_progress)) != list(times):
+            if not timeline.stamped or list(decode_all(source, timeline)) != list(times):
                 return None
-            ours = read_video(source, timeline, [times[0], times[-1]], size, Crop(), no_progress)
+            ours = read_video(source, timeline, [times[0], times[-1]], size, Crop())
             agree = np.array_equal(_decode(source, [0, count - 1]), ours)
         except (Unreadable, decord.DECORDError, RuntimeError, StopIteration):  # PyAV has the last word.
             return None

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import av
 
 from ..errors import Unreadable
-from .stream import Packet, Progress, Stream, open_stream
+from .stream import Packet, Stream, open_stream
 from .timeline import REORDER_LIMIT, Timeline, timed
 
 Sink = Callable[[av.VideoFrame, slice], None]
@@ -21,9 +21,7 @@ class _Misled(Exception):
     """The container's keyframe flags or timestamps did not lead to the wanted frames."""
 
 
-def select_frames(
-    source: BinaryIO, timeline: Timeline, ticks: list[int], sink: Sink, progress: Progress
-) -> None:
+def select_frames(source: BinaryIO, timeline: Timeline, ticks: list[int], sink: Sink) -> None:
     """Give `sink` the frame on screen at each of the ascending `ticks`.
 
     Each shortcut checks that it got the frames it planned for. If not, a plainer way takes over, down to
@@ -33,15 +31,15 @@ def select_frames(
     ways = [_planned, _in_order] if timeline.stamped and not timeline.interlaced else [_in_order]
     for way in ways:
         try:
-            with open_stream(source, progress) as stream:
+            with open_stream(source) as stream:
                 packets = _packets_from(stream, timeline, ticks[0])
                 if packets is not None:
                     return way(stream, timeline, packets, ticks, sink)
-            with open_stream(source, progress) as stream:
+            with open_stream(source) as stream:
                 return way(stream, timeline, stream.packets(), ticks, sink)
         except _Misled:
             continue
-    with open_stream(source, progress) as stream:
+    with open_stream(source) as stream:
         return _fill(timed(stream, stream.packets(), timeline.stamped), timeline, ticks, sink)
 
 

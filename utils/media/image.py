@@ -11,6 +11,7 @@ from PIL import ExifTags, Image
 
 from ..errors import Unreadable, Unusable
 from .picture import MAX_PIXELS, Framing, Orientation, Pixels, check_size
+from .structure import check_complete
 from .types import Crop, MediaInfo
 
 _SIGNATURES = {
@@ -45,6 +46,8 @@ _PARSE_ERRORS = (
 
 def is_image(head: bytes) -> bool:
     """Whether a file that begins so is a still image."""
+    if head.startswith(b"BM"):  # Text can begin so too, but has no zero where the header's length goes.
+        return head[15:16] == b"\0"
     return any(head.startswith(marks, at) for at, marks in _SIGNATURES.values())
 
 
@@ -86,6 +89,8 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 @contextmanager
 def _open(source: BinaryIO) -> Iterator[tuple[Image.Image, Orientation]]:
+    check_complete(source)
+    source.seek(0)
     Image.init()
     formats = [name for name in _SIGNATURES if name in Image.OPEN]
     try:

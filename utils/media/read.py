@@ -12,32 +12,32 @@ from ..errors import Unfit, Unreadable, Unusable, UserError
 from .decord_backend import read_with_decord
 from .image import is_image, probe_image, read_image
 from .picture import MAX_PIXELS, Pixels
-from .stream import Progress, no_progress
 from .timeline import Timeline, survey
-from .types import Backend, Crop, MediaFile, MediaInfo, check_backend
+from .types import Backend, Crop, MediaFile, MediaInfo, Progress, check_backend
 from .video import decode_all, read_video
 
 _REMEMBERED_FILES = 1024
 _timelines: OrderedDict[str, Timeline] = OrderedDict()
 
 
-def probe(file: MediaFile, progress: Progress = no_progress) -> MediaInfo:
+def probe(file: MediaFile, progress: Progress | None = None) -> MediaInfo:
     """Measure a file, and check that it is whole and that its first frame decodes.
 
     Raises `Unreadable`. `progress` is called again and again while the work advances.
     """
-    with _open(file) as (source, image):
-        return probe_image(source) if image else _timeline(file, source, progress).info
+    with _open(file, progress) as (source, image):
+        return probe_image(source) if image else _timeline(file, source).info
 
 
-def verify(file: MediaFile, progress: Progress = no_progress) -> MediaInfo:
+def verify(file: MediaFile, progress: Progress | None = None) -> MediaInfo:
     """`probe`, then decode every frame."""
-    with _open(file) as (source, image):
+    with _open(file, progress) as (source, image):
         if image:
             return probe_image(source)
-        timeline = _timeline(file, source, progress)
-        for _ in decode_all(source, timeline, progress):
-            pass
+        timeline = _timeline(file, source)
+        for _ in decode_all(source, timeline):
+            if progress is not None:  # A few bytes may hold many frames.
+                progress()
         return timeline.info
 
 
@@ -85,7 +85,7 @@ def read(
             if frames > 1 or start > 0:
                 raise Unfit("too short", f"it is one image, and {_need(frames, fps, start)}")
             return clip
-        timeline = _timeline(file, source, no_progress)
+        timeline = _timeline(file, source)
         info = timeline.info
         if not info.fits(frames, fps, start):
             raise Unfit("too short", f"it lasts {info.duration:.6g} s, and {_need(frames, fps, start)}")
@@ -95,7 +95,7 @@ def read(
             decoded = read_with_decord(file, source, timeline, ticks, target, crop)
             if decoded is not None:
                 return decoded
-        return read_video(source, timeline, ticks, target, crop, no_progress)
+        return read_video(source, timeline, ticks, target, crop)
 
 
 def _need(frames: int, fps: float, start: float) -> str:
@@ -122,10 +122,10 @@ def _check_request(frames: object, fps: object, start: object, size: object) -> 
 
 
 @contextmanager
-def _open(file: MediaFile) -> Iterator[tuple[BinaryIO, bool]]:
+def _open(file: MediaFile, progress: Progress | None = None) -> Iterator[tuple[BinaryIO, bool]]:
     """The file's bytes, and whether they are a still image."""
     try:
-        with file.open() as source:
+        with file.open(progress) as source:
             head = source.read(16)
             if not head:
                 raise Unreadable("empty")
@@ -135,10 +135,10 @@ def _open(file: MediaFile) -> Iterator[tuple[BinaryIO, bool]]:
         raise Unreadable("cannot open", error.strerror or str(error)) from error
 
 
-def _timeline(file: MediaFile, source: BinaryIO, progress: Progress) -> Timeline:
+def _timeline(file: MediaFile, source: BinaryIO) -> Timeline:
     """The survey of a video, which is made once for as long as the file stays the same."""
     key = file.signature()
-    timeline = _timelines.pop(key, None) or survey(source, progress)
+    timeline = _timelines.pop(key, None) or survey(source)
     _timelines[key] = timeline
     if len(_timelines) > _REMEMBERED_FILES:
         _timelines.popitem(last=False)

@@ -1,7 +1,7 @@
 """An open video stream: its packets and its decoder, with FFmpeg's errors as `Unreadable`."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any, BinaryIO, TypeAlias, cast
@@ -15,32 +15,28 @@ from .picture import MAX_PIXELS, check_size
 from .structure import is_mp4
 
 Packet: TypeAlias = "av.Packet[Any]"
-Progress = Callable[[], object]
 
-_RAW_FORMATS = ("h264", "hevc", "m4v", "mpegvideo", "obu")
+RAW_FORMATS = ("h264", "hevc", "m4v", "mpegvideo", "obu")
 # Only formats that hold their own pictures. Playlists, concat scripts and rendered text are left out.
 _FORMATS = (
     *("mov", "matroska", "avi", "mpegts", "mpeg", "gif", "flv", "live_flv", "asf", "ogg"),
-    *("mxf", "nut", "ivf", "dv", "rm", "yuv4mpegpipe", *_RAW_FORMATS),
+    *("mxf", "nut", "ivf", "dv", "rm", "yuv4mpegpipe", *RAW_FORMATS),
 )
 _NOT_FOOTAGE = Disposition.attached_pic | Disposition.timed_thumbnails
 # These decoders pass over damage in silence unless told to stop. The others mark the frames that they patch.
 _SILENT_DECODERS = ("hevc", "mjpeg", "prores")
 _LONGEST_GAP_SECONDS = 10
-
-
-def no_progress() -> None:
-    """The `Progress` of a caller that does not watch it."""
+_FLAG_LEAD = 3  # FFmpeg flags a loss on one of this many packets up to the gap.
 
 
 class Stream:
     """The first video stream of a container. Times are in ticks of `time_base` seconds."""
 
-    def __init__(self, container: InputContainer, progress: Progress) -> None:
+    def __init__(self, container: InputContainer) -> None:
         footage = [stream for stream in container.streams.video if not stream.disposition & _NOT_FOOTAGE]
         if not footage:
             raise Unreadable("not a video", "it has no video stream")
-        self.container, self.video, self._progress = container, footage[0], progress
+        self.container, self.video = container, footage[0]
         self.codec = self.video.codec_context
         if self.codec is None:
             raise Unreadable("unsupported", "FFmpeg has no decoder for its codec")
@@ -63,19 +59,22 @@ class Stream:
         """Packets in decoding order, from the next keyframe on. Jumps of a broadcast clock are closed."""
         may_jump = self.format in ("mpegts", "mpeg")
         longest_gap = _LONGEST_GAP_SECONDS / self.time_base
-        started, shift, last, length = False, 0, None, self.step
+        started, suspect, shift, last, length = False, 0, 0, None, self.step
         for packet in self.container.demux(self.video):
-            self._progress()
             started = started or packet.is_keyframe
             if not (started and packet.size):
                 continue
-            if self.format in _RAW_FORMATS or (packet.dts is None and packet.pts is None):
+            if self.format in RAW_FORMATS or (packet.dts is None and packet.pts is None):
                 packet.pts, packet.dts = None, 0 if last is None else last + length
                 self.restamped = True
             elif may_jump and packet.dts is not None:
                 if last is not None and not -length <= packet.dts + shift - last <= longest_gap:
                     shift, self.restamped = last + length - packet.dts, True
                 packet.dts += shift
+                # Joined segments are flagged too, but leave no gap.
+                suspect = _FLAG_LEAD if packet.is_corrupt else max(0, suspect - 1)
+                if suspect and last is not None and packet.dts - last > 1.5 * length:
+                    raise Unreadable("damaged", "frames were lost in transmission")
                 packet.pts = None if packet.pts is None else packet.pts + shift
             last, length = packet.pts if packet.dts is None else packet.dts, packet.duration or self.step
             yield packet
@@ -98,7 +97,7 @@ class Stream:
 
 
 @contextmanager
-def open_stream(source: BinaryIO, progress: Progress) -> Iterator[Stream]:
+def open_stream(source: BinaryIO) -> Iterator[Stream]:
     """Open `source` from its start. FFmpeg's errors inside the block become `Unreadable`."""
     source.seek(0)
     mp4 = is_mp4(source.read(8))
@@ -116,7 +115,7 @@ def open_stream(source: BinaryIO, progress: Progress) -> Iterator[Stream]:
         raise Unreadable("not a video", "its content is no known video or image format") from error
     try:
         with container:
-            yield Stream(cast(InputContainer, container), progress)
+            yield Stream(cast(InputContainer, container))
     except av.FFmpegError as error:
         raise Unreadable("damaged", f"FFmpeg reports: {error.strerror}") from error
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import Unreadable
 from .picture import Orientation, check_size, shown_size
-from .stream import Packet, Progress, Stream, open_stream
+from .stream import RAW_FORMATS, Packet, Stream, open_stream
 from .structure import check_complete, is_fragmented_mp4
 from .types import TIME_EPSILON, MediaInfo
 
@@ -22,6 +22,7 @@ REORDER_LIMIT = 16
 """No codec shows a frame after more than this many that were stored behind it."""
 
 _SCAN_BYTES = 1 << 22  # Up to here, reading every packet of an MP4 file is as quick as seeking to its end.
+_LONGEST_TAIL = 300  # Packets after the last keyframe that a survey will decode.
 _NEVER_ALL_ZEROS = ("h264", "hevc", "libdav1d", "vp9", "mpeg4")
 
 
@@ -60,12 +61,12 @@ def timed(stream: Stream, packets: Iterable[Packet], stamped: bool) -> Iterator[
             yield tick, frame
 
 
-def survey(source: BinaryIO, progress: Progress) -> Timeline:
+def survey(source: BinaryIO) -> Timeline:
     """Check that a video is whole and that its first frame decodes, and measure it."""
-    check_complete(source, progress)
+    check_complete(source)
     size = source.seek(0, 2)
     use_index = size > _SCAN_BYTES and not is_fragmented_mp4(source)
-    with open_stream(source, progress) as stream:
+    with open_stream(source) as stream:
         index = stream.video.index_entries
         listed = len(index) if stream.format in ("mov", "avi") else 0
         if listed and index[listed - 1].pos + index[listed - 1].size > size:
@@ -167,6 +168,9 @@ class _Scan:
         self.packets = 0
         self._latest: tuple[int, int] | None = None  # The time and length of the frame shown last.
         self._last: Packet | None = None
+        # Where no header promises a length, only decoding the last frames shows a cut.
+        self._open_ended = stream.format in ("mpegts", "mpeg", *RAW_FORMATS)
+        self._tail: list[Packet] = []
 
     def add(self, packets: Iterable[Packet]) -> None:
         for _ in self.passing(packets):
@@ -175,6 +179,10 @@ class _Scan:
     def passing(self, packets: Iterable[Packet]) -> Iterator[Packet]:
         for packet in packets:
             self.packets, self._last = self.packets + 1, packet
+            if self._open_ended and packet.is_keyframe:
+                self._tail = [packet]
+            elif 0 < len(self._tail) < _LONGEST_TAIL:
+                self._tail.append(packet)
             tick = packet.pts if self._stamped else packet.dts
             if tick is None:
                 tick = packet.dts if packet.pts is None else packet.pts
@@ -207,3 +215,8 @@ class _Scan:
             raise Unreadable("cut off", "the last frame is incomplete")
         if self._stream.codec.name in _NEVER_ALL_ZEROS and not bytes(self._last).strip(b"\0"):
             raise Unreadable("cut off", "the file ends in zeros where frames should be")
+        try:
+            for _ in self._stream.decode(self._tail):
+                pass
+        except (av.FFmpegError, Unreadable) as error:
+            raise Unreadable("cut off", "the last frames do not decode") from error

@@ -23,6 +23,7 @@ IMAGE_SUFFIXES = frozenset(
 TIME_EPSILON = 1e-6
 """Seconds within which two moments count as one: far above float rounding, far below any frame."""
 
+Progress = Callable[[], object]
 Backend = Literal["av", "decord"]
 
 
@@ -47,8 +48,8 @@ class MediaFile(NamedTuple):
         """Whether the name says so. Readers go by the content."""
         return Path(self.member or self.path).suffix.lower() in IMAGE_SUFFIXES
 
-    def open(self) -> BinaryIO:
-        """A seekable binary file of just these bytes."""
+    def open(self, progress: Progress | None = None) -> BinaryIO:
+        """A seekable binary file of just these bytes. `progress` is called whenever some are fetched."""
         total = self._stat().st_size
         size = total - self.offset if self.size is None else self.size
         if not 0 <= size <= total - self.offset:
@@ -57,7 +58,7 @@ class MediaFile(NamedTuple):
             raw = io.FileIO(self.path)
         except OSError as error:
             raise _refusal(error) from error
-        return io.BufferedReader(raw if size == total else _Span(raw, self.offset, size))
+        return io.BufferedReader(_Span(raw, self.offset, size, progress))
 
     def signature(self) -> str:
         """A cheap token that changes whenever the content may have."""
@@ -65,15 +66,13 @@ class MediaFile(NamedTuple):
         size = status.st_size if self.size is None else self.size
         return f"{Path(self.path).absolute()}|{self.offset}|{size}|{status.st_mtime_ns}|{status.st_ctime_ns}"
 
-    def digest(self, progress: Callable[[], object] | None = None) -> str:
-        """The SHA-256 of the content, in hex. `progress()` is called after each block."""
+    def digest(self, progress: Progress | None = None) -> str:
+        """The SHA-256 of the content, in hex."""
         sha = hashlib.sha256()
-        with self.open() as source:
+        with self.open(progress) as source:
             try:
                 while block := source.read(1 << 20):
                     sha.update(block)
-                    if progress is not None:
-                        progress()
             except OSError as error:
                 raise _refusal(error) from error
         return sha.hexdigest()
@@ -143,8 +142,9 @@ def _refusal(error: OSError) -> Unreadable:
 class _Span(io.RawIOBase):
     """A run of bytes inside a file, as a file of its own."""
 
-    def __init__(self, file: io.FileIO, offset: int, size: int) -> None:
-        self._file, self._offset, self._size, self._position = file, offset, size, 0
+    def __init__(self, file: io.FileIO, offset: int, size: int, progress: Progress | None) -> None:
+        self._file, self._offset, self._size, self._progress = file, offset, size, progress
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -165,6 +165,8 @@ class _Span(io.RawIOBase):
         self._file.seek(self._offset + self._position)
         count = self._file.readinto(memoryview(buffer)[: self._size - self._position])
         self._position += count
+        if self._progress is not None:
+            self._progress()
         return count
 
     def close(self) -> None:

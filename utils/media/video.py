@@ -12,7 +12,7 @@ from ..errors import Unreadable
 from .frames import select_frames
 from .image import to_rgb
 from .picture import Framing, Pixels, shown_size
-from .stream import Progress, open_stream
+from .stream import open_stream
 from .timeline import Timeline, timed
 from .types import Crop
 
@@ -26,7 +26,6 @@ def read_video(
     ticks: list[int],
     size: tuple[int, int],
     crop: Crop,
-    progress: Progress,
 ) -> Pixels:
     """The frames on screen at `ticks`, as [frames, height, width, 3]."""
     clip = np.empty((len(ticks), size[1], size[0], 3), np.uint8)
@@ -42,13 +41,13 @@ def read_video(
         framing.cut(_convert(reformatter, frame, framing.scaled), clip[positions.start])
         clip[positions.start + 1 : positions.stop] = clip[positions.start]
 
-    select_frames(source, timeline, ticks, paint, progress)
+    select_frames(source, timeline, ticks, paint)
     return clip
 
 
-def decode_all(source: BinaryIO, timeline: Timeline, progress: Progress) -> Iterator[int]:
+def decode_all(source: BinaryIO, timeline: Timeline) -> Iterator[int]:
     """Decode every frame in order, and yield its time."""
-    with open_stream(source, progress) as stream:
+    with open_stream(source) as stream:
         for tick, _ in timed(stream, stream.packets(), timeline.stamped):
             yield tick
 
