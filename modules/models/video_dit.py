@@ -12,7 +12,7 @@ from ...utils.errors import UserError
 from ...utils.registry import MODEL
 from .denoiser import Denoiser, DropoutRate
 from .layers import XavierLinear, ZeroLinear, attend, sinusoidal_features
-from .rotary import MIN_HEAD_DIM, rotary_table, rotate
+from .positions import MIN_HEAD_DIM, absolute_table, rotary_table, rotate
 
 SCALAR_FEATURES = 256  # sinusoids that describe a timestep or a frame rate
 
@@ -26,7 +26,10 @@ class VideoDiT(Denoiser):
         context_dim: width of the text embedding.
         dim, depth, num_heads, mlp_ratio: the transformer's size.
         patch_size: frames, height and width of one token.
-        rope_base: the slowest rotary frequency is about one radian in this many tokens.
+        position_base: the slowest position frequency is about one radian in this many tokens.
+        absolute_positions: add fixed sinusoids to the rotary positions. In near-pure noise, where layout
+            and motion are decided, relative positions hardly tell a token where it is. Without them
+            a model learns motion far more slowly, but is less tied to the sizes it was trained on.
         use_fps_condition: also condition on the frame rate.
         dropout: on the output of each attention and feed-forward layer.
     """
@@ -41,7 +44,8 @@ class VideoDiT(Denoiser):
         num_heads: PositiveInt = 12,
         mlp_ratio: PositiveFloat = 4.0,
         patch_size: tuple[PositiveInt, PositiveInt, PositiveInt] = (1, 2, 2),
-        rope_base: PositiveFloat = 100.0,
+        position_base: PositiveFloat = 100.0,
+        absolute_positions: bool = True,
         use_fps_condition: bool = False,
         dropout: DropoutRate = 0.0,
     ) -> None:
@@ -53,7 +57,8 @@ class VideoDiT(Denoiser):
             )
         self.patch_size = patch_size
         self.head_dim = dim // num_heads
-        self.rope_base = rope_base
+        self.position_base = position_base
+        self.absolute_positions = absolute_positions
 
         self.patch_embed = XavierLinear(in_dim * math.prod(patch_size), dim)
         self.time_embed = mlp(SCALAR_FEATURES, dim, dim)
@@ -90,15 +95,17 @@ class VideoDiT(Denoiser):
         condition = F.silu(condition)[:, None]
 
         patches = to_patches(x, self.patch_size)
-        _, frames, rows, columns, _ = patches.shape
-        rotary = rotary_table((frames, rows, columns), self.head_dim, self.rope_base, x.device)
+        grid = (patches.shape[1], patches.shape[2], patches.shape[3])
         # Under autocast the residual stream keeps the input's precision; only the branches are narrowed.
         tokens = self.patch_embed(patches.flatten(1, 3)).to(x.dtype)
+        if self.absolute_positions:
+            tokens = tokens + absolute_table(grid, tokens.shape[-1], self.position_base, x.device).to(x.dtype)
+        rotary = rotary_table(grid, self.head_dim, self.position_base, x.device)
         for block in self.blocks:
             tokens = block(tokens, condition, rotary, text, y_mask)
 
         shift, scale = self.out_modulation(condition).chunk(2, dim=-1)
-        patches = self.out(adaptive_norm(tokens, shift, scale)).unflatten(1, (frames, rows, columns))
+        patches = self.out(adaptive_norm(tokens, shift, scale)).unflatten(1, grid)
         return from_patches(patches, self.patch_size)[:, :, : x.shape[2]]
 
 
