@@ -72,7 +72,7 @@ def _decode(file: BinaryIO, path: Path) -> Iterator[str]:
     encoding = _encoding_of_start(data)
     decoder = codecs.getincrementaldecoder(encoding or "ascii")()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line, first = 1, True
+    line, first, at_line_start = 1, True, True
     while data:
         following = _read_chunk(file)
         # Up to the first byte above 127, UTF-8 and Windows-1252 read alike, so that chunk decides.
@@ -93,8 +93,10 @@ def _decode(file: BinaryIO, path: Path) -> Iterator[str]:
             raise _mixed(path, line + good, "")
         line += text.count("\n")
         # Files joined end to end keep their marks.
-        yield text.replace("\n\ufeff", "\n").lstrip("\ufeff") if "\ufeff" in text else text
-        data, first = following, False
+        if "\ufeff" in text:
+            text = re.sub("\n\ufeff+", "\n", text.lstrip("\ufeff") if at_line_start else text)
+        yield text
+        data, first, at_line_start = following, False, text.endswith("\n")
 
 
 def _read_chunk(file: BinaryIO) -> bytes:
@@ -113,7 +115,9 @@ def _encoding_of_start(data: bytes) -> str | None:
     # Without a mark, UTF-16 shows in the zero half of each space, line end and Latin letter.
     start = data[:4096]
     even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) * 50 > len(start):
+    # A stray zero or two in otherwise sound UTF-8 is not enough.
+    sound = max(even, odd) and _is_utf8(data) and not re.search(rb"[\x01-\x08\x0e-\x19]", start)
+    if max(even, odd) * (3 if sound else 50) > len(start):
         return "utf-16-be" if even > odd else "utf-16-le"
     return None
 

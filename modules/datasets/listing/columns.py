@@ -37,7 +37,9 @@ class Columns:
 
     def add(self, rows: Rows, values: Mapping[str, pa.Array], where: Where) -> None:
         """Add a batch, given as an array for each role."""
-        names = rows.with_suffix(values["file"]) if self.file_is_id else values["file"]
+        names = _webvid_ids(values["file"], where) if self.layout == "webvid" else values["file"]
+        if self.file_is_id:
+            names = rows.with_suffix(names)
         if "folder" in values:
             folders = pc.utf8_trim_whitespace(values["folder"].fill_null(""))
             bare = pc.or_(pc.equal(folders, ""), pc.equal(names, ""))
@@ -56,6 +58,10 @@ def fold(column: str) -> str:
 
 def is_file_column(column: str) -> bool:
     return fold(column) in _MAIN_FILE_COLUMNS + _OTHER_FILE_COLUMNS + _ID_COLUMNS
+
+
+def is_caption_column(column: str) -> bool:
+    return fold(column) in _CAPTION_COLUMNS + _OTHER_CAPTION_COLUMNS
 
 
 def choose_columns(header: Sequence[str], options: Options, place: str, *, json: bool = False) -> Columns:
@@ -133,7 +139,19 @@ def _among(header: Sequence[str], keys: Sequence[str]) -> list[str]:
 
 def _quoted(columns: Sequence[str]) -> str:
     shown = [f"'{column.strip()[:40]}'" for column in columns[:12]]
-    return ", ".join(shown + ["..."] * (len(columns) > 12))
+    return ", ".join(shown + [f"and {len(columns) - 12} more"] * (len(columns) > 12))
+
+
+def _webvid_ids(ids: pa.Array, where: Where) -> pa.Array:
+    """Ids are numbers, so spreadsheets rewrite them. "12.0" can be undone; "1.07E+09" cannot."""
+    ids = pc.utf8_trim_whitespace(ids.fill_null(""))
+    if pc.all(pc.ascii_is_decimal(ids)).as_py():
+        return ids
+    ids = pc.replace_substring_regex(ids, r"^(\d+)\.0$", r"\1")
+    rewritten = pc.match_substring_regex(ids, r"^\d+([.,\pZ]\d+)+$|^[\d.,]+[eE]\+\d+$|^\d+\.\d+[eE]\d+$")
+    if (index := pc.index(rewritten, True).as_py()) >= 0:
+        raise UserError(f"{where(index)}: the id '{ids[index]}' was formatted as a number. Save ids as text.")
+    return ids
 
 
 def _pixels(values: pa.Array) -> NDArray[np.int32]:

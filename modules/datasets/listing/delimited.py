@@ -20,7 +20,7 @@ from ....utils.errors import UserError
 from ....utils.text import text_blocks
 from .arrays import strings
 from .columns import Columns, choose_columns, fold, is_file_column
-from .files import is_media
+from .files import is_media, mentions_media
 from .rows import NotAListing, Options, Reading, Rows
 
 _DELIMITERS = ",;\t|"
@@ -50,11 +50,12 @@ def delimited(path: Path, options: Options) -> Reading:
 
 def _find_header(path: Path, options: Options) -> _Table:
     _, block = next(text_blocks(path), (1, ""))
-    lines = islice(
-        ((n, text) for n, text in enumerate(block.split("\n"), 1) if text.strip()), _HEADER_WITHIN_LINES
-    )
+    named_as_table = path.suffix.lower() in (".csv", ".tsv")
+    # A caption such as "video, text, logo" looks like a header too.
+    lines = block.split("\n") if named_as_table or mentions_media(block) else []
+    filled = ((number, text) for number, text in enumerate(lines, 1) if text.strip())
     errors: list[tuple[int, UserError]] = []
-    for number, text in lines:
+    for number, text in islice(filled, _HEADER_WITHIN_LINES):
         splits = {delimiter: _cells(text, delimiter) for delimiter in _DELIMITERS}
         for delimiter, cells in sorted(splits.items(), key=lambda item: -len(item[1])):
             if len(cells) > 1 and any(map(is_file_column, cells)):
@@ -65,14 +66,14 @@ def _find_header(path: Path, options: Options) -> _Table:
                 else:
                     return _Table(path, delimiter, cells, number, columns)
         if first := next((d for d, cells in splits.items() if len(cells) > 1 and is_media(cells[0])), None):
-            if number == 1 and len(splits[first]) == 2 and path.suffix.lower() in (".csv", ".tsv"):
+            if named_as_table and len(splits[first]) == 2 and not any(map(str.strip, lines[: number - 1])):
                 header = ["path", "caption"]
                 return _Table(path, first, header, 0, choose_columns(header, options, str(path), json=True))
             break
     if errors:
         raise max(errors, key=lambda item: item[0])[1]
     raise NotAListing(
-        f"{path}: found no 'file|||caption' lines, and no header with a caption column and a file column "
+        f"{path}: found no 'a.mp4|||caption' lines, and no header with a caption column and a file column "
         "(file_name, path, video_path, video or videoid)."
     )
 
@@ -91,14 +92,13 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _read(table: _Table, rows: Rows) -> None:
     if not table.header_line:
         rows.note(f"{table.path.name} has no header: read its two columns as file and caption.")
-    for line, block in _record_blocks(table, rows):
-        values = _read_strict(table, block) or _read_untidy(table, block, line, rows)
+    for line, block, strict in _record_blocks(table, rows):
+        values = (strict and _read_strict(table, block)) or _read_untidy(table, block, line, rows)
         table.columns.add(rows, values, partial(_where, table, block, line))
 
 
-def _record_blocks(table: _Table, rows: Rows) -> Iterator[tuple[int, str]]:
-    """The text below the header, in blocks that do not end within a quoted cell."""
-    whole = _pattern(table.delimiter, strict=False)
+def _record_blocks(table: _Table, rows: Rows) -> Iterator[tuple[int, str, bool]]:
+    """The text below the header, in blocks of whole records, and whether each is strict."""
     held, held_line = "", 1
     for line, block in text_blocks(table.path):
         if line == 1 and table.header_line:
@@ -107,38 +107,32 @@ def _record_blocks(table: _Table, rows: Rows) -> Iterator[tuple[int, str]]:
             line += table.header_line
         if held:
             line, block, held = held_line, held + block, ""
-        if '"' in block and not _is_match(block, whole):
-            cut = _last_open_record(block, table.delimiter)
+        strict = _is_strict(block, table.delimiter)
+        if not strict and (cut := _last_open_record(block, table.delimiter)) < len(block):
             block, held, held_line = block[:cut], block[cut:], line + block.count("\n", 0, cut)
-        yield line, block
+            strict = _is_strict(block, table.delimiter)
+        yield line, block, strict
     if held:
-        yield held_line, held
+        yield held_line, held, False
+
+
+def _is_strict(block: str, delimiter: str) -> bool:
+    """Whether each quote that opens a cell is closed, with no text or padding around the two."""
+    end = re.escape(delimiter) + r"\n"
+    pattern = rf'^(?:(?:"(?:[^"]|"")*"| *(?:[^ "{end}][^{end}]*)?)[{end}])*$'
+    return '"' not in block or bool(pc.match_substring_regex(strings([block]), pattern)[0].as_py())
 
 
 def _last_open_record(block: str, delimiter: str) -> int:
     """Where the record starts whose quoted cell runs past the block's end, or else the block's length."""
-    closed = pc.extract_regex(strings([block]), f"^(?P<closed>{_pattern(delimiter, strict=False)[1:-1]})")
-    cut = len(closed[0]["closed"].as_py())
+    separator = re.escape(delimiter)
+    cell = rf'(?: *+"(?:[^"]++|"")*+"| *+(?!"))[^{separator}\n]*+'
+    closed = re.match(rf"(?:{cell}(?:{separator}{cell})*+\n)*+", block)
+    cut = closed.end() if closed else 0
     return cut if block.count("\n", cut) < _QUOTED_LINES else len(block)
 
 
-def _pattern(delimiter: str, strict: bool) -> str:
-    """A regular expression for whole records. Only `strict` ones have no text around their quoted cells."""
-    end = re.escape(delimiter) + r"\n"
-    quoted = '"(?:[^"]|"")*"'
-    if not strict:
-        quoted = f' *{quoted}(?:[^"{end}][^{end}]*)?'
-    cell = f'(?:{quoted}| *(?:[^ "{end}][^{end}]*)?)'
-    return rf"^(?:{cell}[{end}])*$" if strict else rf"^(?:(?:{cell}{re.escape(delimiter)})*{cell}\n)*$"
-
-
-def _is_match(text: str, pattern: str) -> bool:
-    return bool(pc.match_substring_regex(strings([text]), pattern)[0].as_py())
-
-
 def _read_strict(table: _Table, block: str) -> dict[str, pa.Array] | None:
-    if '"' in block and not _is_match(block, _pattern(table.delimiter, strict=True)):
-        return None
     data = block.encode()
     names = [str(position) for position in range(len(table.header))]
     wanted = sorted({names[position] for position in table.positions.values()})
@@ -178,7 +172,7 @@ def _data_records(table: _Table, block: str, line: int, rows: Rows | None) -> It
                 skipped = "Comment lines skipped"
             elif len(cells) < needed or "".join(cells[width:]).strip():
                 raise UserError(
-                    f"{table.path}, line {number}: {len(cells)} cells, but the table has {width} columns. "
+                    f"{table.path}, line {number}: expected {width} cells, but found {len(cells)}. "
                     f"Put double quotes around a caption that holds {table.delimiter!r} or a line break."
                 )
             cells += [""] * (width - len(cells))

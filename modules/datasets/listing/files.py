@@ -3,6 +3,7 @@
 # ruff: noqa: PTH112, PTH113, PTH117, PTH118, PTH122 (unlike pathlib, os.path takes any name without raising)
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -32,6 +33,10 @@ def suffix_pattern(suffixes: Iterable[str]) -> str:
     return rf"\.(?i:{'|'.join(sorted(suffix[1:] for suffix in suffixes))})"
 
 
+def mentions_media(text: str) -> bool:
+    return bool(re.search(suffix_pattern(MEDIA_SUFFIXES) + r"\b", text))
+
+
 def printable(name: str) -> str:
     """A name from a disk or a tar, with bytes that are not UTF-8 written as %XX."""
     if name.isascii():
@@ -53,13 +58,20 @@ class LooseFiles:
     """The listing gave ids, so a video of another container counts too."""
     exact: dict[str, str] = field(default_factory=dict)
     """The real paths of the rare files whose names cannot be listed as they are."""
+    listing_folders: set[str] = field(default_factory=set)
+    """Sub-folders with listings of their own, and so with their own `videos/` or `images/`."""
 
     def find(self, name: str, row: int) -> MediaFile:
         if name in self.exact:
             return MediaFile(self.exact[name])
+        root, inner = self.root, name
+        while self.listing_folders and (inner := inner.rpartition("/")[0]):
+            if inner in self.listing_folders:
+                root, name = f"{root}/{inner}", name[len(inner) + 1 :]
+                break
         stem, suffix = split_suffix(name)
         kinds = ["images", "videos"] if suffix in IMAGE_SUFFIXES else ["videos", "images"]
-        folders = [self.root, *(f"{self.root}/{kind}" for kind in kinds if self.search)]
+        folders = [root, *(f"{root}/{kind}" for kind in kinds if self.search)]
         if os.path.isabs(name):
             folders = [""]
         names = [name]

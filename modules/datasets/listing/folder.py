@@ -92,10 +92,10 @@ def _read_listings(top: Folder, readings: Readings, rows: Rows) -> Listing:
     rows.note(f"Read {', '.join(printable(path.name) for path in readings)}.")
     first, reading = next(iter(readings.items()))
     listing = rows.finish(reading.layout, top.path)
-    if rows.options.layout is None and (sidecar := _rival_sidecar(top, listing, [*readings])):
+    if rows.options.layout is None and (rival := _rival(top, listing, [*readings])):
         raise UserError(
-            f"{top.path} has two sets of captions: {first.name} (layout: {reading.layout}) and caption files "
-            f"such as {sidecar.name} (layout: sidecars). Choose with 'layout'."
+            f"{top.path} holds both {first.name} (layout: {reading.layout}) and {rival}. "
+            "Choose with 'layout'."
         )
     return listing
 
@@ -118,6 +118,7 @@ def _read_nested(folders: list[Folder], readings: Readings, rows: Rows) -> Listi
     for path, reading in readings.items():
         if not (declared and (split := splits[path])) or rows.declare(split):
             rows.prefix = printable(path.parent.relative_to(top).as_posix())
+            rows.loose.listing_folders.add(rows.prefix)
             reading.fill(rows)
     rows.count("Listings found in sub-folders", len(readings))
     return rows.finish(next(iter(readings.values())).layout, top)
@@ -185,8 +186,8 @@ def _first_sidecar(folder: Folder) -> Path | None:
     return next((folder.path / name for name in found), None)
 
 
-def _rival_sidecar(top: Folder, listing: Listing, listings: list[Path]) -> Path | None:
-    """A sidecar that disagrees with the listing, judged by the first few rows."""
+def _rival(top: Folder, listing: Listing, listings: list[Path]) -> str | None:
+    """Another reading of the folder that disagrees with the listing, judged by the first few rows."""
     own = {path.name.lower() for path in listings} | {*PATH_FILES, *CAPTION_FILES}
     files = [Path(listing.file(row).path) for row in range(min(len(listing), _ROWS_TO_PROBE))]
     present = [(row, file) for row, file in enumerate(files) if os.path.isfile(file)]  # noqa: PTH113
@@ -194,10 +195,10 @@ def _rival_sidecar(top: Folder, listing: Listing, listings: list[Path]) -> Path 
         sidecar = file.with_suffix(".txt")
         exists = sidecar.name.lower() not in own and sidecar.is_file()
         if exists and read_text(sidecar).strip() not in listing.captions(row):
-            return sidecar
-    # A listing of other files altogether may have strayed into a folder of sidecars.
-    return (
-        None
-        if present
-        else _first_sidecar(top._replace(files=[n for n in top.files if n.lower() not in own]))
-    )
+            return f"other captions in files such as {sidecar.name} (layout: sidecars)"
+    if present:
+        return None
+    # The listing's files are not here, so it may only describe the data, or have strayed in.
+    if stray := _first_sidecar(top._replace(files=[name for name in top.files if name.lower() not in own])):
+        return f"caption files such as {stray.name} (layout: sidecars)"
+    return next((f"shards such as {name} (layout: webdataset)" for name in top.files if is_shard(name)), None)

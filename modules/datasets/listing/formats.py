@@ -42,5 +42,7 @@ def recognise(path: Path, options: Options) -> Reading:
                 raise NotAListing(
                     f"{path} has the {reading.layout} layout, but 'layout' is {options.layout}."
                 )
+            if options.caption_column and reading.layout in ("vgen", "two_files"):
+                raise UserError(f"{path} has no columns ({reading.layout} layout). Remove 'caption_column'.")
             return reading
     raise NotAListing(f"{path} has none of these layouts: {', '.join(LAYOUTS)}.")

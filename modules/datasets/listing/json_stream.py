@@ -12,6 +12,8 @@ from ....utils.text import MAX_LINE_LENGTH, text_chunks
 # Numbers stay as they were typed, NaN is pandas' empty cell, and strings may hold raw tabs.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
 _SPACE = re.compile(r"\s*")
+_NEXT_ITEM = re.compile(r'\s*,\s*(?=["{])')
+_PLAIN_KEY = re.compile(r'"([^"\\]*)"\s*:\s*')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = "the JSON is nested too deeply (the limit is about 1,000 levels)"
 
@@ -38,7 +40,9 @@ def as_text(value: Any, what: str) -> str:
 
 
 def as_captions(value: Any) -> list[str]:
-    return [as_text(item, "a caption") for item in (value if isinstance(value, list) else [value])]
+    if isinstance(value, list):
+        return [as_text(item, "a caption") for item in value]
+    return [as_text(value, "a caption")]
 
 
 class JsonStream:
@@ -91,6 +95,9 @@ class JsonStream:
         self._expect(brackets[0])
         while self.peek() != brackets[1]:
             yield
+            while match := _NEXT_ITEM.match(self._text, self._at):  # A short cut for the usual case.
+                self._at = match.end()
+                yield
             if self.peek() != brackets[1]:
                 self._expect(",")
         self._at += 1
@@ -98,10 +105,13 @@ class JsonStream:
     def members(self) -> Iterator[str]:
         """Stop at each value of the object that comes next, and give its key."""
         for _ in self.items("{}"):
-            if self.peek() != '"':
-                self._expect('"')
-            key = as_text(self.value(), "a key")
-            self._expect(":")
+            if match := _PLAIN_KEY.match(self._text, self._at):
+                key, self._at = match[1], match.end()
+            else:
+                if self.peek() != '"':
+                    self._expect('"')
+                key = as_text(self.value(), "a key")
+                self._expect(":")
             yield key
 
     def skip(self) -> None:
@@ -135,6 +145,23 @@ class JsonStream:
             self._line = self.line
             self._text, self._at, self._counted = self._text[self._at :] + more, 0, 0
         return bool(more)
+
+
+def section(path: Path, key: str | None, skipped: list[str] | None = None) -> Iterator[tuple[int, Any]]:
+    """The items of the list under `key`, or of the document itself, with their line numbers.
+
+    The keys of the document's other lists are added to `skipped`.
+    """
+    stream = JsonStream(path)
+    for name in [""] if key is None else stream.members():
+        if key in (None, name):
+            for _ in stream.items():
+                yield stream.line, stream.value()
+        else:
+            if skipped is not None and stream.peek() == "[":
+                skipped.append(name)
+            stream.skip()
+    stream.finish()
 
 
 def _reason(error: json.JSONDecodeError) -> str:

@@ -1,6 +1,5 @@
 """Layouts of plain lines: VGen's list, and a file of paths beside a file of captions."""
 
-import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -15,12 +14,11 @@ from ....utils.errors import UserError
 from ....utils.text import text_blocks
 from .arrays import TextColumn, mask, strings, text_lengths
 from .columns import is_file_column
-from .files import MEDIA_SUFFIXES, is_media, suffix_pattern
+from .files import is_media, mentions_media
 from .rows import Options, Reading, Rows
 
 PATH_FILES = ("videos.txt", "video.txt", "images.txt")
 CAPTION_FILES = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
-_NAMES_MEDIA = re.compile(suffix_pattern(MEDIA_SUFFIXES) + r"\b")
 
 Numbers = NDArray[np.int64]
 
@@ -77,9 +75,8 @@ def _read_vgen(path: Path, rows: Rows) -> None:
 def _title_length(lines: pa.Array, has_separator: NDArray[np.bool_]) -> int:
     """How many lines at the top are a title or a header. A line that names a media file is neither."""
     for index, line in enumerate(map(str, lines)):
-        if _NAMES_MEDIA.search(line) or (
-            has_separator[index] and not is_file_column(line.partition("|||")[0])
-        ):
+        is_header = is_file_column(line.partition("|||")[0])
+        if mentions_media(line) or (has_separator[index] and not is_header):
             return index
     return len(lines)
 

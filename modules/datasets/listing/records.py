@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,28 @@ from ....utils.errors import UserError
 from ....utils.text import text_blocks
 from .columns import Columns, choose_columns
 from .json_stream import as_captions, as_text, parse_json
-from .rows import BATCH_ROWS, Options, Rows
-
-Record = dict[str, Any]
+from .rows import BATCH_ROWS, NotAListing, Options, Rows
 
 
-def read_lines(path: Path, columns: Columns, first: Record, rows: Rows) -> None:
+def record_columns(path: Path, records: Iterator[tuple[int, Any]], options: Options) -> tuple[Columns, bool]:
+    """The keys to read, and whether captions come as lists. The next few records make up for a bare first."""
+    line, first = next(records, (1, None))
+    if not isinstance(first, dict):
+        raise NotAListing(f"{path} has no samples: expected records with a file and a caption.")
+    place = f"{path}, line {line}"
+    try:
+        columns = choose_columns(list(first), options, place, json=True)
+    except UserError:
+        for _, record in islice(records, 100):
+            first |= record if isinstance(record, dict) else {}
+        columns = choose_columns(list(first), options, place, json=True)
+    return columns, isinstance(first[columns.roles["caption"]], list)
+
+
+def read_lines(path: Path, columns: Columns, caption_lists: bool, rows: Rows) -> None:
     """Arrow reads each block whose records are shaped like the first; Python reads any other."""
     types = {"width": pa.float64(), "height": pa.float64()}
-    if isinstance(first[columns.roles["caption"]], list):
+    if caption_lists:
         types["caption"] = pa.list_(pa.string())
     schema = pa.schema({key: types.get(role, pa.string()) for role, key in columns.roles.items()})
     for line, block in text_blocks(path):
@@ -70,11 +84,14 @@ def _roles(keys: tuple[str, ...], columns: Columns, options: Options, place: str
     if has_file and columns.roles["caption"] in keys:
         return columns.roles
     try:
-        return choose_columns(keys, options, place, json=True).roles
+        own = choose_columns(keys, options, place, json=True)
     except UserError:
         if has_file:  # The record has no caption, and is reported as such.
             return columns.roles
         raise
+    if own.file_is_id != columns.file_is_id:
+        raise UserError(f"{place}: this record has no '{columns.roles['file']}'.")
+    return own.roles
 
 
 def _read_uniform(block: str, columns: Columns, schema: pa.Schema) -> dict[str, pa.Array] | None:

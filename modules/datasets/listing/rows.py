@@ -19,7 +19,7 @@ from .listing import Listing
 
 MAX_CAPTION_LENGTH = 65_536
 MAX_NAME_LENGTH = 4096
-BATCH_ROWS = 16_384
+BATCH_ROWS = 4096
 
 Split = Literal["train", "val", "test"]
 SPLIT_NAMES: dict[str, Split] = {
@@ -104,6 +104,10 @@ class Rows:
         names, keep = self._tidy(names, where)
         keep &= lengths > 0
         counts = np.bincount(owners, minlength=len(names))
+        other = keep & ~_matches(names, suffix_pattern(MEDIA_SUFFIXES) + "$")
+        keep &= ~other | (counts > 0)
+        self.count("Rows skipped with neither a media file nor a caption", int((other & ~keep).sum()))
+        self.count("Rows whose file has no video or image suffix", int((other & keep).sum()))
         if not keep.all():
             names, texts, counts = names.filter(keep), texts.filter(keep[owners]), counts[keep]
             sizes = None if sizes is None else sizes[keep]

@@ -70,7 +70,7 @@ def _read_shard(shard: Path, index: int, label: str, rows: Rows) -> NDArray[np.i
     try:
         with shard.open("rb") as file:
             members = _index(file, shard, rows)
-            sidecars, media = Sidecars(members), _media(members, rows)
+            sidecars, media = Sidecars(members, rows.options), _media(members, rows)
             captions = [_captions(file, shard, members, sidecars, name, rows) for name in media]
     except OSError as error:
         raise UserError(f"{shard} cannot be read: {error.strerror}.") from error
@@ -133,8 +133,6 @@ def _captions(
 ) -> list[str]:
     # WebDataset's own key ends at the first dot: `001.txt` belongs to `001.left.jpg`.
     names = sidecars.of(media) or sidecars.of(re.sub(r"\.[^/]*$", "", media) + ".")
-    if rows.options.caption_column:
-        names.sort(key=lambda name: split_suffix(name)[1] != ".json")
     for name in names:
         offset, size = members[name]
         if size > _MAX_SIDECAR_BYTES:

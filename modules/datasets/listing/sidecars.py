@@ -29,8 +29,10 @@ class Folder(NamedTuple):
 class Sidecars:
     """Finds `a.txt` or `a.mp4.txt` for `a.mp4` among the files of one folder."""
 
-    def __init__(self, files: Iterable[str]) -> None:
-        names = [name for name in files if split_suffix(name)[1] in SIDECAR_SUFFIXES]
+    def __init__(self, files: Iterable[str], options: Options | None = None) -> None:
+        # Only JSON has a column to choose.
+        self._suffixes = (".json",) if options and options.caption_column else SIDECAR_SUFFIXES
+        names = [name for name in files if split_suffix(name)[1] in self._suffixes]
         self._exact = set(names)
         self._folded = {_fold(name): name for name in names}
 
@@ -38,7 +40,7 @@ class Sidecars:
         """The sidecars of a media file, the preferred one first."""
         if not self._exact:
             return []
-        names = [stem + suffix for suffix in SIDECAR_SUFFIXES for stem in (media, split_suffix(media)[0])]
+        names = [stem + suffix for suffix in self._suffixes for stem in (media, split_suffix(media)[0])]
         found = (name if name in self._exact else self._folded.get(_fold(name)) for name in names)
         return [name for name in found if name]
 
@@ -118,13 +120,17 @@ def captions_in(name: str, text: str, options: Options) -> list[str] | None:
 
 
 def _samples(folder: Folder, rows: Rows, only: str | None) -> Iterator[tuple[str, list[str], str]]:
-    sidecars = Sidecars(folder.files)
+    sidecars = Sidecars(folder.files, rows.options)
     for media in filter(is_media, folder.files) if only is None else [only]:
         captions, source = None, media
         if found := sidecars.of(media):
             path = folder.path / found[0]
             source = str(path)
             captions = captions_in(source, read_text(path), rows.options)
+        if captions is None and rows.options.caption_column:
+            raise UserError(
+                f"'caption_column' is set, but {folder.path / media} has no .json file to read it from."
+            )
         if captions is None:
             captions = [unicodedata.normalize("NFC", printable(split_suffix(media)[0])).replace("_", " ")]
             rows.count("Files without a caption file, captioned with their names")

@@ -1,0 +1,83 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cineloom.utils import text
+from cineloom.utils.errors import UserError
+from cineloom.utils.text import read_text, text_blocks
+
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_every_encoding_and_line_end_gives_the_same_text(write, encoding, newline):
+    clean = "“CAFÉ” costs 5 €\nnaïve…\n"
+    folder = write({"a.txt": clean.replace("\n", newline).encode(encoding)})
+    assert read_text(folder / "a.txt") == clean
+
+
+@pytest.mark.parametrize("clean", ["кошка спит\n", "一只猫 在睡觉\n"])
+def test_utf16_without_a_mark_is_read_in_other_scripts(write, clean):
+    assert read_text(write({"a.txt": clean.encode("utf-16-le")}) / "a.txt") == clean
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "café\nth".encode() + b"\xe9\n",
+        "café\ncut ".encode() + b"\xc3",
+        b"plain\n" + "кошка спит на диване".encode("cp1251"),
+        b"caf\xe9\n" + "thé\n".encode(),
+    ],
+)
+@pytest.mark.parametrize("chunk", [6, 1 << 20])
+def test_text_that_would_be_garbled_is_refused_with_a_line(write, monkeypatch, data, chunk):
+    monkeypatch.setattr(text, "CHUNK_BYTES", chunk)
+    with pytest.raises(UserError, match=r"a\.txt, line [12]: .*UTF-8"):
+        read_text(write({"a.txt": data}) / "a.txt")
+
+
+def test_a_stray_byte_is_placed_on_its_own_line(write):
+    folder = write({"a.txt": "café\r\n".encode() * 200_000 + b"x\xff\n"})
+    with pytest.raises(UserError, match="line 200001"):
+        read_text(folder / "a.txt")
+
+
+@pytest.mark.parametrize("data", [b"\0\0\0\x18ftypmp42\0\0\0\0", bytes(range(1, 128)), b"a cat\0"])
+def test_binary_data_is_refused(write, data):
+    with pytest.raises(UserError, match=r"a\.txt is not a text file"):
+        read_text(write({"a.txt": data}) / "a.txt")
+
+
+def test_a_missing_file_and_a_folder_are_named(tmp_path):
+    with pytest.raises(UserError, match=r"a\.txt does not exist"):
+        read_text(tmp_path / "a.txt")
+    with pytest.raises(UserError, match="cannot be read"):
+        read_text(tmp_path)
+
+
+def test_marks_of_joined_files_are_dropped(write):
+    assert read_text(write({"a.txt": "\ufeffa\n\ufeffb\n"}) / "a.txt") == "a\nb\n"
+
+
+def test_an_endless_line_is_refused(write, monkeypatch):
+    monkeypatch.setattr(text, "MAX_LINE_LENGTH", 100)
+    with pytest.raises(UserError, match="line 2: longer than the limit"):
+        list(text_blocks(write({"a.txt": "a\n" + "b" * 101}) / "a.txt"))
+
+
+@given(
+    lines=st.lists(st.text("ab é猫🐈\u2028\x85", max_size=12), min_size=1, max_size=12),
+    encoding=st.sampled_from(["utf-8", "utf-16"]),
+    chunk=st.integers(4, 40),
+)
+def test_blocks_hold_whole_numbered_lines_wherever_chunks_end(tmp_path_factory, lines, encoding, chunk):
+    path = tmp_path_factory.mktemp("text") / "a.txt"
+    path.write_bytes("".join(f"{line}\r\n" for line in lines).encode(encoding))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text, "CHUNK_BYTES", chunk)
+        found = [
+            pair for first, block in text_blocks(path) for pair in enumerate(block[:-1].split("\n"), first)
+        ]
+    assert found == list(enumerate(lines, 1))

@@ -1,0 +1,77 @@
+"""The same samples, written in each text layout. A writer takes (id, caption) pairs and gives files."""
+
+import csv
+import io
+import json
+
+
+def table(header, rows, delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
+    return text.getvalue()
+
+
+def dump(value, indent=None):
+    return json.dumps(value, ensure_ascii=False, indent=indent) + "\n"
+
+
+# File name, layout, header, and the row for an id and a caption.
+TABLES = {
+    "huggingface_csv": ("metadata.csv", "huggingface", ["file_name", "text"], lambda i, c: [f"{i}.mp4", c]),
+    "webvid": (
+        "results.csv",
+        "webvid",
+        ["videoid", "contentUrl", "duration", "page_dir", "name"],
+        lambda i, c: [i, "https://example.com/a.mp4", "PT11S", "", c],
+    ),
+    "openvid": (
+        "OpenVid.csv",
+        "openvid",
+        ["video", "caption", "aesthetic score"],
+        lambda i, c: [f"{i}.mp4", c, 5.4],
+    ),
+    "opensora": ("clips.csv", "opensora", ["fps", "text", "path"], lambda i, c: [24, c, f"{i}.mp4"]),
+}
+
+
+def _table_writer(file, header, row):
+    return lambda pairs: {file: table(header, [row(*pair) for pair in pairs])}
+
+
+def _msrvtt(pairs):
+    videos = [{"video_id": i, "split": "train"} for i in dict(pairs)]
+    sentences = [{"video_id": i, "caption": c} for i, c in pairs]
+    return {"videodatainfo.json": dump({"info": {"year": 2016}, "videos": videos, "sentences": sentences}, 1)}
+
+
+WRITERS = {
+    **{
+        key: (layout, _table_writer(file, header, row)) for key, (file, layout, header, row) in TABLES.items()
+    },
+    "vgen": ("vgen", lambda pairs: {"list.txt": "".join(f"{i}.mp4|||{c}\n" for i, c in pairs)}),
+    "two_files": (
+        "two_files",
+        lambda pairs: {
+            "videos.txt": "".join(f"{i}.mp4\n" for i, _ in pairs),
+            "prompt.txt": "".join(f"{c}\n" for _, c in pairs),
+        },
+    ),
+    "huggingface_jsonl": (
+        "huggingface",
+        lambda pairs: {
+            "metadata.jsonl": "".join(dump({"file_name": f"{i}.mp4", "text": c}) for i, c in pairs)
+        },
+    ),
+    "record_lines": (
+        "records",
+        lambda pairs: {"clips.json": "".join(dump({"path": f"{i}.mp4", "cap": [c]}) for i, c in pairs)},
+    ),
+    "record_list": (
+        "records",
+        lambda pairs: {"clips.json": dump([{"video_path": f"{i}.mp4", "caption": c} for i, c in pairs], 1)},
+    ),
+    "id_map": ("id_map", lambda pairs: {"annotations.json": dump({i: {"caption": c} for i, c in pairs}, 1)}),
+    "name_map": ("id_map", lambda pairs: {"clips.json": dump({f"{i}.mp4": [c] for i, c in pairs})}),
+    "msrvtt": ("msrvtt", _msrvtt),
+}
+ONE_LINE_CAPTIONS = {"vgen", "two_files"}
