@@ -66,6 +66,19 @@ def test_a_hole_is_damage_and_never_frozen_frames(tmp_path, name):
             read_clip(path, 24, 25, backend=backend)
 
 
+def test_frames_that_a_decoder_drops_in_silence_are_damage(tmp_path):
+    path = write_clip(tmp_path / "a.mp4", noisy(48), 25, codec="mpeg2video", options={"g": "6"})
+    with av.open(str(path)) as container:
+        index = container.streams.video[0].index_entries
+        start, stop = index[24].pos, index[36].pos
+    data = path.read_bytes()
+    path.write_bytes(data[:start] + b"\xff" * (stop - start) + data[stop:])
+    assert read_clip(path, 4, 25).shape == (4, 48, 64, 3)
+    with pytest.raises(Unreadable, match="damaged"):
+        read_clip(path, 4, 25, 1.1)
+    assert refusal(path, verify) == "damaged"
+
+
 def test_a_download_that_was_allocated_but_not_finished_is_cut_off(tmp_path):
     path = write_clip(tmp_path / "a.mp4", noisy(48), **CONTAINERS["faststart.mp4"])
     data = path.read_bytes()

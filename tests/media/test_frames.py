@@ -147,6 +147,13 @@ def test_joined_broadcast_segments_play_on_across_the_jump_in_their_clock(tmp_pa
     assert_windows_are_right(path, [Fraction(index, 25) for index in range(COUNT)])
 
 
+def test_a_stream_that_begins_late_in_a_broadcast_is_ignored(tmp_path):
+    path = write_clip(tmp_path / "a.ts", 80, 8)
+    path.write_bytes(path.read_bytes() + write_clip(tmp_path / "b.ts", 8, 8, audio_seconds=1).read_bytes())
+    assert verify(MediaFile(str(path))).duration == 11
+    assert painted_indices(read_clip(path, 3, 8, 9.875)) == [79, 0, 1]
+
+
 def remux(source, target, change):
     with av.open(str(source)) as old, av.open(str(target), "w") as new:
         copy = new.add_stream_from_template(old.streams.video[0])

@@ -6,10 +6,11 @@ from itertools import chain
 from typing import BinaryIO
 
 import av
+from av.video.frame import PictureType
 
 from ..errors import Unreadable
 from .stream import Packet, Stream, open_stream
-from .timeline import REORDER_LIMIT, Timeline, timed
+from .timeline import REORDER_LIMIT, Timeline
 
 Sink = Callable[[av.VideoFrame, slice], None]
 """Takes a frame and the positions in the clip that show it."""
@@ -40,7 +41,7 @@ def select_frames(source: BinaryIO, timeline: Timeline, ticks: list[int], sink: 
         except _Misled:
             continue
     with open_stream(source) as stream:
-        return _fill(timed(stream, stream.packets(), timeline.stamped), timeline, ticks, sink)
+        return _fill(stream.timed(stream.packets(), timeline.stamped), timeline, ticks, sink)
 
 
 def _packets_from(stream: Stream, timeline: Timeline, tick: int) -> Iterator[Packet] | None:
@@ -89,9 +90,10 @@ def _planned(
             if at in places or not independent:
                 yield window[at]
 
-    for _, frame in _entered(timed(stream, feed(), True), timeline, ticks[0]):
-        if frame.pts in wanted:
-            sink(frame, wanted.pop(frame.pts))
+    frames = ((frame.pts, frame) for frame in stream.decode(feed()) if frame.pts is not None)
+    for time, frame in _entered(frames, timeline, ticks[0]):
+        if time in wanted:
+            sink(frame, wanted.pop(time))
     if wanted:  # Some packets hold no picture, such as VP8's hidden frames.
         raise _Misled
 
@@ -124,7 +126,7 @@ def _may_skip(stream: Stream) -> bool:
 def _in_order(
     stream: Stream, timeline: Timeline, packets: Iterator[Packet], ticks: list[int], sink: Sink
 ) -> None:
-    _fill(_entered(timed(stream, packets, timeline.stamped), timeline, ticks[0]), timeline, ticks, sink)
+    _fill(_entered(stream.timed(packets, timeline.stamped), timeline, ticks[0]), timeline, ticks, sink)
 
 
 def _entered(
@@ -135,7 +137,7 @@ def _entered(
         time, frame = next(frames)
     except (StopIteration, av.FFmpegError, Unreadable) as error:
         raise _Misled from error
-    if time > tick or not (time == timeline.first or frame.key_frame or frame.pict_type == 1):
+    if time > tick or not (time == timeline.first or frame.key_frame or frame.pict_type == PictureType.I):
         raise _Misled
     return chain([(time, frame)], frames)
 

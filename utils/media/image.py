@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import Unreadable, Unusable
 from .picture import MAX_PIXELS, Framing, Orientation, Pixels, check_size
@@ -102,7 +102,7 @@ def _open(source: BinaryIO) -> Iterator[tuple[Image.Image, Orientation]]:
         raise
     except Image.DecompressionBombError as error:
         raise Unreadable("too large", f"the limit is {MAX_PIXELS:,} pixels") from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise Unreadable("damaged", "the image header cannot be read") from error
     except _PARSE_ERRORS as error:
         raise Unreadable("cut off" if "truncated" in str(error).lower() else "damaged", str(error)) from error

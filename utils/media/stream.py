@@ -1,8 +1,9 @@
 """An open video stream: its packets and its decoder, with FFmpeg's errors as `Unreadable`."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from bisect import bisect_right, insort
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from fractions import Fraction
 from typing import Any, BinaryIO, TypeAlias, cast
 
@@ -26,6 +27,8 @@ _NOT_FOOTAGE = Disposition.attached_pic | Disposition.timed_thumbnails
 # These decoders pass over damage in silence unless told to stop. The others mark the frames that they patch.
 _SILENT_DECODERS = ("hevc", "mjpeg", "prores")
 _LONGEST_GAP_SECONDS = 10
+# Sound packets that give no picture are tiny "repeat" marks, or few in a row: second fields, hidden frames.
+_REPEAT_BYTES, _MOST_PICTURELESS = 32, 8
 _FLAG_LEAD = 3  # FFmpeg flags a loss on one of this many packets up to the gap.
 
 
@@ -60,7 +63,7 @@ class Stream:
         may_jump = self.format in ("mpegts", "mpeg")
         longest_gap = _LONGEST_GAP_SECONDS / self.time_base
         started, suspect, shift, last, length = False, 0, 0, None, self.step
-        for packet in self.container.demux(self.video):
+        for packet in self._demux():
             started = started or packet.is_keyframe
             if not (started and packet.size):
                 continue
@@ -79,6 +82,14 @@ class Stream:
             last, length = packet.pts if packet.dts is None else packet.dts, packet.duration or self.step
             yield packet
 
+    def _demux(self) -> Iterator[Packet]:
+        # PyAV's generator leaks its read buffer if it is dropped without being closed.
+        with closing(cast(Generator[Packet, None, None], self.container.demux(self.video))) as packets:
+            for packet in packets:
+                if not packet.size and packet.pts is None and packet.dts is None:
+                    return  # The end mark. Past it, PyAV can trip over streams that began in mid-file.
+                yield packet
+
     def seek(self, tick: int) -> None:
         """Move to about `tick`. Containers differ in which side of it they land on."""
         self.container.seek(tick, stream=self.video)
@@ -88,6 +99,37 @@ class Stream:
         for packet in packets:
             yield from self._checked(self.codec.decode(packet))
         yield from self._checked(self.codec.decode(None))
+
+    def timed(self, packets: Iterable[Packet], stamped: bool) -> Iterator[tuple[int, av.VideoFrame]]:
+        """`decode`, with each frame's time: its display time if `stamped`, else the decoding time."""
+        awaited: list[int] = []
+
+        def noted() -> Iterator[Packet]:
+            for packet in packets:
+                if (
+                    stamped
+                    and packet.pts is not None
+                    and packet.size > _REPEAT_BYTES
+                    and not packet.is_discard
+                ):
+                    insort(awaited, packet.pts)
+                yield packet
+
+        def settle(count: int) -> None:
+            if last is not None and count > _MOST_PICTURELESS:
+                raise Unreadable("damaged", "a run of frames gives no picture")
+            del awaited[:count]
+
+        last: int | None = None
+        for frame in self.decode(noted()):
+            tick = frame.pts if stamped else frame.dts
+            if tick is None:  # Such as the frames that the decoder still held at the end.
+                tick = (frame.pts or 0) if last is None else last + self.step
+            settle(bisect_right(awaited, tick))
+            if last is None or tick >= last:
+                last = tick
+                yield tick, frame
+        settle(len(awaited))
 
     @staticmethod
     def _checked(frames: list[av.VideoFrame]) -> list[av.VideoFrame]:
@@ -115,7 +157,7 @@ def open_stream(source: BinaryIO) -> Iterator[Stream]:
         raise Unreadable("not a video", "its content is no known video or image format") from error
     try:
         with container:
-            yield Stream(cast(InputContainer, container))
+            yield Stream(container)
     except av.FFmpegError as error:
         raise Unreadable("damaged", f"FFmpeg reports: {error.strerror}") from error
 

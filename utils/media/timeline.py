@@ -49,18 +49,6 @@ class Timeline:
         return self.first + math.floor((seconds + self.slack) * self.ticks_per_second)
 
 
-def timed(stream: Stream, packets: Iterable[Packet], stamped: bool) -> Iterator[tuple[int, av.VideoFrame]]:
-    """The frames of `packets` with their times."""
-    last = None
-    for frame in stream.decode(packets):
-        tick = frame.pts if stamped else frame.dts
-        if tick is None:  # Such as the frames that the decoder still held at the end.
-            tick = (frame.pts or 0) if last is None else last + stream.step
-        if last is None or tick >= last:
-            last = tick
-            yield tick, frame
-
-
 def survey(source: BinaryIO) -> Timeline:
     """Check that a video is whole and that its first frame decodes, and measure it."""
     check_complete(source)
@@ -80,8 +68,11 @@ def survey(source: BinaryIO) -> Timeline:
         scan = _Scan(stream, stamped)
         scan.add(head)
         first, frame = _first_frame(stream, head, scan.passing(packets), stamped)
-        check_size(frame.width, frame.height)
         stream.codec.flush_buffers()
+        if stamped and _is_misstamped(stream, head):
+            stamped = False
+            first, frame = _first_frame(stream, head, iter(()), stamped)
+            stream.codec.flush_buffers()
 
         if use_index and stream.format == "mov" and listed > 4 * REORDER_LIMIT:
             shown = [entry.timestamp for entry in index if not entry.is_discard]
@@ -117,21 +108,19 @@ def survey(source: BinaryIO) -> Timeline:
 
 
 def _is_stamped(stream: Stream, head: list[Packet]) -> bool:
-    stamps = [packet.pts for packet in head if packet.pts is not None]
-    if not stamps or head[0].pts is None:
+    if stream.format in ("avi", "asf") and stream.codec.has_b_frames:
+        return False  # They store no display times, and FFmpeg's guesses fail on B-frames.
+    return head[0].pts is not None
+
+
+def _is_misstamped(stream: Stream, head: list[Packet]) -> bool:
+    """Whether a careless remux stamped B-frames in decoding order. The decoder must have seen a frame."""
+    stamps = [packet.pts or 0 for packet in head]
+    if not stream.codec.has_b_frames or stamps != sorted(stamps):
         return False
-    if stream.format in ("avi", "asf"):  # They store no display times; FFmpeg's guesses fail on B-frames.
-        return not stream.codec.has_b_frames
-    if stream.codec.name in ("h264", "hevc", "mpeg4") and stamps == sorted(stamps):
-        # Either there are no B-frames, or a careless remux stamped them in decoding order.
-        frames = stream.decode(head)
-        order = [next(frames, None)]
-        if stream.codec.has_b_frames:
-            order.extend(frames)
-        stream.codec.flush_buffers()
-        shown = [frame.pts for frame in order if frame is not None and frame.pts is not None]
-        return shown == sorted(shown)
-    return True
+    shown = [frame.pts or 0 for frame in stream.decode(head)]
+    stream.codec.flush_buffers()
+    return shown != sorted(shown)
 
 
 def _first_frame(
@@ -139,10 +128,10 @@ def _first_frame(
 ) -> tuple[int, av.VideoFrame]:
     key = head[0].pts or 0
     if stamped and stream.format == "mov" and all((packet.pts or 0) > key for packet in head[1:]):
-        for found in timed(stream, head[:1], stamped):  # The usual case needs only one packet decoded.
+        for found in stream.timed(head[:1], stamped):  # The usual case needs only one packet decoded.
             return found
         stream.codec.flush_buffers()
-    for found in timed(stream, chain(head, rest), stamped):
+    for found in stream.timed(chain(head, rest), stamped):
         return found
     raise Unreadable("damaged", "no frame decodes")
 

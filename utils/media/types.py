@@ -145,6 +145,7 @@ class _Span(io.RawIOBase):
     def __init__(self, file: io.FileIO, offset: int, size: int, progress: Progress | None) -> None:
         self._file, self._offset, self._size, self._progress = file, offset, size, progress
         self._position = 0
+        self._allowance = 16 * size + (1 << 26)  # A reader that fetches more is going in circles.
 
     def readable(self) -> bool:
         return True
@@ -165,7 +166,8 @@ class _Span(io.RawIOBase):
         self._file.seek(self._offset + self._position)
         count = self._file.readinto(memoryview(buffer)[: self._size - self._position])
         self._position += count
-        if self._progress is not None:
+        self._allowance -= count
+        if self._progress is not None and self._allowance > 0:
             self._progress()
         return count
 

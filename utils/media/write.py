@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 import imageio.v3 as iio
@@ -84,7 +85,7 @@ def write_image(path: str | os.PathLike[str], frame: Pixels) -> None:
     suffix = Path(path).suffix.lower()
     if suffix not in IMAGE_SUFFIXES:
         raise UserError(f"{path}: an image's name must end in one of {', '.join(sorted(IMAGE_SUFFIXES))}.")
-    options = {} if suffix in (".png", ".bmp", ".tif", ".tiff") else {"quality": 95}
+    options: dict[str, Any] = {} if suffix in (".png", ".bmp", ".tif", ".tiff") else {"quality": 95}
     with _replacing(path) as temporary:
         iio.imwrite(temporary, frame, plugin="pillow", extension=suffix, is_batch=False, **options)
 
