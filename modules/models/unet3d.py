@@ -135,7 +135,7 @@ class UNet3D(Denoiser):
         for block in self.output_blocks:
             h = block(torch.cat([h, skips.pop()], dim=1), *conditions)
         out: Tensor = rearrange(self.out(h), "(b t) c h w -> b c t h w", b=len(x))
-        return out.contiguous()
+        return out.clone(memory_format=torch.contiguous_format)  # FSDP warns of outputs that are views
 
     @staticmethod
     def rename_foreign(state: Mapping[str, Tensor]) -> dict[str, Tensor]:

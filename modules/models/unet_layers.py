@@ -99,8 +99,9 @@ class ResBlock(nn.Module):
         batch = len(time)
         shift = self.time_proj(time).repeat_interleave(len(x) // batch, dim=0)
         x = self.skip(x) + self.second(self.first(x) + shift[:, :, None, None])
-        # Seen as clips, the group norms span all frames.
-        return x + to_frames(to_tokens(self.temporal_convs(to_clips(x, batch))), like=x)
+        clips = self.temporal_convs(to_clips(x, batch))  # so their group norms span all frames
+        out: Tensor = x + to_frames(to_tokens(clips), like=x)
+        return out
 
 
 class Upsample(nn.Module):

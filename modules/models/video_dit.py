@@ -106,7 +106,8 @@ class VideoDiT(Denoiser):
 
         shift, scale = self.out_modulation(condition).chunk(2, dim=-1)
         patches = self.out(adaptive_norm(tokens, shift, scale)).unflatten(1, grid)
-        return from_patches(patches, self.patch_size)[:, :, : x.shape[2]]
+        out = from_patches(patches, self.patch_size)[:, :, : x.shape[2]]
+        return out.clone(memory_format=torch.contiguous_format)  # FSDP warns of outputs that are views
 
 
 class DiTBlock(nn.Module):
