@@ -4,8 +4,20 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+# Tests run side by side and start several ranks each; threads would only fight over the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache_home(tmp_path_factory):
+    """Keeps what `check` finds out of the user's own cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache_home")))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +27,11 @@ def outside_data():
     if not folder:
         pytest.skip("CINELOOM_TEST_DATA does not name a folder of outside test data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """Twelve captioned one-second clips. Tests must not change them."""
+    from support.runs import write_clips
+
+    return write_clips(tmp_path_factory.mktemp("clips"), 12)

@@ -31,6 +31,10 @@ class Unreadable(Unusable):
     """A sample whose file is missing, damaged or of the wrong kind. It counts as a failure."""
 
 
+class NotDownloaded(Unreadable):
+    """A row without its file, in a layout where that is normal. It is named, but is no failure."""
+
+
 class Unfit(Unusable):
     """A sound sample that a bucket cannot take, such as a clip that is too short. It is no failure."""
 

@@ -17,6 +17,15 @@ class TextEmbedding(NamedTuple):
     tokens: Tensor  # [batch, length, dim]; the length is the same for every batch
     mask: Tensor | None = None  # bool [batch, length], false on padding; None attends to all
 
+    def row(self, index: int) -> "TextEmbedding":
+        """One text, as a batch of one."""
+        return TextEmbedding(self.tokens[index, None], None if self.mask is None else self.mask[index, None])
+
+    @staticmethod
+    def join(texts: Sequence["TextEmbedding"]) -> "TextEmbedding":
+        masks = [text.mask for text in texts if text.mask is not None]
+        return TextEmbedding(torch.cat([text.tokens for text in texts]), torch.cat(masks) if masks else None)
+
 
 class Embedder(Protocol):
     """An `EMBEDDER`: a frozen module. A caption's embedding never depends on the rest of its batch."""

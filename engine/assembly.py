@@ -1,0 +1,78 @@
+"""Builds a config's components through the registries, and joins them into a task."""
+
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..utils.config import Config
+from ..utils.config.specs import SELECTORS, build, is_built_in
+from ..utils.errors import UserError
+from ..utils.interfaces.data import all_buckets
+from ..utils.interfaces.training import Task
+from ..utils.seeding import derive_seed, seed_globally
+from .frozen import Frozen
+from .initialise import builds_on_meta
+
+ENCODERS = ("auto_encoder", "embedder")
+COMPONENTS = (*ENCODERS, "diffusion", "model", "task")
+
+
+class Parts(NamedTuple):
+    task: Task  # its model may still be on the meta device
+    frozen: Frozen
+
+
+def assemble(cfg: Config, device: torch.device) -> Parts:
+    built = {key: _build(key, cfg) for key in (*ENCODERS, "diffusion")}
+    on_meta = cfg.model is not None and builds_on_meta(_target("model", cfg))
+    with torch.device("meta") if on_meta else nullcontext():
+        built["model"] = _build("model", cfg, **_model_widths(cfg, built))
+    task = _build("task", cfg, **built, buckets=all_buckets(cfg.data), device=device)
+    if not isinstance(getattr(task, "model", None), nn.Module) or not hasattr(task, "loss"):
+        raise UserError(f"task: {cfg.task.type} needs a torch module as 'model', and loss(model, batch)")
+
+    trained = set(task.model.modules())
+    modules = {key: built[key] for key in ENCODERS if isinstance(built[key], nn.Module)}
+    return Parts(task, Frozen({key: m for key, m in modules.items() if m not in trained}, cfg))
+
+
+def rehearse(cfg: Config) -> None:
+    """Assemble on the meta device, so that mistakes show before any weights are fetched or allocated.
+
+    Plugins may not run there, so with any of them the mistakes show in the real assembly.
+    """
+    if all(is_built_in(_target(key, cfg)) for key in COMPONENTS if cfg[key] is not None):
+        with torch.device("meta"):
+            assemble(cfg, torch.device("meta"))
+
+
+def _target(key: str, cfg: Config) -> Any:
+    return SELECTORS[key].registry.target(cfg[key])
+
+
+def _build(key: str, cfg: Config, **offered: Any) -> Any:
+    if cfg[key] is None:
+        return None
+    seed_globally(derive_seed(cfg.seed, "build", key))
+    return build(key, cfg[key], **offered)
+
+
+def _model_widths(cfg: Config, built: dict[str, Any]) -> dict[str, int]:
+    """The model's arguments that follow from the encoders."""
+    channels = getattr(built["auto_encoder"], "latent_channels", None) if built["auto_encoder"] else 3
+    offered = {
+        "in_dim": channels,
+        "out_dim": channels,
+        "context_dim": getattr(built["embedder"], "dim", None),
+    }
+    widths = {name: width for name, width in offered.items() if width is not None}
+    if cfg.model is not None and is_built_in(_target("model", cfg)):
+        for name, width in widths.items():
+            if cfg.model.get(name) not in (None, width):
+                origin = (
+                    "embedder" if name == "context_dim" else "autoencoder" if cfg.auto_encoder else "data"
+                )
+                raise UserError(f"model.{name}: is {cfg.model[name]}, but the {origin} gives {width}")
+    return widths

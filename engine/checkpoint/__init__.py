@@ -1,0 +1,1 @@
+"""Checkpoints and exports: their formats, saving, and what a resume may change."""

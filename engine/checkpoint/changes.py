@@ -1,0 +1,54 @@
+"""What differs between a stored config and the present one, and which of that a resume cannot take."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ...utils.config.merge import plain
+from ...utils.config.specs import SELECTORS
+
+# These say where a job starts, and not what the run is.
+_UNLISTED = ("run_dir", "resume", "init_from")
+# The stored weights have their meaning only with these components as they were.
+_FIXED = ("model", "auto_encoder", "embedder", "diffusion")
+_FIXED_TYPES = ("task.type", "optimizer.type")
+
+
+class Change(NamedTuple):
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        old, new = (json.dumps(value, ensure_ascii=False) for value in (self.old, self.new))
+        return f"{self.key}: {old} -> {new}"
+
+
+def config_changes(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[Change]:
+    return [change for change in _differences("", stored, plain(cfg)) if change.key not in _UNLISTED]
+
+
+def breaks_resume(change: Change, cfg: Mapping[str, Any]) -> bool:
+    section, _, argument = change.key.partition(".")
+    if section not in _FIXED:
+        return change.key in _FIXED_TYPES
+    if argument in ("", "type"):
+        return True
+    selector = SELECTORS[section]
+    adjustable = getattr(selector.registry.target(cfg[section]), "adjustable", ())
+    # Pretrained weights may move. Their hash is checked when they have loaded.
+    moved = argument == "pretrained" and change.old and change.new
+    return not (moved or argument.partition(".")[0] in (*adjustable, *selector.reserved))
+
+
+def _differences(key: str, old: Any, new: Any) -> Iterator[Change]:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        if old != new:
+            yield Change(key, old, new)
+    elif old.get("type") != new.get("type"):
+        yield Change(f"{key}.type", old.get("type"), new.get("type"))
+    else:
+        if key in SELECTORS:  # a component may have gained arguments since
+            old = plain(SELECTORS[key].defaults(new)) | old
+        for name in {**old, **new}:
+            yield from _differences(f"{key}.{name}".lstrip("."), old.get(name), new.get(name))

@@ -1,0 +1,96 @@
+"""Decides where a job starts, without ever losing what its run folder holds."""
+
+import itertools
+import logging
+from functools import partial
+from pathlib import Path
+
+from ...utils.config import Config
+from ...utils.errors import UserError
+from ..world import World
+from .changes import breaks_resume, config_changes
+from .stored import Checkpoint, Damaged, list_checkpoints, newest_whole
+
+log = logging.getLogger(__name__)
+
+
+def find_checkpoint(cfg: Config, world: World) -> Checkpoint | None:
+    """The checked checkpoint to continue from, if any. Nothing is written."""
+    run_dir, verify = Path(cfg.run_dir), partial(_verify, world=world)
+    existing = world.on_main(lambda: list_checkpoints(run_dir))
+    if cfg.resume in ("auto", "none") and not existing:
+        return None
+    if cfg.resume == "none":
+        raise UserError(f"resume: is none, but {run_dir} already holds a run. Choose another run_dir")
+    if cfg.resume == "auto":
+        checkpoint, faults = newest_whole(run_dir, verify)
+        for fault in faults:
+            log.warning("%s. Falling back to an earlier checkpoint", fault)
+    else:
+        checkpoint = _named_checkpoint(Path(cfg.resume), world)
+        if existing and checkpoint.folder.resolve() not in map(Path.resolve, existing):
+            raise UserError(
+                f"resume: {run_dir} already holds a run. "
+                "Continue it with resume=auto, or choose another run_dir"
+            )
+    if refused := [c for c in config_changes(checkpoint.config, cfg) if breaks_resume(c, cfg)]:
+        raise UserError(
+            f"{checkpoint.folder} belongs to a run that cannot continue with these changes:\n  "
+            + "\n  ".join(map(str, refused))
+            + "\nUndo them, or choose another run_dir"
+        )
+    return checkpoint
+
+
+def _named_checkpoint(path: Path, world: World) -> Checkpoint:
+    if not path.is_dir():
+        raise UserError(f"resume: no such checkpoint folder: {path}. It takes auto, none or a folder")
+    if list_checkpoints(path):
+        return newest_whole(path, partial(_verify, world=world))[0]
+    checkpoint = Checkpoint(path)
+    _verify(checkpoint, world)
+    return checkpoint
+
+
+def _verify(checkpoint: Checkpoint, world: World) -> None:
+    fault = None
+    try:
+        checkpoint.verify(world.rank, world.size)
+    except Damaged as error:
+        fault = error
+    for found in world.gather(fault):
+        if found is not None:
+            raise found
+
+
+def settle_accumulation(cfg: Config, checkpoint: Checkpoint | None, world: World) -> None:
+    """Fill in an unset `train.grad_accum`, so that a resumed run's update stays the same."""
+    before = checkpoint.info["micro_batches_per_update"] if checkpoint else world.size
+    if cfg.train.grad_accum is None:
+        cfg.train.grad_accum = max(1, round(before / world.size))
+    now = cfg.train.grad_accum * world.size
+    if checkpoint and now != before:
+        log.warning(
+            "An update had %d micro-batches and now has %d (%d ranks x train.grad_accum %d), "
+            "so this run will differ from an unbroken one",
+            *(before, now, world.size, cfg.train.grad_accum),
+        )
+
+
+def announce(cfg: Config, checkpoint: Checkpoint, fingerprint: str) -> None:
+    log.info("Resuming from step %d: %s", checkpoint.info["progress"]["step"], checkpoint.folder)
+    for change in config_changes(checkpoint.config, cfg):
+        log.info("Changed since then: %s", change)
+    if checkpoint.info["listing"] != fingerprint:
+        log.warning("The data listing has changed since the checkpoint, and with it the order of the samples")
+
+
+def set_aside_later(run_dir: Path, checkpoint: Checkpoint | None) -> None:
+    """Rename the checkpoints after the one resumed from, whose steps are about to be trained again."""
+    existing = list_checkpoints(run_dir)
+    if checkpoint is None or not existing:
+        return
+    for folder in itertools.takewhile(lambda path: not path.samefile(checkpoint.folder), existing):
+        names = (folder.with_name(f"set_aside_{n}_{folder.name}") for n in itertools.count(1))
+        aside = folder.rename(next(name for name in names if not name.exists()))
+        log.warning("%s is kept as %s", folder.name, aside)

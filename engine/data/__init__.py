@@ -1,0 +1,1 @@
+"""From a data set to micro-batches: the sample order, the loader, and bad rows."""

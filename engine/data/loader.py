@@ -1,0 +1,128 @@
+"""Loads micro-batches, replacing the rows that cannot be used."""
+
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import default_collate
+
+from ...utils.config import Config
+from ...utils.errors import NotDownloaded, RunError, Unfit, Unreadable, Unusable, UserError
+from ...utils.interfaces.data import Bucket, Dataset, row_name
+from ...utils.seeding import derive_seed, seed_globally
+from ..world import World
+from .order import Draw, SampleOrder, shuffled_rows
+from .workers import in_workers
+
+MAX_ATTEMPTS = 10_000  # rows tried in place of one sample
+PROBE_ROWS = 2_000  # rows tried at the start before a bucket counts as empty
+
+
+class Rejection(NamedTuple):
+    name: str
+    reason: str
+
+
+class MicroBatch(NamedTuple):
+    number: int  # g
+    bucket: Bucket
+    rows: list[int]
+    batch: Any
+    rejected: list[Rejection]  # the unreadable rows met on the way
+    failures: int  # how many of the rows that it was meant to hold were unreadable
+
+    def on(self, device: torch.device) -> Any:
+        """The batch, with its tensors on `device`."""
+        if device.type == "cpu":
+            return self.batch
+        return tree_map_only(torch.Tensor, lambda t: t.to(device, non_blocking=True), self.batch)
+
+
+def collate(dataset: Dataset, samples: list[Any]) -> Any:
+    return getattr(dataset, "collate", default_collate)(samples)
+
+
+class MicroBatches:
+    """Micro-batch g, for any g."""
+
+    def __init__(self, dataset: Dataset, order: SampleOrder) -> None:
+        self.dataset, self.order = dataset, order
+
+    def __getitem__(self, g: int) -> MicroBatch:
+        seed_globally(derive_seed(self.order.seed, "data", g))  # for data sets that ignore `rng`
+        draws = self.order.draws(g)
+        rejected: list[Rejection] = []
+        rows, samples, failed = zip(
+            *(self._fill(g, i, draw, rejected) for i, draw in enumerate(draws)), strict=True
+        )
+        batch = collate(self.dataset, list(samples))
+        return MicroBatch(g, draws[0].pool.bucket, list(rows), batch, rejected, sum(failed))
+
+    def produce(self, g: int) -> list[MicroBatch]:
+        return [self[g]]
+
+    def _fill(self, g: int, position: int, draw: Draw, rejected: list[Rejection]) -> tuple[int, Any, bool]:
+        """The row that takes this place, its sample, and whether the row drawn first was a failure."""
+        candidates = itertools.chain([draw.row], self.order.replacements(g, position, draw.pool))
+        refusals = _Refusals(self.dataset)
+        failed = False
+        for attempt, row in enumerate(itertools.islice(candidates, MAX_ATTEMPTS)):
+            rng = np.random.default_rng(derive_seed(self.order.seed, "sample", g, position, attempt))
+            try:
+                return row, self.dataset.load(row, draw.pool.bucket, rng), failed
+            except (Unreadable, Unfit) as error:
+                refusals.add(row, error)
+                if isinstance(error, Unreadable):
+                    rejected.append(Rejection(row_name(self.dataset, row), str(error)))
+                    failed |= attempt == 0 and not isinstance(error, NotDownloaded)
+        raise RunError(f"no sample can be read any more for {draw.pool.bucket}: {refusals}")
+
+
+class _Refusals:
+    """Why rows were refused: a count and an example of each kind."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, tuple[int, str]] = {}
+
+    def add(self, row: int, error: Unusable) -> None:
+        self._counts[error.kind] += 1
+        self._examples.setdefault(error.kind, (row, error.detail))
+
+    def __str__(self) -> str:
+        parts = []
+        for kind, count in self._counts.most_common():
+            row, detail = self._examples[kind]
+            parts.append(
+                f"{count} {kind}, such as {row_name(self._dataset, row)}" + (detail and f" ({detail})")
+            )
+        return "; ".join(parts)
+
+
+def require_fillable(dataset: Dataset, order: SampleOrder) -> None:
+    """Raise a `UserError` if a slot's bucket has no usable row."""
+    for bucket, pools in order.pools.items():
+        refusals = _Refusals(dataset)
+        for row in itertools.islice(shuffled_rows(pools, order.seed), PROBE_ROWS):
+            try:
+                dataset.load(row, bucket, np.random.default_rng(order.seed))
+                break
+            except (Unreadable, Unfit) as error:
+                refusals.add(row, error)
+        else:
+            raise UserError(
+                f"data.path has nothing for the bucket of {bucket}: {str(refusals) or 'it lists no videos'}. "
+                "Change the data, or data.frame_lens and data.sample_fps"
+            )
+
+
+def load_micro_batches(source: MicroBatches, first: int, cfg: Config, world: World) -> Generator[MicroBatch]:
+    """This rank's micro-batches, from `first` on, without end."""
+    numbers = range(first + world.rank, sys.maxsize, world.size)
+    return in_workers(source.produce, numbers, cfg, world, ahead=cfg.train.grad_accum)

@@ -1,0 +1,85 @@
+"""Runs data loading in worker processes."""
+
+import os
+import pickle
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from ...utils.config import Config
+from ...utils.errors import RunError, UserError
+from ...utils.plugins import load_plugins
+from ..signals import exit_with_parent, ignore_stop_signals
+from ..world import World
+
+T = TypeVar("T")
+
+
+def in_workers(
+    produce: Callable[[int], Iterable[T]], keys: Sequence[int], cfg: Config, world: World, ahead: int = 1
+) -> Generator[T]:
+    """All that `produce` gives for each key, with at least `ahead` items prefetched.
+
+    The workers take turns, so the order is that of `keys` if each gives one item.
+    """
+    workers = cfg.data.num_workers
+    if workers == 0:
+        for key in keys:
+            yield from produce(key)
+        return
+    loader = iter(
+        DataLoader(
+            _Work(produce, keys, list(cfg.imports)),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            prefetch_factor=max(2, -(-ahead // workers)),
+            pin_memory=world.device.type == "cuda",
+            worker_init_fn=partial(_start_worker, os.getpid()),
+            multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
+        )
+    )
+    try:
+        for item in loader:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    finally:
+        del loader  # which stops the workers, even while a traceback holds this frame
+
+
+class _Work(IterableDataset[Any]):
+    def __init__(
+        self, produce: Callable[[int], Iterable[Any]], keys: Sequence[int], imports: list[str]
+    ) -> None:
+        self._produce, self._keys, self._imports = produce, keys, imports
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        assert worker is not None
+        try:
+            for key in self._keys[worker.id :: worker.num_workers]:
+                yield from self._produce(key)
+        except (UserError, RunError) as error:
+            yield error  # DataLoader would bury the message in a traceback
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _revive, (pickle.dumps(self._produce), self._keys, self._imports)
+
+
+def _revive(produce: bytes, keys: Sequence[int], imports: list[str]) -> _Work:
+    """A spawned worker has to load the plugins before it can unpickle their data set."""
+    load_plugins(imports)
+    return _Work(pickle.loads(produce), keys, imports)
+
+
+def _start_worker(parent: int, worker: int) -> None:
+    ignore_stop_signals()  # schedulers signal every process, and the last update still needs its data
+    exit_with_parent(parent)
+
+
+def _unchanged(item: Any) -> Any:
+    return item

@@ -1,0 +1,1 @@
+"""Evaluation, previews and logging: the hooks that every run has."""

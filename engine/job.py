@@ -1,0 +1,152 @@
+"""The kinds of job: training, and filling the cache ahead of it."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..utils.config import Config
+from ..utils.config.specs import build
+from ..utils.errors import RunError, UserError
+from ..utils.interfaces.data import Dataset
+from ..utils.logs import file_logging
+from ..utils.registry import ENGINE
+from ..utils.weights import read_state
+from .assembly import Parts, assemble, rehearse
+from .checkpoint.locate import open_stored
+from .checkpoint.resume import find_checkpoint, settle_accumulation
+from .checkpoint.stored import Checkpoint, Stored, frozen_file
+from .data.caching import fill_cache, open_cache, through_cache
+from .data.loader import require_fillable
+from .data.order import SampleOrder, Slots
+from .data.rejects import Rejects
+from .data.splits import open_splits
+from .fit import encoder_changes, fit_auto_encoder
+from .parallel import shard_count
+from .run_folder import lock_run
+from .session import build_trainer
+from .signals import stop_requested
+from .world import World
+
+log = logging.getLogger(__name__)
+
+
+class Prepared(NamedTuple):
+    parts: Parts
+    datasets: Mapping[str, Dataset]
+    rejects: Rejects
+    start: Checkpoint | Mapping[str, Tensor] | None
+
+
+def run_engine(cfg: Config, world: World) -> None:
+    """The job that `engine` selects."""
+    build("engine", cfg.engine, cfg=cfg, world=world)
+
+
+@ENGINE.register_function()
+def train(cfg: Config, world: World) -> None:
+    """Train `task`, or continue to."""
+    with _prepare(cfg, world) as prepared:
+        if prepared is None:
+            log.info("Stopped while fitting the autoencoder. The same command continues")
+            return
+        trainer = build_trainer(cfg, world, *prepared)
+        trainer.run()
+        if trainer.step < trainer.total_steps:
+            log.info("Stopped and saved at step %d. The same command continues", trainer.step)
+        else:
+            log.info("Finished at step %d. The run is in %s", trainer.step, cfg.run_dir)
+
+
+@ENGINE.register_function()
+def cache(cfg: Config, world: World) -> None:
+    """Fill `data.cache` with the training and validation rows."""
+    if not cfg.data.cache:
+        raise UserError("data.cache: is off; set it to auto or to a folder")
+    with _prepare(cfg, world) as prepared:
+        if prepared is not None:
+            store = open_cache(cfg, prepared.parts, world)
+            datasets = through_cache(prepared.parts.task, prepared.datasets, store, cfg, world)
+            encoded, reused = fill_cache(prepared.parts.task, datasets, cfg, world)
+        if prepared is None or any(world.gather(stop_requested())):
+            raise RunError("stopped before the cache was full. The same command continues")
+        if any(world.gather(store.is_full)):
+            log.warning("The cache is at data.cache_limit_gb, so not all that was encoded is kept")
+        if world.is_main:
+            print(f"encoded {encoded}, reused {reused}", flush=True)
+
+
+@contextmanager
+def _prepare(cfg: Config, world: World) -> Iterator[Prepared | None]:
+    """Claim the run folder and ready the data and the encoders, the cheap checks first."""
+    run_dir = Path(cfg.run_dir)
+    shard_count(cfg.parallel, world.size, world.local_size)
+    with ExitStack() as stack:
+        world.on_main(lambda: bool(stack.enter_context(lock_run(run_dir))))
+        checkpoint = find_checkpoint(cfg, world)
+        source = _initial_weights(cfg) if checkpoint is None else None
+        datasets = stack.enter_context(open_splits(cfg, world, "val"))
+        order = SampleOrder(datasets["train"], Slots(cfg.data), cfg.seed)
+        world.on_main(lambda: require_fillable(datasets["train"], order))
+        _check_validation(cfg, datasets)
+        rehearse(cfg)
+        parts = assemble(cfg, world.device)
+        if world.is_main:
+            stack.enter_context(file_logging(run_dir / "log.txt"))
+
+        rejects = Rejects(run_dir, cfg.data.max_failure_rate, world)
+        if checkpoint is not None:
+            parts.frozen.restore(checkpoint)
+        elif not _start_encoders(cfg, parts, source, datasets["train"], rejects, world):
+            yield None
+            return
+        settle_accumulation(cfg, checkpoint, world)
+        start = checkpoint or (source.weights() if isinstance(source, Stored) else source)
+        yield Prepared(parts, datasets, rejects, start)
+
+
+def _initial_weights(cfg: Config) -> Stored | Mapping[str, Tensor] | None:
+    if cfg.init_from is None:
+        return None
+    path = Path(cfg.init_from)
+    if not path.exists():
+        raise UserError(f"init_from: no such file or folder: {path}")
+    return read_state(path) if path.is_file() else open_stored(path)
+
+
+def _check_validation(cfg: Config, datasets: Mapping[str, Dataset]) -> None:
+    if cfg.eval.every and "val" not in datasets:
+        advice = "there are no validation rows; give data.val_path or data.val_fraction"
+        if cfg.checkpoint.best:
+            raise UserError(f"checkpoint.best: {advice}")
+        log.warning("Nothing is evaluated, since %s", advice)
+
+
+def _start_encoders(
+    cfg: Config, parts: Parts, source: object, dataset: Dataset, rejects: Rejects, world: World
+) -> bool:
+    """Give a new run's encoders their weights. False if a signal stopped the autoencoder's fit."""
+    inherited = set()
+    for name in parts.frozen.modules.keys() - parts.frozen.pretrained.keys():
+        # Weights that were trained on one autoencoder's latents mean nothing with a newly fitted one.
+        if isinstance(source, Stored) and (path := frozen_file(source.folder, name)).is_file():
+            if changes := encoder_changes(source.config, cfg, name):
+                log.warning("init_from was trained with another %s (%s)", name, changes)
+            else:
+                parts.frozen.load(name, path)
+                inherited.add(name)
+
+    auto_encoder = parts.frozen.modules.get("auto_encoder")
+    if auto_encoder is None or "auto_encoder" in (*inherited, *parts.frozen.pretrained):
+        return True
+    if not cfg.auto_encoder.fit_steps:
+        if hasattr(auto_encoder, "calibrate"):
+            log.warning("The autoencoder keeps random weights: it has no 'pretrained' and no 'fit_steps'")
+        return True
+    fitted = fit_auto_encoder(cfg, getattr(auto_encoder, "temporal_compression", 1), dataset, rejects, world)
+    if fitted is not None:
+        parts.frozen.load("auto_encoder", fitted)
+    return fitted is not None

@@ -1,0 +1,91 @@
+"""The life of one rank: connect, run the job, and report a failure."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ...utils.config import Config
+from ...utils.errors import RunError
+from ...utils.files import no_space_cause
+from ...utils.logs import console_logging
+from ...utils.plugins import load_plugins
+from ..world import World, choose_device
+from .failure import find_cause
+from .rendezvous import meet, meets_on_loopback
+
+Job = Callable[[Config, World], object]
+
+
+class Placement(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    store_file: str | None = None  # where ranks on one machine meet, without opening a port
+
+
+def run_rank(job: Job, cfg: Config, placement: Placement) -> None:
+    """Run `job`. If any rank fails, this raises the job's first error."""
+    with console_logging(speak=placement.rank == 0), _determinism(cfg.train.deterministic):
+        load_plugins(cfg.imports)
+        device = choose_device(cfg.device, placement.local_rank)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        world = World(device, placement.rank, placement.size, placement.local_size)
+        if world.size == 1:
+            _run(job, cfg, world)
+            return
+        timeout = timedelta(seconds=cfg.parallel.timeout)
+        store = meet(world, placement.store_file, timeout)
+        try:
+            _connect(world, store, timeout)
+            _run(job, cfg, world)
+            world.gather(None)  # no rank leaves while another may still need it
+        except Exception as error:
+            cause = find_cause(error, store, world)
+            if cause is error:
+                raise
+            raise cause from error
+        dist.destroy_process_group()
+
+
+def _run(job: Job, cfg: Config, world: World) -> None:
+    try:
+        job(cfg, world)
+    except Exception as error:
+        if isinstance(error, RunError) or (cause := no_space_cause(error)) is None:
+            raise
+        where = getattr(error, "filename", None) or cfg.run_dir
+        raise RunError(
+            f"cannot write to {where}: {cause}. Earlier checkpoints are whole; free some space and run again"
+        ) from error
+
+
+def _connect(world: World, store: dist.Store, timeout: timedelta) -> None:
+    if world.size == world.local_size or meets_on_loopback():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    backend = "cpu:gloo,cuda:nccl" if world.device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
+    # A broken network shows here, in seconds, and not after the models have loaded.
+    answered = world.sum(torch.ones((), device=world.device)).item()
+    if answered != world.size:
+        raise RunError(f"a test collective reached {answered:g} of {world.size} ranks")
+
+
+@contextmanager
+def _determinism(wanted: bool) -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled()
+    if wanted:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        if wanted:
+            torch.use_deterministic_algorithms(before)

@@ -1,0 +1,110 @@
+"""Spawns this machine's ranks, passes signals on, and ends them all when one fails."""
+
+import faulthandler
+import multiprocessing.connection
+import multiprocessing.resource_tracker
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Sequence
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.multiprocessing as mp
+
+from ...utils.config import Config
+from ...utils.config.merge import plain
+from ...utils.errors import RunError, UserError
+from ..signals import STOP_SIGNALS, exit_with_parent, ignore_stop_signals, obey_supervisor, stop_requested
+from .failure import Unresponsive
+from .rank import Job, Placement, run_rank
+
+
+def supervise(job: Job, cfg: Config, placements: Sequence[Placement]) -> None:
+    """Run one process per placement until all have finished. Raises the first error among them."""
+    with tempfile.TemporaryDirectory(prefix="cineloom-") as scratch:
+        if len(placements) == placements[0].size:
+            placements = [placement._replace(store_file=f"{scratch}/store") for placement in placements]
+        # Children inherit the mask, so a signal during their imports waits for their handlers.
+        multiprocessing.resource_tracker.ensure_running()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            arguments = (job, plain(cfg), placements, Path(scratch), os.getpid())
+            context = mp.spawn(_child, arguments, nprocs=len(placements), join=False)  # type: ignore[attr-defined]
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        ranks = {p.rank: process for p, process in zip(placements, context.processes, strict=True)}
+        try:
+            _watch(ranks, Path(scratch))
+        finally:
+            for process in ranks.values():
+                process.kill()
+            for process in ranks.values():
+                process.join()
+
+
+def _watch(ranks: dict[int, BaseProcess], scratch: Path) -> None:
+    running, told = dict(ranks), False
+    while running:
+        multiprocessing.connection.wait([process.sentinel for process in running.values()], timeout=0.1)
+        if stop_requested() and not told:
+            told = True
+            for process in running.values():
+                process.terminate()
+        ended = {rank: code for rank, process in running.items() if (code := process.exitcode) is not None}
+        for rank, code in sorted(ended.items(), key=lambda item: item[1]):  # deaths by signal come first
+            if code != 0:
+                raise _failure(rank, code, ranks, scratch)
+            del running[rank]
+
+
+def _failure(rank: int, code: int, ranks: dict[int, BaseProcess], scratch: Path) -> Exception:
+    report = scratch / f"error{rank}"
+    if code < 0:
+        hint = " (the system does that when memory runs out)" if code == -signal.SIGKILL else ""
+        crash = _stack(rank, scratch)
+        return RunError(f"rank {rank} was killed by {signal.Signals(-code).name}{hint}{crash}")
+    if not report.exists():
+        return RunError(f"rank {rank} exited with status {code}")
+    error: Exception = pickle.loads(report.read_bytes())
+    if not isinstance(error, Unresponsive):
+        return error
+    stuck = [rank for rank in error.ranks if rank in ranks and ranks[rank].is_alive()]
+    for rank in stuck:
+        os.kill(ranks[rank].pid or 0, signal.SIGUSR2)
+    time.sleep(0.5)
+    return RunError(str(error) + "".join(_stack(rank, scratch) for rank in stuck))
+
+
+def _stack(rank: int, scratch: Path) -> str:
+    path = scratch / f"stack{rank}"
+    text = path.read_text().strip() if path.exists() else ""
+    return f"\nRank {rank} was here:\n{text}" if text else ""
+
+
+def _child(
+    index: int, job: Job, cfg: dict[str, Any], placements: Sequence[Placement], scratch: Path, parent: int
+) -> None:
+    placement = placements[index]
+    exit_with_parent(parent)
+    obey_supervisor()
+    stack = (scratch / f"stack{placement.rank}").open("w")
+    faulthandler.enable(stack, all_threads=False)
+    faulthandler.register(signal.SIGUSR2, stack, all_threads=False)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // placement.local_size))
+    try:
+        run_rank(job, Config(cfg), placement)
+    except Exception as error:
+        if not isinstance(error, UserError | RunError):  # a traceback does not survive pickling
+            error = RunError(f"rank {placement.rank} failed:\n{traceback.format_exc().strip()}")
+        (scratch / f"error{placement.rank}").write_bytes(pickle.dumps(error))
+        sys.stdout.flush()
+        os._exit(1)  # an orderly exit would wait for collectives that never finish
+    ignore_stop_signals()  # the work is saved; a late signal must not look like a failure

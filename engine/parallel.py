@@ -1,0 +1,172 @@
+"""DDP, FSDP and hybrid sharding behind one interface, with the same optimisation under all three."""
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from ..utils.config import Config
+from ..utils.errors import UserError
+from .initialise import materialise
+from .shards import local, whole
+from .world import World
+
+log = logging.getLogger(__name__)
+
+
+def shard_count(parallel: Config, size: int, local_size: int) -> int:
+    """Over how many ranks one copy of the model is spread."""
+    if parallel.strategy != "hsdp":
+        return size if parallel.strategy == "fsdp" else 1
+    if parallel.shard_size == "auto":
+        return local_size if local_size < size else 2 if size % 2 == 0 else size
+    if size % parallel.shard_size:
+        raise UserError(f"parallel.shard_size: {parallel.shard_size} does not divide the job's {size} ranks")
+    return int(parallel.shard_size)
+
+
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The blocks that are sharded and recomputed one by one, as the model or its parts declare them."""
+    if hasattr(model, "repeated_blocks"):
+        return list(model.repeated_blocks())  # type: ignore[operator]
+    return [block for child in model.children() for block in repeated_blocks(child)]
+
+
+def recompute_activations(model: nn.Module) -> None:
+    """Have each block recomputed in the backward pass. No tensor changes its name."""
+    blocks = repeated_blocks(model)
+    if not blocks:
+        name = type(model).__name__
+        raise UserError(f"train.activation_checkpointing: {name} needs a repeated_blocks() method for this")
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+class ParallelModel:
+    """Puts a model on its device and spreads it over the ranks. Build the optimizer after this."""
+
+    def __init__(self, module: nn.Module, cfg: Config, world: World) -> None:
+        self.module = self.wrapped = module
+        self._device = world.device
+        self._skeleton = _copy_with(module, {n: t.to("meta") for n, t in _tensors(module).items()}).eval()
+        if cfg.train.activation_checkpointing == "full":
+            recompute_activations(module)
+
+        shards = shard_count(cfg.parallel, world.size, world.local_size)
+        self.replicas = world.size // shards  # how many ranks hold each gradient value
+        self.mesh = init_device_mesh(world.device.type, (world.size,)) if world.size > 1 else None
+        if shards > 1:
+            self._shard(self._shard_mesh(shards), cfg.seed)
+        else:
+            materialise(module, "", cfg.seed)
+            module.to(world.device)
+        self.parameters = [p for p in module.parameters() if p.requires_grad]
+        if not self.parameters:
+            raise UserError(f"model: {type(module).__name__} has no trainable parameters")
+        if shards == 1 and world.size > 1:
+            # Searching for unused parameters also keeps the buckets from being rearranged after the first
+            # update, which would change the order of the sums in a resumed run.
+            self.wrapped = DistributedDataParallel(
+                module, find_unused_parameters=True, gradient_as_bucket_view=True
+            )
+        module.train()
+
+    def _shard_mesh(self, shards: int) -> DeviceMesh | None:
+        if self.replicas == 1:
+            return self.mesh
+        return init_device_mesh(self._device.type, (self.replicas, shards), mesh_dim_names=("copy", "shard"))
+
+    def _shard(self, mesh: DeviceMesh | None, seed: int) -> None:
+        blocks = repeated_blocks(self.module)
+        if not blocks:
+            log.warning("%s has no repeated_blocks(), so it is gathered whole", type(self.module).__name__)
+        names = {module: name for name, module in self.module.named_modules()}
+        taken: set[nn.Module] = set()
+        for unit in [*blocks, self.module]:  # only one block is whole at any time
+            materialise(unit, names[unit], seed)
+            owners = [module for module in unit.modules() if module not in taken]
+            taken.update(owners)
+            unit.register_forward_hook(partial(_use_all_parameters, owners))
+            fully_shard(unit, mesh=mesh)
+
+    def reducing(self, last: bool) -> AbstractContextManager[Any]:
+        """Wraps a micro-batch's passes. Replicas exchange gradients only in an update's `last` one."""
+        if isinstance(self.wrapped, FSDPModule):
+            self.wrapped.set_requires_all_reduce(last)
+        elif isinstance(self.wrapped, DistributedDataParallel) and not last:
+            return self.wrapped.no_sync()
+        return nullcontext()
+
+    def gradients(self) -> list[Tensor]:
+        """This rank's part of each gradient. A parameter that no batch used gets zeros."""
+        for parameter in self.parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return [local(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
+
+    def clear_gradients(self) -> None:
+        if isinstance(self.wrapped, DistributedDataParallel):
+            torch._foreach_zero_(self.gradients())  # they are views of DDP's buckets, and stay so
+        else:
+            for parameter in self.parameters:
+                parameter.grad = None
+
+    @contextmanager
+    def inference_copy(self, replacements: Mapping[str, Tensor]) -> Iterator[nn.Module]:
+        """A whole, unwrapped model in eval mode, with `replacements` for some weights. All ranks enter.
+
+        It needs no collectives, so ranks may do unequal work, and the trained weights are never swapped.
+        """
+        tensors = {
+            name: whole(replacements.get(name, tensor)).to(tensor.dtype)
+            for name, tensor in _tensors(self.module).items()
+        }
+        tensors |= {name: buffer.clone() for name, buffer in self.module.named_buffers()}
+        with torch.no_grad():
+            yield _copy_with(self._skeleton, tensors)
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _copy_with(module: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+    """A copy of `module`'s structure around the given tensors. Tied weights stay tied."""
+    memo: dict[int, Any] = {
+        id(old): nn.Parameter(tensors[name], False) if isinstance(old, nn.Parameter) else tensors[name]
+        for name, old in _tensors(module).items()
+    }
+    return copy.deepcopy(module, memo)
+
+
+class _Zero(torch.autograd.Function):
+    """A zero that depends on the parameters, and gives each of them a zero gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        ctx.layouts = [(p.shape, p.dtype) for p in parameters]
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        zeros = {dtype: gradient.new_zeros((), dtype=dtype) for dtype in {dtype for _, dtype in ctx.layouts}}
+        return tuple(zeros[dtype].expand(shape) for shape, dtype in ctx.layouts)
+
+
+def _use_all_parameters(owners: list[nn.Module], unit: nn.Module, inputs: Any, output: Any) -> Any:
+    """FSDP reduces only the gradients that exist, so image and video ranks would send unequal buffers."""
+    parameters = [p for owner in owners for p in owner.parameters(recurse=False) if p.requires_grad]
+    if not parameters or not torch.is_grad_enabled():
+        return output
+    zero = _Zero.apply(*parameters)
+    return tree_map_only(Tensor, lambda t: t + zero.to(t.dtype) if t.is_floating_point() else t, output)

@@ -1,0 +1,92 @@
+"""Sets the loop up for one task in one run folder, and runs it."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..utils.config import Config
+from ..utils.config.specs import build
+from ..utils.interfaces.data import Dataset
+from ..utils.weights import match_state
+from .assembly import Parts
+from .checkpoint.resume import announce, set_aside_later
+from .checkpoint.stored import Checkpoint
+from .data.caching import open_cache, through_cache
+from .data.loader import MicroBatches
+from .data.order import SampleOrder, Slots
+from .data.rejects import Rejects
+from .data.splits import fingerprint
+from .hooks.evaluation import Evaluation
+from .hooks.metrics import MetricsWriter, ProgressBar
+from .hooks.previews import Previews
+from .initialise import materialise
+from .parallel import ParallelModel
+from .run_folder import write_config
+from .shards import assign_weights
+from .trainer import Trainer
+from .update import Updater
+from .world import World
+
+log = logging.getLogger(__name__)
+
+
+def build_trainer(
+    cfg: Config,
+    world: World,
+    parts: Parts,
+    datasets: Mapping[str, Dataset],
+    rejects: Rejects,
+    start: Checkpoint | Mapping[str, Tensor] | None,
+) -> Trainer:
+    """A trainer that is ready to run. `start` is a checkpoint to continue, or weights to begin from."""
+    task, read = parts.task, datasets
+    if cfg.pretrain is not None:  # it may load, freeze or replace anything, so it gets the whole model
+        materialise(task.model, "", cfg.seed)
+        build("pretrain", cfg.pretrain, model=task.model)
+    weights = (
+        match_state(task.model, start, f"init_from: {cfg.init_from}") if isinstance(start, Mapping) else {}
+    )
+    model = ParallelModel(task.model, cfg, world)
+    assign_weights(model.module, weights)
+    if cfg.data.cache:  # the task fetches the encoders when the cache lacks something
+        read = through_cache(task, datasets, open_cache(cfg, parts, world), cfg, world)
+    else:
+        parts.frozen.to(world.device)
+
+    source = MicroBatches(read["train"], SampleOrder(read["train"], Slots(cfg.data), cfg.seed))
+    trainer = Trainer(cfg, world, parts, Updater(task, model, cfg, world), source, rejects)
+    if cfg.eval.every and "val" in read:
+        trainer.hooks["evaluation"] = Evaluation("val", read["val"], rejects, cfg, world)
+    if cfg.preview.every:
+        trainer.hooks["previews"] = Previews(cfg, task, datasets["train"])
+    trainer.hooks |= _configured_hooks(cfg)
+    trainer.hooks |= {"metrics": MetricsWriter(), "progress": ProgressBar(cfg.task.type)}
+
+    checkpoint = start if isinstance(start, Checkpoint) else None
+    if checkpoint:
+        announce(cfg, checkpoint, fingerprint(datasets["train"]))
+        trainer.restore(checkpoint)
+    world.gather(None)  # every rank has read the checkpoint, and none has failed
+    if world.is_main:
+        set_aside_later(Path(cfg.run_dir), checkpoint)
+        write_config(cfg, Path(cfg.run_dir))
+    log.info(
+        "Training %s (%s parameters) to step %d, on %d x %s, with %d micro-batches per update",
+        *(type(task.model).__name__, f"{sum(p.numel() for p in model.parameters):,}", trainer.total_steps),
+        *(world.size, world.device.type, world.size * cfg.train.grad_accum),
+    )
+    return trainer
+
+
+def _configured_hooks(cfg: Config) -> dict[str, Any]:
+    """Keyed by type, so that a hook finds its stored state again after others are added or removed."""
+    seen: Counter[str] = Counter()
+    hooks = {}
+    for spec in cfg.hooks:
+        seen[spec.type] += 1
+        hooks[f"{spec.type} {seen[spec.type]}"] = build("hooks", spec)
+    return hooks

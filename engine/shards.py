@@ -1,0 +1,46 @@
+"""One view of tensors under every strategy: each rank has a slice of the first dimension, or all of it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, sharing its memory."""
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The whole tensor. For a sharded one, this is a collective."""
+    with torch.no_grad():
+        return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def as_sharded(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:
+    """A tensor that every rank holds, seen as FSDP would shard it over `mesh`. Nothing is copied."""
+    tensor = tensor.detach()
+    if (
+        mesh is None
+        or isinstance(tensor, DTensor)
+        or tensor.ndim == 0
+        or tensor.device.type != mesh.device_type
+    ):
+        return tensor
+    rows = -(-len(tensor) // mesh.size())
+    part = tensor[mesh.get_local_rank() * rows :][:rows]
+    stride = torch.empty(tensor.shape, device="meta").stride()
+    return DTensor.from_local(part, mesh, [Shard(0)], shape=tensor.shape, stride=stride)
+
+
+def assign_weights(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Copy whole tensors, which every rank has, into a model that may be sharded."""
+    targets = model.state_dict()
+    for name, value in state.items():
+        target = targets[name]
+        if isinstance(target, DTensor):
+            value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+        local(target).copy_(local(value))

@@ -1,0 +1,64 @@
+"""Signals that ask a run to finish its update, save and exit."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+_received: list[int] = []
+
+
+def stop_requested() -> bool:
+    """Whether this process has been asked to stop. The ranks still have to agree on when."""
+    return bool(_received)
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    if number == signal.SIGINT and number in _received:
+        raise KeyboardInterrupt
+    if number == signal.SIGINT:
+        os.write(2, b"\nStopping after this update. Press Ctrl-C again to quit without saving.\n")
+    _received.append(number)
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[None]:
+    """Within the block, SIGTERM, SIGUSR1 and the first Ctrl-C set `stop_requested`."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # only the main thread may handle signals
+        return
+    before = {number: signal.signal(number, _on_signal) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        _received.clear()
+
+
+def obey_supervisor() -> None:
+    """In a spawned rank: stop on request, and leave Ctrl-C to the supervisor, who counts them."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN if number == signal.SIGINT else _on_signal)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def ignore_stop_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def exit_with_parent(parent: int) -> None:
+    """End this process as soon as `parent` is gone, however it died."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="parent watch", daemon=True).start()

@@ -1,0 +1,242 @@
+"""The one training loop."""
+
+import io
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from ..utils.config import Config
+from ..utils.errors import RunError, UserError, suggest
+from ..utils.interfaces.data import Dataset, row_name
+from .assembly import Parts
+from .checkpoint.saver import Saver, Snapshot, copy_to_host
+from .checkpoint.state import Progress, collect_state, restore_state, tied_names
+from .checkpoint.stored import Checkpoint
+from .data.loader import MicroBatch, MicroBatches, load_micro_batches
+from .data.rejects import Rejects
+from .data.splits import fingerprint
+from .precision import LossScale
+from .signals import stop_requested
+from .update import Outcome, Updater
+from .world import World
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Trains any task. Hooks see it as `utils.interfaces.training.Training`."""
+
+    def __init__(
+        self,
+        cfg: Config,
+        world: World,
+        parts: Parts,
+        updater: Updater,
+        source: MicroBatches,
+        rejects: Rejects,
+    ) -> None:
+        self.cfg, self.world, self.task, self.run_dir = cfg, world, parts.task, Path(cfg.run_dir)
+        self.hooks: dict[str, Any] = {}
+        self.progress = Progress()
+        self.metrics: dict[str, float] = {}
+        self.stopping = False
+        self._frozen, self._updater, self._source, self._rejects = parts.frozen, updater, source, rejects
+        self._per_update: int = world.size * cfg.train.grad_accum
+        self._listing = fingerprint(source.dataset)
+        self._epoch_ended = False
+        self.total_steps = self._planned_steps()
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    def run(self) -> None:
+        """Train until the last step, or until a signal asks to stop."""
+        saver, saved_step = Saver(self.cfg, self._frozen, self.world), self.step
+        with ExitStack() as stack:
+            stack.callback(self._call, "close")
+            micro_batches = load_micro_batches(
+                self._source, self.progress.micro_batches, self.cfg, self.world
+            )
+            stack.enter_context(closing(micro_batches))
+            stack.push(lambda kind, error, trace: _finish_saving(saver, error))
+            self._call("before_train", self)
+
+            while self.step < self.total_steps and not self.stopping:
+                improved = False
+                if self._update(micro_batches):
+                    self._call("after_step", self)
+                    improved = self._track_best()
+                saver.poll()
+                wanted = improved or self.stopping or self.step == self.total_steps
+                if self.step > saved_step and (wanted or self.due(self.cfg.checkpoint.every)):
+                    saver.wait()
+                    saver.save(self._snapshot())
+                    saved_step = self.step
+
+            saver.wait()
+            self.world.on_main(lambda: saver.prune(self.progress.best_step))
+            self._call("after_train", self)
+
+    def due(self, every: int | Literal["epoch"]) -> bool:
+        if not every:
+            return False
+        return self.step == self.total_steps or (
+            self._epoch_ended if every == "epoch" else self.step % every == 0
+        )
+
+    def inference_model(self) -> AbstractContextManager[nn.Module]:
+        return self._updater.model.inference_copy(self._updater.ema.weights if self._updater.ema else {})
+
+    def _update(self, micro_batches: Iterator[MicroBatch]) -> bool:
+        """Try one update, and say whether it was made."""
+        started, progress = time.perf_counter(), self.progress
+        batches = list(islice(micro_batches, self.cfg.train.grad_accum))
+        outcome = self._updater.update(batches, self.step, self.total_steps, lambda: self._counts(batches))
+        progress.micro_batches += self._per_update
+        self.stopping = outcome.totals["stop"] > 0
+        self._rejects.settle(outcome.totals)
+        if not outcome.applied:
+            self._skip(outcome, batches)
+            return False
+        epoch = self._source.order.slots.samples_before(progress.micro_batches) // len(self._source.dataset)
+        self._epoch_ended, progress.epoch = epoch > progress.epoch, epoch
+        progress.step += 1
+        progress.skipped_in_a_row = 0
+        speed = outcome.totals["samples"] / (time.perf_counter() - started)
+        self.metrics = {
+            "loss": outcome.loss,
+            "lr": outcome.lr,
+            "grad_norm": outcome.grad_norm,
+            "samples_per_s": speed,
+        }
+        return True
+
+    def _counts(self, batches: Sequence[MicroBatch]) -> dict[str, float]:
+        return self._rejects.count(batches) | {"stop": stop_requested()}
+
+    def _skip(self, outcome: Outcome, batches: Sequence[MicroBatch]) -> None:
+        if outcome.rescaled:
+            log.debug(
+                "Step %d overflowed in float16, and is tried again with a lower loss scale", self.step + 1
+            )
+            return
+        log.warning(
+            "Skipped an update at step %d: %s",
+            self.step + 1,
+            _blame(outcome, batches, self._source.dataset, self.world),
+        )
+        self.progress.skipped_in_a_row += 1
+        if self.progress.skipped_in_a_row >= self.cfg.train.max_skipped:
+            raise RunError(
+                f"{self.progress.skipped_in_a_row} updates in a row were not finite (train.max_skipped). "
+                f"The run stops after step {self.step}, and its checkpoints are whole"
+            )
+
+    def _track_best(self) -> bool:
+        name, progress = self.cfg.checkpoint.best, self.progress
+        if not name or not self.due(self.cfg.eval.every):
+            return False
+        if name not in self.metrics:
+            raise UserError(
+                f"checkpoint.best: the evaluation gave no '{name}'. {suggest(name, self.metrics)}"
+            )
+        score, sign = self.metrics[name], 1 if self.cfg.checkpoint.best_mode == "max" else -1
+        if not sign * score > (-torch.inf if progress.best_score is None else sign * progress.best_score):
+            return False
+        progress.best_score, progress.best_step = score, self.step
+        return True
+
+    def _planned_steps(self) -> int:
+        if self.cfg.train.steps:
+            return int(self.cfg.train.steps)
+        slots, progress = self._source.order.slots, self.progress
+        samples = self.cfg.train.epochs * len(self._source.dataset)
+        return progress.step + slots.updates_for(samples, self._per_update, progress.micro_batches)
+
+    def _call(self, event: str, *arguments: Any) -> None:
+        for hook in self.hooks.values():
+            if hasattr(hook, event):
+                getattr(hook, event)(*arguments)
+
+    def _stateful(self) -> Mapping[str, Any]:
+        owners = {"task": self.task} | {f"hook {name}": hook for name, hook in self.hooks.items()}
+        return {
+            name: o for name, o in owners.items() if hasattr(o, "state_dict") and not isinstance(o, nn.Module)
+        }
+
+    def _snapshot(self) -> Snapshot:
+        tensors, optimizer = collect_state(self._updater)
+        state = io.BytesIO()
+        torch.save(
+            {name: o.state_dict() for name, o in self._stateful().items()} | {"optimizer": optimizer}, state
+        )
+        info = {
+            "progress": asdict(self.progress),
+            "total_steps": self.total_steps,
+            "loss_scale": self._updater.scale and asdict(self._updater.scale),
+            "world_size": self.world.size,
+            "micro_batches_per_update": self._per_update,
+            "batch_sizes": dict(self.cfg.data.batch_sizes),
+            "listing": self._listing,
+            "frozen": self._frozen.digests,
+            "tied": tied_names(self._updater.model.module),
+        }
+        return Snapshot(self.step, copy_to_host(tensors), info, state.getvalue())
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        info, stored = checkpoint.info, checkpoint.config
+        restore_state(self._updater, checkpoint)
+        self.progress = Progress(**info["progress"])
+        if any(stored["checkpoint"][key] != self.cfg.checkpoint[key] for key in ("best", "best_mode")):
+            self.progress.best_score = self.progress.best_step = None
+        if self._updater.scale and info["loss_scale"]:
+            self._updater.scale = LossScale(**info["loss_scale"])
+        for name, owner in self._stateful().items():
+            if name in checkpoint.state:
+                owner.load_state_dict(checkpoint.state[name])
+        # Skipped updates use up samples, so counting epochs anew could move the end and the schedule.
+        same_plan = (
+            stored["train"]["epochs"],
+            info["micro_batches_per_update"],
+            info["listing"],
+            info["batch_sizes"],
+        )
+        if self.cfg.train.epochs and same_plan == (
+            self.cfg.train.epochs,
+            self._per_update,
+            self._listing,
+            self.cfg.data.batch_sizes,
+        ):
+            self.total_steps = info["total_steps"]
+        else:
+            self.total_steps = self._planned_steps()
+
+
+def _finish_saving(saver: Saver, error: BaseException | None) -> None:
+    """After an error, let a checkpoint that is under way be completed."""
+    if isinstance(error, Exception):
+        try:
+            saver.wait()
+        except Exception as second:
+            log.warning("The checkpoint that was being written failed too: %s", second)
+
+
+def _blame(outcome: Outcome, batches: Sequence[MicroBatch], dataset: Dataset, world: World) -> str:
+    """Name the samples behind a non-finite update. A collective."""
+    mine = [
+        (finite, [row_name(dataset, row) for row in micro.rows])
+        for micro, finite in zip(batches, outcome.losses.isfinite().tolist(), strict=True)
+    ]
+    everyone = [item for found in world.gather(mine) for item in found]
+    bad_loss = [name for finite, names in everyone if not finite for name in names]
+    names = bad_loss or [name for _, names in everyone for name in names]  # gradients are already mixed
+    return f"the {'loss' if bad_loss else 'gradient'} is not finite on {', '.join(dict.fromkeys(names))}"

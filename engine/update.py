@@ -1,0 +1,124 @@
+"""One optimizer update: accumulate, agree among the ranks, clip, step."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..utils.config import Config
+from ..utils.config.specs import build
+from ..utils.errors import UserError
+from ..utils.interfaces.training import Task
+from ..utils.seeding import derive_seed, seed_globally
+from .data.loader import MicroBatch
+from .ema import ShardedEma
+from .parallel import ParallelModel
+from .precision import LossScale, autocast
+from .shards import local
+from .world import World
+
+
+class Outcome(NamedTuple):
+    """What an update came to. Only `losses` differs between the ranks."""
+
+    applied: bool
+    rescaled: bool  # skipped only because the float16 loss scale was too high
+    loss: float
+    grad_norm: float
+    lr: float
+    totals: dict[str, float]  # the caller's counts, summed over the ranks
+    losses: Tensor  # of this rank's micro-batches
+
+
+class Updater:
+    """Owns the optimizer, the schedule, the loss scale and the EMA."""
+
+    def __init__(self, task: Task, model: ParallelModel, cfg: Config, world: World) -> None:
+        self.task, self.model, self.cfg, self.world = task, model, cfg, world
+        self.optimizer = build("optimizer", cfg.optimizer, params=model.parameters)
+        self.schedule = build("schedule", cfg.schedule)
+        self.scale = LossScale() if cfg.train.precision == "fp16" else None
+        self.ema = ShardedEma(model.module, cfg.ema.decay, model.mesh) if cfg.ema.decay else None
+        self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        saved = model.module.state_dict().keys()
+        self._buffer_names = [name for name, _ in model.module.named_buffers() if name in saved]
+
+    def update(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        step: int,
+        total_steps: int,
+        count: Callable[[], Mapping[str, float]],
+    ) -> Outcome:
+        """Make update `step + 1`, unless a loss or gradient on any rank is not finite.
+
+        What `count` gives travels with the one collective that settles this, at no further wait.
+        """
+        scale = self.scale.value if self.scale else 1.0
+        buffers = {name: self.model.module.get_buffer(name).clone() for name in self._buffer_names}
+        losses, loss = self._accumulate(micro_batches, scale)
+        gradients = self.model.gradients()
+        square = torch.nn.utils.get_total_norm(gradients).float().square() / self.model.replicas
+        counts = count()
+        extra = torch.tensor(list(counts.values()), dtype=torch.float32).to(loss.device, non_blocking=True)
+        mean_loss, norm_square, *totals = self.world.sum(
+            torch.cat([loss[None], square[None], extra])
+        ).tolist()
+        grad_norm = math.sqrt(norm_square) / scale
+
+        applied = math.isfinite(mean_loss) and math.isfinite(grad_norm)
+        if applied:
+            self._clip(gradients, grad_norm, scale)
+            self._step(self.schedule(step, total_steps))
+        else:
+            for name, before in buffers.items():  # running statistics saw the bad batch too
+                local(self.model.module.get_buffer(name)).copy_(before)
+        self.model.clear_gradients()
+        if self.scale and math.isfinite(mean_loss):
+            self.scale.update(overflowed=not applied)
+        rescaled = not applied and math.isfinite(mean_loss) and scale > 1
+        lr = self.optimizer.param_groups[0]["lr"]
+        return Outcome(
+            applied, rescaled, mean_loss, grad_norm, lr, dict(zip(counts, totals, strict=True)), losses
+        )
+
+    def _accumulate(self, micro_batches: Sequence[MicroBatch], scale: float) -> tuple[Tensor, Tensor]:
+        """Run the passes. Returns each micro-batch's loss, and this rank's part of the update's loss."""
+        device, losses, parts = self.world.device, [], []
+        for micro, share in zip(micro_batches, self._shares(micro_batches), strict=True):
+            seed_globally(derive_seed(self.cfg.seed, "loss", micro.number), device)
+            with self.model.reducing(last=micro is micro_batches[-1]):
+                with autocast(self.cfg.train.precision, device):
+                    loss = self.task.loss(self.model.wrapped, micro.on(device)).float().mean()
+                (loss * (share * self.world.size * scale)).backward()  # the ranks' gradients are averaged
+            losses.append(loss.detach())
+            parts.append(loss.detach() * share)
+        return torch.stack(losses), torch.stack(parts).sum()
+
+    def _shares(self, micro_batches: Sequence[MicroBatch]) -> list[float]:
+        """Each micro-batch's share of the whole update, over all ranks."""
+        if not hasattr(self.task, "weight"):
+            return [1 / (len(micro_batches) * self.world.size)] * len(micro_batches)
+        weights = [float(self.task.weight(micro.batch)) for micro in micro_batches]
+        total = self.world.sum(torch.tensor(sum(weights), dtype=torch.float64)).item()
+        if not total > 0:
+            raise UserError(f"task: the micro-batches of an update have a total weight of {total:g}")
+        return [weight / total for weight in weights]
+
+    def _clip(self, gradients: list[Tensor], norm: float, scale: float) -> None:
+        clip_norm, clip_value = self.cfg.train.clip_norm, self.cfg.train.clip_value
+        factor = (clip_norm / norm if clip_norm and norm > clip_norm else 1.0) / scale
+        if factor != 1:
+            torch._foreach_mul_(gradients, factor)
+        if clip_value:
+            torch._foreach_clamp_min_(gradients, -clip_value)
+            torch._foreach_clamp_max_(gradients, clip_value)
+
+    def _step(self, factor: float) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * factor
+        self.optimizer.step()
+        if self.ema:
+            self.ema.update()

@@ -1,0 +1,33 @@
+"""The distributions that an encoder's output describes."""
+
+import torch
+from torch import Tensor
+
+from ...utils.registry import DISTRIBUTION
+
+
+@DISTRIBUTION.register_class()
+class DiagonalGaussian:
+    """`parameters` holds means, then log variances, along the channels.
+
+    With `deterministic`, a sample is the mean.
+    """
+
+    def __init__(self, parameters: Tensor, deterministic: bool = False) -> None:
+        self.mean, log_variance = parameters.float().chunk(2, dim=1)
+        self.log_variance = log_variance.clamp(-30, 20)
+        self.deterministic = deterministic
+
+    def sample(self) -> Tensor:
+        if self.deterministic:
+            return self.mean
+        # Not randn_like: its values would depend on the memory layout, which a cache does not keep.
+        noise = torch.randn(self.mean.shape, device=self.mean.device)
+        return self.mean + (self.log_variance / 2).exp() * noise
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def kl(self) -> Tensor:
+        """Kingma and Welling 2014, appendix B."""
+        return (self.mean.square() + self.log_variance.exp() - 1 - self.log_variance).flatten(1).mean(1) / 2

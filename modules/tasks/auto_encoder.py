@@ -1,0 +1,51 @@
+"""Fitting an autoencoder."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor, nn
+
+from ...utils.errors import UserError
+from ...utils.interfaces.data import Bucket
+from ...utils.registry import TASK
+from .pixels import check_buckets, to_pixels
+
+log = logging.getLogger(__name__)
+
+
+@TASK.register_class("auto_encoder")
+class AutoEncoderTask:
+    """Squared reconstruction error plus a small KL term."""
+
+    def __init__(
+        self, auto_encoder: Any, buckets: Sequence[Bucket], kl_weight: NonNegativeFloat = 1e-4
+    ) -> None:
+        if not hasattr(auto_encoder, "calibrate"):
+            raise UserError("auto_encoder: to be fitted, it needs forward(pixels) and calibrate(encoded)")
+        check_buckets(auto_encoder, None, buckets)
+        self.model, self.kl_weight = auto_encoder, kl_weight
+
+    def loss(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+        pixels = to_pixels(batch["video"])
+        reconstruction, kl = model(pixels)
+        loss: Tensor = (reconstruction.float() - pixels).square().flatten(1).mean(1) + self.kl_weight * kl
+        return loss
+
+    def calibrate(self, batches: Sequence[Mapping[str, Any]]) -> None:
+        """Measure the latent scale on these batches."""
+        self.model.eval()
+        encoded = [self.model.encode(to_pixels(batch["video"])) for batch in batches]
+        # The buckets' shapes differ, so all positions are laid out in one row.
+        positions = torch.cat([item.transpose(0, 1).flatten(1) for item in encoded], dim=1)
+        self.model.calibrate(positions[None, :, None, None])
+        errors = [
+            (self.model.decode(self.model.sample_latents(item)) - to_pixels(batch["video"])).square().mean()
+            for item, batch in zip(encoded, batches, strict=True)
+        ]
+        log.info(
+            "The fitted autoencoder reaches a PSNR of %.1f dB",
+            10 * torch.log10(4 / torch.stack(errors).mean()),
+        )

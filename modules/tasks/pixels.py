@@ -1,0 +1,70 @@
+"""Between frames as files hold them and as models take them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...utils.errors import UserError
+from ...utils.interfaces.data import Bucket
+
+
+def to_pixels(frames: Tensor) -> Tensor:
+    """uint8 `[batch, frames, height, width, 3]` to float `[batch, 3, frames, height, width]` in [-1, 1]."""
+    return frames.permute(0, 4, 1, 2, 3).float() / 127.5 - 1
+
+
+def to_frames(pixels: Tensor) -> Tensor:
+    """The inverse of `to_pixels`, on the CPU."""
+    return (
+        ((pixels.float().nan_to_num() + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 4, 1).cpu()
+    )
+
+
+class NoAutoEncoder(nn.Module):
+    """Stands in where a model works on the pixels themselves."""
+
+    latent_channels, spatial_compression, temporal_compression, per_frame = 3, 1, 1, False
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        return pixels
+
+    sample_latents = decode = encode
+
+
+def latent_shape(auto_encoder: Any, bucket: Bucket) -> tuple[int, int, int, int]:
+    """Channels, frames, height and width."""
+    frames = 1 + (bucket.frames - 1) // auto_encoder.temporal_compression
+    height, width = (side // auto_encoder.spatial_compression for side in (bucket.height, bucket.width))
+    return auto_encoder.latent_channels, frames, height, width
+
+
+def check_shape(
+    auto_encoder: Any, model: nn.Module | None, bucket: Bucket, size_key: str, frames_key: str
+) -> None:
+    """Refuse a clip shape that the autoencoder or the model cannot take. The keys are for the message."""
+    compression, multiple = auto_encoder.spatial_compression, getattr(model, "spatial_multiple", 1)
+    step = compression * multiple
+    if bucket.width % step or bucket.height % step:
+        causes = [f"the autoencoder shrinks each side {compression} times"] * (compression > 1)
+        causes += [f"{type(model).__name__} takes multiples of {multiple}"] * (multiple > 1)
+        width, height = (max(step, round(side / step) * step) for side in (bucket.width, bucket.height))
+        raise UserError(
+            f"{size_key}: {bucket.width}x{bucket.height} does not fit, since {' and '.join(causes)}. "
+            f"Both sides must be multiples of {step}, such as {width}x{height}"
+        )
+    if (bucket.frames - 1) % (step := auto_encoder.temporal_compression):
+        raise UserError(f"{frames_key}: the autoencoder takes {step}k+1 frames, which {bucket.frames} is not")
+
+
+def check_buckets(auto_encoder: Any, model: nn.Module | None, buckets: Sequence[Bucket]) -> None:
+    for bucket in buckets:
+        is_main_size = (bucket.width, bucket.height) == (buckets[0].width, buckets[0].height)
+        size_key = "data.resolution" if is_main_size else "data.aspect_buckets"
+        check_shape(auto_encoder, model, bucket, size_key, "data.frame_lens")
+
+
+def pad_to_multiple(items: Tensor, multiple: int) -> Tensor:
+    """Repeat the last item until their number is a multiple."""
+    return torch.cat([items, items[-1:].expand(-len(items) % multiple, *items.shape[1:])])

@@ -1,0 +1,42 @@
+"""The public Python API. Importing this registers every built-in component."""
+
+from ..utils.errors import UserError
+from ..utils.media.read import read_clip
+from ..utils.registry import (
+    AUTO_ENCODER,
+    CONDITION,
+    DATASETS,
+    DIFFUSION,
+    DISTRIBUTION,
+    EMBEDDER,
+    ENGINE,
+    HOOK,
+    METRIC,
+    MODEL,
+    PRETRAIN,
+    TASK,
+    VISUAL,
+)
+from .pipeline import load, load_weights
+from .train import train
+
+__all__ = [
+    "AUTO_ENCODER",
+    "CONDITION",
+    "DATASETS",
+    "DIFFUSION",
+    "DISTRIBUTION",
+    "EMBEDDER",
+    "ENGINE",
+    "HOOK",
+    "METRIC",
+    "MODEL",
+    "PRETRAIN",
+    "TASK",
+    "VISUAL",
+    "UserError",
+    "load",
+    "load_weights",
+    "read_clip",
+    "train",
+]

@@ -1,0 +1,116 @@
+"""The command line. It imports a command's code only once the arguments are understood."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+from ..utils.errors import RunError, UserError
+from ..utils.files import no_space_cause
+from ..utils.logs import console_logging
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 on success, 2 for a user's mistake, and 1 for a run that failed."""
+    command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    try:
+        with console_logging():
+            _function(command, arguments)(**arguments)
+            sys.stdout.flush()
+    except (UserError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`; keep the exit from flushing into the pipe again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if (cause := no_space_cause(error)) is None:
+            raise
+        print(
+            f"error: cannot write {getattr(error, 'filename', None) or 'the result'}: {cause}",
+            file=sys.stderr,
+        )
+        return 1
+    return 0
+
+
+def _function(command: str, arguments: dict[str, Any]) -> Callable[..., object]:
+    if arguments.pop("dry_run", False):
+        command = "dry_run"
+    arguments.pop("format", None)  # there is one format, and the parser has checked for it
+    module = import_module(f".{'train' if command == 'cache' else command}", __package__)
+    function: Callable[..., object] = getattr(module, command)
+    return function
+
+
+def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
+    parser = argparse.ArgumentParser(prog="cineloom", description="Train and sample text-to-video diffusion.")
+    parser.add_argument("--version", action="version", version=f"cineloom {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *, takes_run: bool) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if takes_run:
+            sub.add_argument("run", type=Path, metavar="RUN", help="a run folder, a checkpoint or an export")
+            sub.add_argument(
+                "--weights", choices=["ema", "raw"], help="by default the EMA, where there is one"
+            )
+        return sub
+
+    recipe_help = "a YAML file, or a bundled recipe such as t2v"
+    train = command("train", "train a recipe, or continue its run", takes_run=False)
+    train.add_argument("--cfg", required=True, help=recipe_help)
+    train.add_argument(
+        "--dry-run", action="store_true", help="print the config, the slots and a memory estimate"
+    )
+
+    cache = command("cache", "encode the latents and texts ahead of training", takes_run=False)
+    cache.add_argument("--cfg", required=True, help=recipe_help)
+
+    check = command("check", "report what training would make of some data", takes_run=False)
+    check.add_argument("path", metavar="PATH", help="a folder or a listing")
+    check.add_argument("--cfg", default="t2v", help="the recipe whose buckets count (default: t2v)")
+    check.add_argument(
+        "--json", dest="as_json", action="store_true", help="print one line per sample instead"
+    )
+    check.add_argument("--sheet", type=Path, metavar="PNG", help="where the contact sheet goes")
+    check.add_argument("--workers", type=int, metavar="N", help="decoder processes (default: one per core)")
+
+    sample = command("sample", "make clips from prompts", takes_run=True)
+    prompts = sample.add_mutually_exclusive_group(required=True)
+    prompts.add_argument("--prompts", type=Path, metavar="FILE", help="one prompt per line")
+    prompts.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
+    sample.add_argument("--out", type=Path, required=True, metavar="DIR")
+    sample.add_argument("--seed", type=int, default=0)
+    sample.add_argument("--frames", type=int, help="by default, those of the longest slot")
+    sample.add_argument("--size", type=_size, metavar="WIDTHxHEIGHT")
+    sample.add_argument("--fps", type=float)
+    sample.add_argument("--steps", type=int, help="denoising steps")
+    sample.add_argument("--guidance", type=float, help="the classifier-free guidance scale")
+    sample.add_argument("--negative-prompt", metavar="TEXT")
+
+    command("evaluate", "print the metrics of the held-out rows as JSON", takes_run=True)
+
+    export = command("export", "write a model with all that sampling needs", takes_run=True)
+    export.add_argument("--out", type=Path, required=True, metavar="DIR")
+    export.add_argument("--format", choices=["native"], default="native")
+
+    for sub in commands.choices.values():
+        sub.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="config overrides, parsed as YAML")
+    if not argv or argv[0] not in commands.choices:
+        parser.parse_args(argv)  # prints the help, the version or the mistake, and exits
+    return argv[0], vars(commands.choices[argv[0]].parse_intermixed_args(argv[1:]))
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)[x,](\d+)", text.lower())):
+        raise argparse.ArgumentTypeError(f"should be like 448x256, got '{text}'")
+    return int(match[1]), int(match[2])

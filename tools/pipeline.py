@@ -1,0 +1,131 @@
+"""A trained model with its encoders, ready to sample."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from .. import modules  # noqa: F401  (registers the built-in components)
+from ..engine.assembly import assemble
+from ..engine.checkpoint.locate import open_stored, read_weights
+from ..engine.checkpoint.stored import Stored, Weights
+from ..engine.precision import autocast
+from ..engine.world import choose_device
+from ..utils.config import Config, Overrides, resolve_config
+from ..utils.config.merge import override
+from ..utils.errors import UserError
+from ..utils.seeding import derive_seed
+from ..utils.weights import match_state
+
+log = logging.getLogger(__name__)
+
+PIXELS_PER_BATCH = 2**20  # small clips are sampled many at a time, and large ones alone
+
+
+class Pipeline:
+    """What `load` returns. `model` is the trained module, and `cfg` the config that it was built from."""
+
+    def __init__(self, stored: Stored, weights: Weights | None, overrides: Overrides) -> None:
+        self.cfg = _config_of(stored, overrides)
+        self.device = choose_device(self.cfg.device)
+        with torch.random.fork_rng(devices=[]):  # building seeds torch, which is the caller's to seed
+            self.task, self.frozen = assemble(self.cfg, self.device)
+        self.frozen.restore(stored)
+        if "task" in stored.state:
+            self.task.load_state_dict(stored.state["task"])  # type: ignore[attr-defined]
+        self.model: nn.Module = self.task.model
+        _assign(self.model, stored.weights(weights), str(stored.folder))
+        self.model.to(self.device).eval().requires_grad_(False)
+        self.frozen.to(self.device)
+
+    def generate(
+        self,
+        prompts: str | Sequence[str],
+        *,
+        seed: int = 0,
+        frames: int | None = None,
+        size: tuple[int, int] | None = None,
+        fps: float | None = None,
+        steps: int | None = None,
+        guidance: float | None = None,
+        negative_prompt: str | None = None,
+    ) -> np.ndarray:
+        """A clip for each prompt, as uint8 `[prompts, frames, height, width, 3]`. One text is one prompt.
+
+        `size` is (width, height). What is not given comes from the recipe.
+        """
+        options = {"frames": frames, "size": size, "fps": fps, "steps": steps, "guidance": guidance}
+        texts = [prompts] if isinstance(prompts, str) else list(prompts)
+        return np.stack(
+            [clip for clip, _ in self.clips(texts, seed, negative_prompt=negative_prompt, **options)]
+        )
+
+    def clips(self, prompts: Sequence[str], seed: int, **options: Any) -> Iterator[tuple[np.ndarray, float]]:
+        """Each clip and its frame rate, as soon as it is made."""
+        task: Any = self.task
+        if not hasattr(task, "generate"):
+            raise UserError(f"the task '{self.cfg.task.type}' does not generate clips")
+        _check_options(prompts, options)
+        bucket = task.bucket_for(options["frames"], options["size"], options["fps"])
+        count = max(1, PIXELS_PER_BATCH // (bucket.frames * bucket.width * bucket.height))
+        for start in range(0, len(prompts), count):
+            batch = prompts[start : start + count]
+            seeds = [derive_seed(seed, "prompt", start + index) for index in range(len(batch))]
+            with autocast(self.cfg.train.precision, self.device):
+                clips = task.generate(self.model, batch, seeds, **options)
+            yield from ((clip, bucket.fps) for clip in clips.numpy())
+
+
+def load(
+    run: str | os.PathLike[str], *, weights: Weights | None = None, overrides: Overrides = ()
+) -> Pipeline:
+    """Open a run folder, a checkpoint or an export. By default it has the EMA weights, if any."""
+    return Pipeline(open_stored(Path(run)), weights, overrides)
+
+
+def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Load a weights file, or a run's default weights, into `model`. Every tensor must fit."""
+    _assign(model, read_weights(Path(path)), str(path))
+
+
+def _assign(model: nn.Module, state: dict[str, torch.Tensor], source: str) -> None:
+    state = match_state(model, state, source)
+    if any(parameter.is_meta for parameter in model.parameters()):
+        model.to_empty(device="cpu")
+    model.load_state_dict(state)
+
+
+def _config_of(stored: Stored, overrides: Overrides) -> Config:
+    """The stored config, for this machine, and for wherever the folder lies now."""
+    content = stored.config | {"device": "auto"}
+    for name, relative in stored.info.get("pretrained", {}).items():
+        content[name] = content[name] | {"pretrained": str(stored.folder.absolute() / relative)}
+    copies = {
+        name: str(stored.folder.absolute() / copy) for name, copy in stored.info.get("plugins", {}).items()
+    }
+    content["imports"] = [
+        name if Path(name).exists() else copies.get(name, name) for name in content["imports"]
+    ]
+    if override({}, overrides)["imports"]:
+        content["imports"] = []  # the plugins have moved, and the caller says where to
+    content = override(content, overrides)
+    if content["imports"]:
+        log.info("Importing the run's plugins: %s", ", ".join(content["imports"]))
+    return resolve_config(content)
+
+
+def _check_options(prompts: Sequence[str], options: dict[str, Any]) -> None:
+    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+        raise UserError("prompts: should be a text, or a list of texts that is not empty")
+    for name in ("frames", "fps", "steps", "size"):
+        value = options[name]
+        if value is not None and not all(0 < number < math.inf for number in np.atleast_1d(value)):
+            raise UserError(f"{name}: should be above 0, got {value}")
+    if options["guidance"] is not None and not 0 <= options["guidance"] < math.inf:
+        raise UserError(f"guidance: should be 0 or more, got {options['guidance']}")

@@ -1,0 +1,45 @@
+"""`cineloom sample`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..engine.checkpoint.stored import Weights
+from ..utils.errors import UserError
+from ..utils.files import make_folder
+from ..utils.logs import progress_bar
+from ..utils.media.write import write_image, write_video
+from ..utils.text import read_text
+from .pipeline import load
+
+
+def sample(
+    run: Path,
+    out: Path,
+    prompts: Path | None,
+    prompt: Sequence[str] | None,
+    seed: int,
+    weights: Weights | None,
+    overrides: Sequence[str],
+    **options: Any,
+) -> None:
+    """Write `0000.mp4`, `0001.mp4`, ... in prompt order, and print their paths. One frame gives a PNG."""
+    texts = read_prompts(prompts) if prompts else list(prompt or ())
+    pipeline = load(run, weights=weights, overrides=overrides)
+    make_folder(out, "--out")
+    with progress_bar("sample", len(texts), "clip") as bar:
+        for index, (clip, fps) in enumerate(pipeline.clips(texts, seed, **options)):
+            path = out / f"{index:04d}.{'png' if len(clip) == 1 else 'mp4'}"
+            if len(clip) == 1:
+                write_image(path, clip[0])
+            else:
+                write_video(path, clip, fps)
+            bar.write(str(path))
+            bar.update()
+
+
+def read_prompts(path: Path) -> list[str]:
+    """One prompt for each line that is not blank."""
+    if prompts := [line.strip() for line in read_text(path).split("\n") if line.strip()]:
+        return prompts
+    raise UserError(f"{path}: holds no prompts")

@@ -1,0 +1,102 @@
+"""The store behind `data.cache`: files of checksummed records, which any rank may fill in any order.
+
+An entry is one file: an 8-byte record size, then fixed-size records, each a CRC-32 and a payload.
+Record k has its own place, so a clip's frames can be added as training meets them. A hole, or a
+record that a kill or a second writer tore, fails its checksum and reads as absent. That is why
+nothing here needs a lock.
+"""
+
+import hashlib
+import logging
+import os
+import uuid
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .files import make_folder
+from .interfaces.training import Ranks
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+HEADER, CHECKSUM, BLOCK = 8, 4, 4096
+
+
+class CacheStore:
+    """Any process may read. Only the ranks write, each within its share of the limit."""
+
+    def __init__(self, folder: Path, limit: int, encoders: Mapping[str, str], world: Ranks) -> None:
+        self.folder, self.limit = folder, limit
+        self.is_full = False
+        #: For each frozen encoder, a token that changes whenever its output may.
+        self.encoders = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in encoders.items()}
+        self._root = folder / f"v{FORMAT_VERSION}"
+        # Walking a million entries would take minutes, so each writer keeps a tally of what it added.
+        self._tally, self._written = self._root / "usage" / uuid.uuid4().hex, 0
+        make_folder(self._tally.parent, "data.cache")
+        self._allowance = (limit - world.on_main(self.size)) // world.size
+
+    def size(self) -> int:
+        """The bytes that all writers have added."""
+        return sum(int.from_bytes(path.read_bytes(), "little") for path in self._tally.parent.iterdir())
+
+    def read(self, key: str, start: int = 0, count: int = 1) -> list[bytes] | None:
+        """Records `start` to `start + count`, or None unless all are there."""
+        try:
+            descriptor = os.open(self._path(key), os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        try:
+            records = _read_records(descriptor, key, start, count)
+        finally:
+            os.close(descriptor)
+        return None if None in records else [record for record in records if record is not None]
+
+    def write(self, key: str, payloads: Sequence[bytes], start: int = 0) -> None:
+        """Add records of equal size, from `start` on. Those already there stay as they are."""
+        path, size = self._path(key), CHECKSUM + len(payloads[0])
+        overhead = 0 if path.exists() else BLOCK
+        if self.is_full or self._written + overhead + size * len(payloads) > self._allowance:
+            if not self.is_full:
+                log.warning("The cache has reached data.cache_limit_gb. What it lacks is encoded each time")
+            self.is_full = True
+            return
+        path.parent.mkdir(exist_ok=True)
+        with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+            present = _read_records(file.fileno(), key, start, len(payloads))
+            self._count(overhead + size * present.count(None))
+            file.write(size.to_bytes(HEADER, "little"))
+            for number, (payload, old) in enumerate(zip(payloads, present, strict=True), start):
+                if old is None:
+                    file.seek(HEADER + number * size)
+                    file.write(_checksum(key, number, payload) + payload)
+
+    def _count(self, added: int) -> None:
+        self._written += added
+        with os.fdopen(os.open(self._tally, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.write(self._written.to_bytes(8, "little"))
+
+    def _path(self, key: str) -> Path:
+        name = hashlib.sha256(_encode(key)).hexdigest()[:40]
+        return self._root.joinpath(name[:2], name[2:])
+
+
+def _read_records(descriptor: int, key: str, start: int, count: int) -> list[bytes | None]:
+    size = int.from_bytes(os.pread(descriptor, HEADER, 0), "little")
+    if not CHECKSUM < size <= os.fstat(descriptor).st_size:
+        return [None] * count
+    block = os.pread(descriptor, size * count, HEADER + start * size)
+    records = [block[offset : offset + size] for offset in range(0, size * count, size)]
+    return [
+        record[CHECKSUM:] if record[:CHECKSUM] == _checksum(key, number, record[CHECKSUM:]) else None
+        for number, record in enumerate(records, start)
+    ]
+
+
+def _checksum(key: str, number: int, payload: bytes) -> bytes:
+    return zlib.crc32(payload, zlib.crc32(_encode(f"{key}/{number}"))).to_bytes(CHECKSUM, "little")
+
+
+def _encode(key: str) -> bytes:
+    return key.encode(errors="surrogatepass")

@@ -1,0 +1,103 @@
+"""From a recipe and its overrides to a validated config."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias, get_args
+
+from easydict import EasyDict
+from pydantic import BaseModel, ValidationError
+
+from ..arguments import describe
+from ..errors import UserError, suggest
+from ..plugins import load_plugins
+from .merge import Overrides, find_recipe, inherit, override, plain, read_recipe
+from .parse import format_yaml
+from .schema import Recipe, Source
+from .specs import find_specs
+
+Config: TypeAlias = EasyDict
+
+
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Config:
+    """Read a recipe (a file, a bundled name or a mapping), apply the overrides, and resolve it."""
+    if isinstance(source, Mapping):
+        name, content = "run", inherit(source, Path.cwd())
+    else:
+        path = find_recipe(source, Path())
+        name, content = path.stem, read_recipe(path)
+    return resolve_config({"run_dir": f"runs/{name}"} | override(content, overrides))
+
+
+def resolve_config(content: Mapping[str, Any]) -> Config:
+    """Load the plugins, check every key and spec, fill in the defaults, and make paths absolute."""
+    try:
+        resolved = plain(Recipe.model_validate(content).model_dump())
+    except ValidationError as error:
+        raise UserError(_explain(error, content)) from None
+    load_plugins(resolved["imports"])
+    for path, selector, section in find_specs(resolved):
+        spec = selector.spec(section)
+        converted = plain(selector.registry.check(spec, path, selector.offered))
+        section |= {key: value for key, value in converted.items() if _is_plain_form(value, spec[key])}
+        section |= plain(selector.defaults(spec)) | section
+        pretrained = section.get("pretrained")
+        if isinstance(pretrained, str) and pretrained and Path(pretrained).expanduser().exists():
+            section["pretrained"] = str(Path(pretrained).expanduser().absolute())
+    return Config(resolved)
+
+
+def dump_config(cfg: Mapping[str, Any]) -> str:
+    return format_yaml(plain(cfg))
+
+
+def _is_plain_form(converted: Any, given: Any) -> bool:
+    """Whether validation only tidied a scalar, as from "8" to 8, so that the config can show the result."""
+    return isinstance(given, str | int | float) and type(converted) in (bool, int, float, str)
+
+
+def _explain(error: ValidationError, content: Mapping[str, Any]) -> str:
+    """The first finding, under its config path. A misspelt key comes first: it causes other findings."""
+    findings = [(_config_path(problem, content), problem) for problem in error.errors()]
+    for path, problem in findings:
+        if problem["type"] == "extra_forbidden":
+            return f"{_join(path)}: unknown key. {suggest(path[-1], _keys_under(path[:-1]))}"
+    first = findings[0][0]
+    # Each member of a union has a finding. The one that got furthest into the value is the one meant.
+    path = max((p for p, _ in findings if p[: len(first)] == first), key=len)
+    problems = [problem for p, problem in findings if p == path]
+    if problems[0]["type"] == "missing":
+        return f"{_join(path)}: is missing"
+    if problems[0]["type"] == "value_error" and isinstance(problems[0]["input"], dict):
+        return problems[0]["msg"].removeprefix("Value error, ")
+    if problems[0]["type"] in ("model_type", "dict_type") and len(problems) == 1:
+        return f"{_join(path)}: should be a section of 'key: value' lines, got {problems[0]['input']!r}"
+    clear = [problem for problem in problems if problem["type"] != "model_type"]
+    return f"{_join(path)}: {describe(clear, problems[0]['input'])}"
+
+
+def _config_path(problem: Mapping[str, Any], content: Any) -> list[str | int]:
+    """A finding's location, without the names that pydantic gives to the members of a union."""
+    path: list[str | int] = []
+    for index, part in enumerate(problem["loc"]):
+        in_list = isinstance(content, list) and isinstance(part, int) and part < len(content)
+        if in_list or (isinstance(content, dict) and part in content):
+            content = content[part]
+            path.append(part)
+        elif problem["type"] == "missing" and index == len(problem["loc"]) - 1:
+            path.append(part)
+    return path
+
+
+def _keys_under(path: list[str | int]) -> list[str]:
+    if not path:
+        return [*Recipe.model_fields, "base"]
+    if len(path) > 1:
+        return list(Source.model_fields)
+    annotation = Recipe.model_fields[str(path[0])].annotation
+    section: type[BaseModel] = (*get_args(annotation), annotation)[0]  # type: ignore[assignment]
+    return list(section.model_fields)
+
+
+def _join(path: list[str | int]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")

@@ -1,0 +1,123 @@
+"""YAML, without the readings that surprise people and with limits on nesting and aliases."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import UserError
+from ..text import read_text
+
+MAX_BYTES = 4_000_000
+MAX_DEPTH = 64
+MAX_VALUES = 200_000  # counted with every alias expanded
+
+_TAG = "tag:yaml.org,2002:"
+_DIGITS = r"(?:0|[1-9][0-9]*(?:_[0-9]+)*)"
+_INT = re.compile(rf"[-+]?(?:{_DIGITS}|0x[0-9a-fA-F]+)$")
+_FLOAT = re.compile(
+    rf"[-+]?(?:(?:{_DIGITS}\.[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|{_DIGITS}[eE][-+]?[0-9]+|\.inf|\.nan)$"
+)
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-4` as a number, and `007`, `16:9` and `2026-01-01` as text. Refuses repeated keys."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = 0
+        self._extents: dict[int, tuple[int, int]] = {}  # a node's values and depth, aliases expanded
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark = self.peek_event().start_mark  # type: ignore[no-untyped-call]
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        _require(self._depth <= MAX_DEPTH, f"nested more than {MAX_DEPTH} levels deep", mark)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias:
+            _require(id(node) in self._extents, "an alias refers to the value that holds it", mark)
+            return node
+        extents = [self._extents[id(child)] for child in _children(node)]
+        values, depth = 1 + sum(v for v, _ in extents), 1 + max((d for _, d in extents), default=0)
+        _require(values <= MAX_VALUES, f"more than {MAX_VALUES:,} values once aliases are expanded", mark)
+        _require(depth <= MAX_DEPTH, f"nested more than {MAX_DEPTH} levels deep", mark)
+        self._extents[id(node)] = values, depth
+        if isinstance(node, yaml.MappingNode):
+            _check_keys(node)
+        return node
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes any text that this loader or a YAML 1.1 one would read as something else."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, rule) for tag, rule in rules if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
+    for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver(_TAG + "int", _INT, list("-+0123456789"))  # type: ignore[no-untyped-call]
+    _kind.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))  # type: ignore[no-untyped-call]
+
+
+def _children(node: Any) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [child for pair in node.value for child in pair]
+    return list(node.value) if isinstance(node, yaml.SequenceNode) else []
+
+
+def _check_keys(node: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in node.value:
+        _require(isinstance(key, yaml.ScalarNode), "a key must be a name", key.start_mark)
+        _require(key.value not in seen or key.value == "<<", f"'{key.value}' is given twice", key.start_mark)
+        seen.add(key.value)
+
+
+def _require(condition: bool, problem: str, mark: Any) -> None:
+    if not condition:
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    """The value in `text`. Errors name `source` and the line."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        line = f", line {mark.line + 1}" if mark and "\n" in text else ""
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        if "'\\t'" in problem:
+            problem = "YAML takes spaces here, not tabs"
+        raise UserError(f"{source}{line}: {problem}") from None
+    except (
+        yaml.YAMLError,
+        ValueError,
+        KeyError,
+        AttributeError,
+    ) as error:  # an explicit tag on a wrong value
+        raise UserError(f"{source}: not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a YAML file."""
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path}: a config may be at most {MAX_BYTES:,} bytes")
+    content = parse_yaml(read_text(path), str(path))
+    if not isinstance(content, dict):
+        found = "is empty" if content is None else "should hold 'key: value' lines"
+        raise UserError(f"{path}: the config {found}")
+    return content
+
+
+def format_yaml(content: Any) -> str:
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True)

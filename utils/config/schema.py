@@ -1,0 +1,264 @@
+"""Every config key outside the component specs, with its default and its meaning."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _path_text(value: Any) -> Any:
+    text = str(value) if type(value) is int else value
+    if isinstance(text, str) and (not text.strip() or "\0" in text):
+        raise ValueError("should be a path that is not empty")
+    return text
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _off_means(off: Any) -> BeforeValidator:
+    """YAML reads `no` and `off` as false."""
+    return BeforeValidator(lambda value: off if value is False or value == "no" else value)
+
+
+Count = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
+Size = Annotated[int, Field(gt=0), BeforeValidator(_not_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
+Every = Annotated[Count | Literal["epoch"], _off_means(0)]
+FilePath = Annotated[str, BeforeValidator(_path_text), AfterValidator(_absolute)]
+Spec = dict[str, Any]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Source(Section):
+    path: FilePath
+    """A folder or a listing."""
+    weight: Positive | None = None
+    """This source's share of the samples, relative to the others. Without weights, rows count equally."""
+    root: FilePath | None = None
+    """The folder from which the listing's relative paths resolve."""
+    layout: str | None = None
+    """The layout, where it cannot be detected."""
+    caption_column: str | None = None
+    """The column or field that holds the caption."""
+
+
+def as_sources(value: Any) -> list[Source]:
+    """The sources that a data path names: one or a list, each a path or a mapping."""
+    items = value if isinstance(value, list) else [value]
+    return [Source(**item) if isinstance(item, dict) else Source(path=item) for item in items]
+
+
+DataPath = FilePath | Source | Annotated[list[FilePath | Source], Field(min_length=1)] | None
+
+
+class Data(Section):
+    dataset: Spec = Field(default={"type": "MediaDataset"})
+    """A `DATASETS` spec."""
+    path: DataPath = None
+    """The training data: a folder, a listing, or a list of sources."""
+    val_path: DataPath = None
+    """The validation data."""
+    test_path: DataPath = None
+    """The test data, which only `evaluate` reads."""
+    val_fraction: Annotated[Share, Field(lt=1)] | Literal["auto"] = "auto"
+    """Without `val_path`, the share of rows held out. `auto` is 2%, and none below 20 rows."""
+    resolution: tuple[Size, Size] = (256, 256)
+    """`[width, height]` in pixels."""
+    aspect_buckets: list[tuple[Size, Size]] = Field(default=[])
+    """Further `[width, height]` sizes. Each sample trains at the size nearest to its own shape."""
+    frame_lens: Annotated[list[Size], Field(min_length=1)] = Field(default=[1])
+    """Each slot's frame count."""
+    sample_fps: list[Positive] = Field(default=[8.0])
+    """Each slot's frame rate."""
+    batch_sizes: dict[str, Size] | Size = 1
+    """Samples per micro-batch: a number, or one for each frame count."""
+    num_workers: Count = 2
+    """Loader processes per rank. 0 loads in the training process."""
+    backend: Literal["av", "decord"] = "av"
+    """The video reader."""
+    timeout: Positive = 60
+    """Seconds after which a file that is being read counts as hanging."""
+    max_failure_rate: Share = 0.5
+    """The run stops when more than this share of the samples is unreadable."""
+    cache: Annotated[Literal[False, "auto"] | FilePath, Field(union_mode="left_to_right")] = False
+    """The folder for cached latents and text embeddings; `auto` is `run_dir/cache`."""
+    cache_limit_gb: Positive = 100
+    """The cache stops growing at this size."""
+
+    @model_validator(mode="after")
+    def _slots_are_whole(self) -> Self:
+        if len(self.frame_lens) != len(self.sample_fps):
+            raise ValueError(
+                f"data.frame_lens has {len(self.frame_lens)} entries and data.sample_fps has "
+                f"{len(self.sample_fps)}; each slot needs one of both"
+            )
+        if isinstance(self.batch_sizes, int):
+            self.batch_sizes = {str(frames): self.batch_sizes for frames in self.frame_lens}
+        for key in self.batch_sizes:
+            if not key.isdecimal():
+                raise ValueError(f"data.batch_sizes: the key '{key}' should be a frame count")
+        for frames in self.frame_lens:
+            if str(frames) not in self.batch_sizes:
+                raise ValueError(f"data.batch_sizes has no entry for the {frames} in data.frame_lens")
+        return self
+
+
+class Train(Section):
+    steps: Size | None = None
+    """The run's length in optimizer updates."""
+    epochs: Positive | None = None
+    """The run's length in epochs, in place of `steps`."""
+    grad_accum: Size | None = None
+    """Micro-batches per rank and update. Unset, it is 1, or what keeps a resumed run's update the same."""
+    precision: Annotated[Literal["fp32", "fp16", "bf16"], _off_means("fp32")] = "fp32"
+    """The precision of the forward pass. Weights stay in float32."""
+    clip_norm: Annotated[Positive | None, _off_means(None)] = None
+    """The largest norm of the whole gradient."""
+    clip_value: Annotated[Positive | None, _off_means(None)] = None
+    """The largest size of one gradient value."""
+    activation_checkpointing: Annotated[
+        Literal["none", "full"], _off_means("none"), BeforeValidator(lambda v: "full" if v is True else v)
+    ] = "none"
+    """`full` recomputes each block in the backward pass, to save memory."""
+    deterministic: bool = False
+    """Use only deterministic kernels, so that GPU runs repeat exactly."""
+    max_skipped: Size = 10
+    """The run stops after this many non-finite updates in a row."""
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either train.steps or train.epochs")
+        return self
+
+
+class Parallel(Section):
+    nproc: Size | Literal["auto"] = "auto"
+    """Processes per machine. `auto` is one per GPU, or 1."""
+    strategy: Literal["ddp", "fsdp", "hsdp"] = "ddp"
+    """Replicate the model, shard it over all ranks, or shard it within groups."""
+    shard_size: Size | Literal["auto"] = "auto"
+    """Ranks per `hsdp` group. `auto` is one machine's ranks, or pairs on a single machine."""
+    timeout: Positive = 1800
+    """Seconds that a rank waits for the others before the job ends."""
+
+
+class Ema(Section):
+    decay: Annotated[Share, Field(lt=1), _off_means(0)] | None = None
+    """The decay per update. Unset or 0 keeps no average."""
+
+
+class Checkpoint(Section):
+    every: Every = 1000
+    """Steps between checkpoints. The last step is always saved."""
+    keep: Count = 3
+    """How many checkpoints to keep, beside the best. 0 keeps all."""
+    best: str | None = None
+    """The evaluation metric that picks the best checkpoint, such as `val_loss`."""
+    best_mode: Literal["min", "max"] = "min"
+    """Whether the lowest or the highest value is best."""
+
+
+class Log(Section):
+    every: Every = 10
+    """Steps between lines of `metrics.jsonl`. A line has the mean since the one before."""
+
+
+class Eval(Section):
+    every: Every = 0
+    """Steps between evaluations."""
+    max_samples: Size = 512
+    """The most validation samples per bucket."""
+
+
+class Preview(Section):
+    model_config = ConfigDict(extra="allow")
+
+    type: str = "SideBySide"
+    """A `VISUAL` type. Its arguments stand beside it."""
+    every: Every = 0
+    """Steps between previews. The first and the last step have one too."""
+    prompts: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = Field(
+        default=[]
+    )
+    """Fixed prompts to sample."""
+
+
+class AutoEncoder(Section):
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    """An `AUTO_ENCODER` type. Its arguments stand beside it."""
+    fit_steps: Count = 0
+    """Without pretrained weights, fit the autoencoder on the data for this many updates first."""
+    fit_batch_size: Size = 16
+    """Frames per micro-batch of the fit."""
+    fit_lr: Positive = 1e-3
+    """The fit's peak learning rate."""
+    fit_kl_weight: Annotated[float, Field(ge=0)] = 1e-4
+    """The weight of the fit's KL term."""
+
+
+class Recipe(Section):
+    run_dir: FilePath
+    """The run folder. The default is `runs/` and the recipe's name."""
+    seed: Count = 0
+    """Decides the initial weights, the sample order and every random draw."""
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    """`auto` takes the first of these that is available."""
+    imports: list[str] = Field(default=[])
+    """Plugin files or modules. Those of a base are kept."""
+    resume: Annotated[
+        Literal["auto", "none"] | FilePath,
+        Field(union_mode="left_to_right"),
+        BeforeValidator(lambda v: "auto" if v is True else "none" if v is None or v is False else v),
+    ] = "auto"
+    """Continue `run_dir`, insist on a fresh start, or continue from a checkpoint folder."""
+    init_from: FilePath | None = None
+    """Start at step 0 from these weights: a run, a checkpoint, an export or a weights file."""
+    engine: Spec = Field(default={"type": "train"})
+    """An `ENGINE` spec: the kind of job."""
+    task: Spec = Field(default={"type": "diffusion"})
+    """A `TASK` spec."""
+    model: Spec | None = None
+    """A `MODEL` spec."""
+    auto_encoder: AutoEncoder | None = None
+    """Without one, the model trains on pixels."""
+    embedder: Spec | None = None
+    """An `EMBEDDER` spec."""
+    diffusion: Spec | None = None
+    """A `DIFFUSION` spec."""
+    pretrain: Spec | None = None
+    """A `PRETRAIN` spec."""
+    optimizer: Spec = Field(default={"type": "AdamW"})
+    """`AdamW` or `SGD`, with its arguments."""
+    schedule: Spec = Field(default={"type": "constant"})
+    """`constant`, `linear` or `cosine`, with its arguments."""
+    hooks: list[Spec] = Field(default=[])
+    """`HOOK` specs."""
+    data: Data = Field(default={}, validate_default=True)
+    train: Train = Field(default={}, validate_default=True)
+    parallel: Parallel = Parallel()
+    ema: Ema = Ema()
+    checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
+    eval: Eval = Eval()
+    preview: Preview = Preview()
+
+    @model_validator(mode="after")
+    def _best_is_measured(self) -> Self:
+        if self.checkpoint.best and not self.eval.every:
+            raise ValueError("checkpoint.best needs evaluations; set eval.every")
+        return self

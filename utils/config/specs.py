@@ -1,0 +1,78 @@
+"""Where a config selects components, and which arguments the engine offers them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from .. import registry
+from ..arguments import named_parameters
+from ..registry import Registry
+from . import schema
+
+
+class Selector(NamedTuple):
+    """A config key that holds a spec."""
+
+    registry: Registry
+    offered: tuple[str, ...] = ()  # passed to a component that names them, unless its spec does
+    reserved: frozenset[str] = frozenset()  # keys that the engine reads, and the component never sees
+
+    def spec(self, section: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in section.items() if key not in self.reserved}
+
+    def defaults(self, section: Mapping[str, Any]) -> dict[str, Any]:
+        """The component's defaults, as far as YAML can hold them."""
+        parameters = named_parameters(self.registry.target(section))
+        return {
+            n: p.default for n, p in parameters.items() if n not in self.offered and _fits_yaml(p.default)
+        }
+
+
+def _fits_yaml(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_fits_yaml, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def _own_keys(section: type[schema.Section]) -> frozenset[str]:
+    return frozenset(section.model_fields) - {"type"}
+
+
+SELECTORS = {
+    selector.registry.key: selector
+    for selector in (
+        Selector(registry.ENGINE, ("cfg", "world")),
+        Selector(registry.TASK, ("model", "auto_encoder", "embedder", "diffusion", "buckets", "device")),
+        Selector(registry.MODEL, ("in_dim", "out_dim", "context_dim")),
+        Selector(registry.AUTO_ENCODER, reserved=_own_keys(schema.AutoEncoder)),
+        Selector(registry.EMBEDDER),
+        Selector(registry.DIFFUSION),
+        Selector(registry.PRETRAIN, ("model",)),
+        Selector(registry.OPTIMIZER, ("params",)),
+        Selector(registry.SCHEDULE),
+        Selector(registry.VISUAL, ("task", "prompts", "examples", "seed"), _own_keys(schema.Preview)),
+        Selector(registry.DATASETS, ("data", "run_dir", "world")),
+        Selector(registry.HOOK),
+    )
+}
+
+
+def find_specs(cfg: Mapping[str, Any]) -> Iterator[tuple[str, Selector, dict[str, Any]]]:
+    """Each spec in a config, with its config path."""
+    for key, selector in SELECTORS.items():
+        found: Any = cfg
+        for part in key.split("."):
+            found = found[part]
+        if isinstance(found, list):
+            yield from ((f"{key}[{index}]", selector, item) for index, item in enumerate(found))
+        elif found is not None:
+            yield key, selector, found
+
+
+def build(key: str, section: Mapping[str, Any], **offered: Any) -> Any:
+    """Build the component that `section`, the value of the config key `key`, selects."""
+    selector = SELECTORS[key]
+    return selector.registry.build_offering(selector.spec(section), **offered)
+
+
+def is_built_in(target: Any) -> bool:
+    return bool(target.__module__.startswith("cineloom."))

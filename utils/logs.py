@@ -1,0 +1,94 @@
+"""Messages and progress bars on standard error, and the run folder's `log.txt`."""
+
+import logging
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tqdm import tqdm
+
+_root = logging.getLogger("cineloom")
+
+
+class _Console(logging.Handler):
+    """Prints above the progress bar, and keeps what came before the run had a log file."""
+
+    def __init__(self, level: int) -> None:
+        super().__init__(level)
+        self.backlog: list[logging.LogRecord] | None = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.backlog is not None:
+            self.backlog.append(record)
+        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(label + record.getMessage(), file=sys.stderr)
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> NoReturn:
+        raise  # a full disk ends the run; the base class would print a traceback and go on
+
+
+def _console() -> _Console | None:
+    return next((handler for handler in _root.handlers if isinstance(handler, _Console)), None)
+
+
+@contextmanager
+def console_logging(speak: bool = True) -> Iterator[None]:
+    """Show the package's messages. Ranks that would only repeat rank 0 pass `speak=False`."""
+    level = logging.INFO if speak else logging.ERROR
+    if console := _console():
+        console.setLevel(level)
+        yield
+        return
+    handler, before = _Console(level), (_root.level, _root.propagate)
+    _root.addHandler(handler)
+    _root.setLevel(logging.DEBUG)
+    _root.propagate = False
+    try:
+        yield
+    finally:
+        _root.removeHandler(handler)
+        _root.setLevel(before[0])
+        _root.propagate = before[1]
+
+
+@contextmanager
+def file_logging(path: Path) -> Iterator[None]:
+    """Append all messages to `path`, with the ones shown so far."""
+    handler = _File(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    if console := _console():
+        for record in console.backlog or ():
+            handler.handle(record)
+        console.backlog = None
+    _root.addHandler(handler)
+    try:
+        yield
+    finally:
+        _root.removeHandler(handler)
+        handler.close()
+
+
+def progress_bar(label: str, total: int, unit: str, *, initial: int = 0, show: bool = True) -> "tqdm[Any]":
+    """A bar with an ETA. Redirected to a file, it is redrawn twice a minute."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(
+        desc=label,
+        total=total,
+        unit=unit,
+        initial=initial,
+        disable=not show,
+        mininterval=interval,
+        maxinterval=2 * interval,
+        smoothing=0.05,
+        dynamic_ncols=True,
+    )
+
+
+# A bar's monitor thread and its semaphore would outlive forks and kills, for no gain here.
+tqdm.monitor_interval = 0
+tqdm.set_lock(threading.RLock())
