@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -74,11 +75,7 @@ class ParallelModel:
         if not self.parameters:
             raise UserError(f"model: {type(module).__name__} has no trainable parameters")
         if shards == 1 and world.size > 1:
-            # Searching for unused parameters also keeps the buckets from being rearranged after the first
-            # update, which would change the order of the sums in a resumed run.
-            self.wrapped = DistributedDataParallel(
-                module, find_unused_parameters=True, gradient_as_bucket_view=True
-            )
+            self.wrapped = _replicate(module)
         module.train()
 
     def _shard_mesh(self, shards: int) -> DeviceMesh | None:
@@ -134,6 +131,15 @@ class ParallelModel:
         tensors |= {name: buffer.clone() for name, buffer in self.module.named_buffers()}
         with torch.no_grad():
             yield _copy_with(self._skeleton, tensors)
+
+
+def _replicate(module: nn.Module) -> DistributedDataParallel:
+    """DDP whose first update rounds exactly like every later one, which a resumed run depends on."""
+    # Searching for unused parameters also keeps the buckets from being rearranged after that update.
+    wrapped = DistributedDataParallel(module, find_unused_parameters=True, gradient_as_bucket_view=True)
+    # Without a hook, the first update multiplies by 1 / ranks and the later ones divide by ranks.
+    wrapped.register_comm_hook(None, allreduce_hook)
+    return wrapped
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
