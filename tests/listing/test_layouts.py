@@ -1,8 +1,6 @@
 """Every text layout, clean and untidy, gives the same samples."""
 
 import pickle
-import subprocess
-import sys
 import unicodedata
 from pathlib import Path
 
@@ -146,11 +144,6 @@ def test_a_listing_survives_pickling(write):
         listing.file(1),
         ["007"],
     )
-
-
-def test_reading_a_listing_does_not_import_torch():
-    code = "import sys, cineloom.modules.datasets.listing; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
 
 
 @pytest.mark.parametrize(

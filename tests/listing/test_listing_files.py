@@ -96,6 +96,11 @@ def test_quotes_that_break_the_csv_rules_stay_in_the_caption(write, samples, cel
     assert samples(write({"a.csv": f"path,text\na.mp4,{cell}\n"})) == [("a.mp4", [caption])]
 
 
+def test_a_vgen_list_loses_only_the_quotes_that_a_csv_writer_added(write, samples):
+    folder = write({"list.txt": 'a.mp4|||"a ""red"" sofa"\nb.mp4|||"Hello"\n'})
+    assert samples(folder) == [("a.mp4", ['a "red" sofa']), ("b.mp4", ['"Hello"'])]
+
+
 def test_webvid_keeps_leading_zeros_and_allows_an_empty_folder(write, samples):
     folder = write({"a.csv": "videoid,contentUrl,duration,page_dir,name\n12,u,1,000051,x\n13.0,u,1,,y\n"})
     assert samples(folder) == [("000051/12.mp4", ["x"]), ("13.mp4", ["y"])]
@@ -151,6 +156,16 @@ def test_json_numbers_stay_as_typed_and_gaps_are_empty_captions(write, samples):
 @pytest.mark.parametrize("half", [r"\ud83d", r"\udc08"])
 def test_half_an_emoji_becomes_a_replacement_character(write, samples, half):
     assert samples(write({"a.jsonl": f'{{"path": "a.mp4", "cap": "x{half}"}}\n'})) == [("a.mp4", ["x\ufffd"])]
+
+
+def test_uniform_json_lines_are_not_parsed_one_by_one(write, monkeypatch):
+    folder = write({"a.jsonl": "".join(f'{{"path": "{n}.mp4", "cap": "x"}}\n' for n in range(500))})
+    parsed, parse = [], json.JSONDecoder.raw_decode
+    monkeypatch.setattr(
+        json.JSONDecoder, "raw_decode", lambda *args, **kw: parsed.append(1) or parse(*args, **kw)
+    )
+    assert len(read_listing(folder)) == 500
+    assert len(parsed) < 10
 
 
 def test_two_files_must_pair(write):

@@ -46,6 +46,8 @@ def test_what_is_written_is_read_back_wherever_blocks_end(
 ):
     if key in ONE_LINE_CAPTIONS:
         pairs = [(name, caption.replace("\n", " ")) for name, caption in pairs]
+    if key == "vgen":  # There, doubled quotes within quotes are a CSV writer's.
+        pairs = [(name, f"a{caption}") for name, caption in pairs]
     if key in ("id_map", "name_map"):
         pairs = list(dict(pairs).items())
     expected = {}

@@ -24,11 +24,12 @@ def json_file(path: Path, options: Options) -> Reading:
         raise NotAListing(f"{path}, line {stream.line}: expected JSON that starts with '[' or '{{'.")
     line = stream.line
     start, whole = _start_of_object(stream)
+    on_one_line = stream.line == line
     if options.layout != "id_map":
         more_follow = whole and stream.peek() in ("{", ",")
         if more_follow or _is_record(start):
             columns, caption_lists = record_columns(path, _values(path), options)
-            if stream.line == line:
+            if on_one_line:
                 return Reading(columns.layout, partial(read_lines, path, columns, caption_lists))
             return Reading(columns.layout, lambda rows: add_records(path, columns, _values(path), rows))
         for key, value in start.items():

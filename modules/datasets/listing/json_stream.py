@@ -35,8 +35,11 @@ def as_text(value: Any, what: str) -> str:
         raise UserError(
             f"{what} must be text, but is {json.dumps(value) if isinstance(value, bool) else 'nested'}"
         )
-    # Half of an emoji, cut by a scraper, has no UTF-8 form.
-    return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError:  # Half of an emoji, cut by a scraper, has no UTF-8 form.
+        return _SURROGATE.sub("\ufffd", value)
+    return value
 
 
 def as_captions(value: Any) -> list[str]:

@@ -69,7 +69,18 @@ def _read_vgen(path: Path, rows: Rows) -> None:
             rows.count("Comment lines skipped", int((~keep).sum()))
             lines, numbers = lines.filter(keep), numbers[keep]
         parts = pc.split_pattern(lines, "|||", max_splits=1)
-        rows.add(pc.list_element(parts, 0), pc.list_element(parts, 1), partial(_where, path, numbers))
+        captions = _unquote(pc.list_element(parts, 1))
+        rows.add(pc.list_element(parts, 0), captions, partial(_where, path, numbers))
+
+
+def _unquote(captions: pa.Array) -> pa.Array:
+    """Undo a CSV writer's quoting. Doubled quotes give it away; a plain quotation is left alone."""
+    if not pc.any(pc.ends_with(captions, '"')).as_py():
+        return captions
+    quoted = pc.match_substring_regex(captions, '^"[^"]*(?:""[^"]*)+"$')
+    return pc.if_else(
+        quoted, pc.replace_substring(pc.utf8_slice_codeunits(captions, 1, -1), '""', '"'), captions
+    )
 
 
 def _title_length(lines: pa.Array, has_separator: NDArray[np.bool_]) -> int:

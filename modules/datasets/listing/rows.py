@@ -217,7 +217,13 @@ def _flatten(captions: pa.Array, where: Where) -> tuple[pa.Array, NDArray[np.int
 
 def _repeats(names: pa.Array) -> NDArray[np.int32] | None:
     """For each row, the rank of its name in order of first appearance. None if no name repeats."""
-    if len(names) < 2 or pc.all(pc.less(names[:-1], names[1:])).as_py():
+    # Sorted hashes rule out repeats in a tenth of the memory that a table of all names takes.
+    hashes = np.empty(len(names), np.int64)
+    for start in range(0, len(names), BATCH_ROWS):
+        batch = names[start : start + BATCH_ROWS].to_numpy(zero_copy_only=False)
+        hashes[start : start + BATCH_ROWS] = np.fromiter(map(hash, batch), np.int64)
+    hashes.sort()
+    if (hashes[1:] != hashes[:-1]).all():
         return None
     encoded = names.dictionary_encode()
     return None if len(encoded.dictionary) == len(names) else np.asarray(encoded.indices)
