@@ -32,7 +32,7 @@ model:
 
 diffusion:
   type: GaussianDiffusion
-  schedule: cosine
+  schedule: linear
   zero_terminal_snr: true
   mean_type: v
   sample_steps: 25

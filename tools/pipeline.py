@@ -20,7 +20,7 @@ from ..engine.world import choose_device
 from ..utils.config import Config, Overrides, resolve_config
 from ..utils.config.merge import override
 from ..utils.errors import UserError
-from ..utils.seeding import derive_seed
+from ..utils.seeding import derive_seed, keeping_generators
 from ..utils.weights import match_state
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Pipeline:
     def __init__(self, stored: Stored, weights: Weights | None, overrides: Overrides) -> None:
         self.cfg = _config_of(stored, overrides)
         self.device = choose_device(self.cfg.device)
-        with torch.random.fork_rng(devices=[]):  # building seeds torch, which is the caller's to seed
+        with keeping_generators():
             self.task, self.frozen = assemble(self.cfg, self.device)
         self.frozen.restore(stored)
         if "task" in stored.state:

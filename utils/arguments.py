@@ -14,6 +14,13 @@ from .errors import UserError, suggest
 log = logging.getLogger(__name__)
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_PLAINER = {
+    "tuple_type": "should be a list",
+    "list_type": "should be a list",
+    "model_type": "should be a mapping",
+    "missing": "should have more entries",
+    "string_type": "should be text (in quotes, if YAML reads it as something else)",
+}
 
 
 @cache
@@ -47,7 +54,12 @@ def _adapter(target: Callable[..., Any], name: str) -> TypeAdapter[Any]:
 
 
 def check_arguments(
-    target: Callable[..., Any], arguments: Mapping[str, Any], path: str, name: str, supplied: Collection[str]
+    target: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    path: str,
+    name: str,
+    supplied: Collection[str],
+    beside: Collection[str] = (),
 ) -> dict[str, Any]:
     """Return `arguments`, converted to their annotated types. `supplied` names those that come later."""
     parameters = named_parameters(target)
@@ -58,7 +70,9 @@ def check_arguments(
         elif isinstance(key, str) and takes_any_name(target):
             checked[key] = value
         else:
-            raise UserError(f"{path}.{key}: {name} has no such argument. {suggest(key, parameters)}")
+            raise UserError(
+                f"{path}.{key}: {name} has no such argument. {suggest(key, [*parameters, *beside])}"
+            )
     for key, parameter in parameters.items():
         if parameter.default is parameter.empty and key not in checked and key not in supplied:
             raise UserError(f"{path}.{key}: {name} needs this argument")
@@ -79,5 +93,7 @@ def _check_value(target: Callable[..., Any], parameter: inspect.Parameter, value
 
 def describe(problems: Collection[Mapping[str, Any]], value: Any) -> str:
     """One line for pydantic's findings on one value; a union gives one finding per member."""
-    messages = (str(p["msg"]).removeprefix("Value error, ").removeprefix("Input ") for p in problems)
+    own = [p for p in problems if p["type"] == "value_error"]  # our validators' words say the most
+    texts = (_PLAINER.get(p["type"], str(p["msg"])) for p in own or problems)
+    messages = (text.removeprefix("Value error, ").removeprefix("Input ") for text in texts)
     return f"{', or '.join(dict.fromkeys(messages))}, got {reprlib.repr(value)}"

@@ -38,8 +38,15 @@ class CacheStore:
         self._allowance = (limit - world.on_main(self.size)) // world.size
 
     def size(self) -> int:
-        """The bytes that all writers have added."""
-        return sum(int.from_bytes(path.read_bytes(), "little") for path in self._tally.parent.iterdir())
+        """The bytes that all writers have added. After damage to a tally, the entries are measured anew."""
+        tallies = {path: _read_tally(path) for path in self._tally.parent.iterdir()}
+        if None not in tallies.values():
+            return sum(filter(None, tallies.values()))
+        total = sum(BLOCK + path.stat().st_size for path in self._root.glob("??/*"))
+        _write_tally(self._tally.with_name(uuid.uuid4().hex), total)
+        for path in tallies:
+            path.unlink(missing_ok=True)
+        return total
 
     def read(self, key: str, start: int = 0, count: int = 1) -> list[bytes] | None:
         """Records `start` to `start + count`, or None unless all are there."""
@@ -65,21 +72,29 @@ class CacheStore:
         path.parent.mkdir(exist_ok=True)
         with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             present = _read_records(file.fileno(), key, start, len(payloads))
-            self._count(overhead + size * present.count(None))
+            self._written += overhead + size * present.count(None)
+            _write_tally(self._tally, self._written)
             file.write(size.to_bytes(HEADER, "little"))
             for number, (payload, old) in enumerate(zip(payloads, present, strict=True), start):
                 if old is None:
                     file.seek(HEADER + number * size)
                     file.write(_checksum(key, number, payload) + payload)
 
-    def _count(self, added: int) -> None:
-        self._written += added
-        with os.fdopen(os.open(self._tally, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            file.write(self._written.to_bytes(8, "little"))
-
     def _path(self, key: str) -> Path:
         name = hashlib.sha256(_encode(key)).hexdigest()[:40]
         return self._root.joinpath(name[:2], name[2:])
+
+
+def _read_tally(path: Path) -> int | None:
+    record = path.read_bytes()
+    is_whole = record[:CHECKSUM] == _checksum("usage", 0, record[CHECKSUM:])
+    return int.from_bytes(record[CHECKSUM:], "little") if is_whole else None
+
+
+def _write_tally(path: Path, total: int) -> None:
+    payload = total.to_bytes(8, "little")
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:  # it is never cut short
+        file.write(_checksum("usage", 0, payload) + payload)
 
 
 def _read_records(descriptor: int, key: str, start: int, count: int) -> list[bytes | None]:

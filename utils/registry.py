@@ -47,11 +47,16 @@ class Registry:
         wanted = named_parameters(self.target(spec)).keys() - spec.keys()
         return self.build(spec, **{key: value for key, value in offered.items() if key in wanted})
 
-    def check(self, spec: Spec, path: str | None = None, offered: Collection[str] = ()) -> dict[str, Any]:
-        """Validate `spec` without building it, and return its arguments, converted to their types."""
+    def check(
+        self, spec: Spec, path: str | None = None, offered: Collection[str] = (), beside: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """Validate `spec` without building it, and return its arguments, converted to their types.
+
+        `beside` names further keys that are valid at `path`, as candidates for a misspelt one.
+        """
         target = self.target(spec, path)
         arguments = {key: value for key, value in spec.items() if key != "type"}
-        return check_arguments(target, arguments, path or self.key, spec["type"], offered)
+        return check_arguments(target, arguments, path or self.key, spec["type"], offered, beside)
 
     def target(self, spec: Spec, path: str | None = None) -> Callable[..., Any]:
         """The class or function that `spec` selects."""

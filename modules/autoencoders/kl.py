@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar
 import torch
 from einops import rearrange
 from pydantic import Field, PositiveFloat, PositiveInt
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ...utils.errors import UserError
@@ -15,6 +16,7 @@ from ...utils.registry import AUTO_ENCODER, DISTRIBUTION
 from ...utils.weights import SUFFIXES, match_state, on_meta, read_state
 
 STABLE_DIFFUSION_SCALE = 0.18215
+LATENT_SCALE_FILE = "latent_scale.safetensors"
 
 
 @AUTO_ENCODER.register_class()
@@ -80,19 +82,24 @@ class AutoencoderKL(nn.Module):
         self.spatial_compression: int = 2 ** (len(config.block_out_channels) - 1)
         self.register_buffer("scale", torch.tensor(scale_factor or float(config.scaling_factor)))
         self.register_buffer("shift", torch.full((self.latent_channels, 1, 1, 1), config.shift_factor or 0.0))
-        if pretrained and is_file and not on_meta():
-            self._load_file(Path(pretrained))
+        if pretrained and not on_meta():
+            self._load_ours(Path(pretrained), is_file)
 
-    def _load_file(self, path: Path) -> None:
-        state = read_state(path)
-        target = self if "scale" in state else self.network  # ours, or the bare network in diffusers' names
-        target.load_state_dict(match_state(target, state, f"auto_encoder.pretrained: {path}"))
+    def _load_ours(self, path: Path, is_file: bool) -> None:
+        """Load what diffusers has not: a weights file, or the measured scale beside an exported folder."""
+        if is_file:
+            state = read_state(path)
+            target = self if "scale" in state else self.network  # the latter in diffusers' names
+            target.load_state_dict(match_state(target, state, f"auto_encoder.pretrained: {path}"))
+        elif (path / LATENT_SCALE_FILE).is_file():
+            self.load_state_dict(read_state(path / LATENT_SCALE_FILE), strict=False)
         if self.scale_factor:
             self.scale.fill_(self.scale_factor)
 
     def save_weights(self, folder: Path) -> Path:
         """Write what `pretrained` needs to rebuild this architecture."""
         self.network.save_pretrained(folder)
+        save_file({"scale": self.scale, "shift": self.shift}, folder / LATENT_SCALE_FILE)
         return folder
 
     def encode(self, pixels: Tensor) -> Tensor:
@@ -100,7 +107,8 @@ class AutoencoderKL(nn.Module):
         return self._each_frame(lambda frames: self.network.encode(frames).latent_dist.parameters, pixels)
 
     def sample_latents(self, encoded: Tensor) -> Tensor:
-        return (self._posterior(encoded).sample() - self.shift) * self.scale
+        shift, scale = self.shift.to(encoded.device), self.scale.to(encoded.device)
+        return (self._posterior(encoded).sample() - shift) * scale
 
     def decode(self, latents: Tensor) -> Tensor:
         return self._decode(latents / self.scale + self.shift)
@@ -131,6 +139,10 @@ class AutoencoderKL(nn.Module):
 
 def _from_diffusers(network: Any, name: str) -> Any:
     """The autoencoder that a folder or a hub repository is, or has as its `vae`."""
+    from huggingface_hub.errors import HFValidationError
+
+    if Path(name).is_absolute() and not Path(name).exists():
+        raise UserError(f"auto_encoder.pretrained: no such folder: {name}")
     causes = []
     for subfolder in ("vae", None):
         try:
@@ -140,7 +152,7 @@ def _from_diffusers(network: Any, name: str) -> Any:
             if on_meta():
                 return network.from_config(config)
             return network.from_pretrained(name, subfolder=subfolder, torch_dtype=torch.float32)
-        except OSError as error:
+        except (OSError, HFValidationError) as error:
             causes.append(str(error).splitlines()[0])
     raise UserError(
         f"auto_encoder.pretrained: cannot load '{name}' ({causes[-1]}). "

@@ -1,7 +1,7 @@
 """Text-conditioned diffusion, on latents or on pixels."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import torch
@@ -71,9 +71,18 @@ class DiffusionTask:
         return TextEmbedding(torch.where(drop[..., None], null.tokens, text.tokens), mask)
 
     def _denoiser(self, model: nn.Module, text: TextEmbedding, fps: Tensor) -> Denoise:
+        conditions = self._conditions(text, fps)
+        return lambda x, t: model(x, t, **conditions)
+
+    def _conditions(self, text: TextEmbedding, fps: Tensor) -> dict[str, Tensor | None]:
         inputs = {"y": text.tokens, "fps": fps, "y_mask": text.mask}
-        inputs = {name: value for name, value in inputs.items() if name in self._inputs}
-        return lambda x, t: model(x, t, **inputs)
+        return {name: value for name, value in inputs.items() if name in self._inputs}
+
+    def example_inputs(self, bucket: Bucket, batch_size: int) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+        """Arguments for the model with the shapes of a micro-batch, for the memory estimate."""
+        x = torch.empty(batch_size, *latent_shape(self.auto_encoder, bucket), device=self.device)
+        numbers = torch.ones(batch_size, device=self.device)
+        return (x, numbers.long()), self._conditions(self.encoders.embed([""] * batch_size), numbers)
 
     @torch.no_grad()
     def generate(
@@ -137,14 +146,14 @@ class DiffusionTask:
         elif dataset.crop == "random":
             obstacle = "each random crop has other latents"
         self.encoders.cache = Encodings(store, obstacle)
-        return CachedMedia(dataset, self.encoders.cache, self.buckets, self._entry_bytes)
+        return CachedMedia(dataset, self.encoders.cache, self._entry_bytes)
 
     def _entry_bytes(self) -> tuple[int, int]:
         """About the size of one frame's posterior (a mean and a variance per latent), and of one text."""
         latents = math.prod(latent_shape(self.auto_encoder, self.buckets[0]._replace(frames=1)))
-        tokens = self.encoders.null_text.tokens
-        return 2 * latents * tokens.element_size(), tokens.nbytes
+        value_bytes = 2 if torch.is_autocast_enabled(self.device.type) else 4
+        return 2 * latents * value_bytes, self.encoders.null_text.tokens.nbytes
 
-    def encode(self, batch: Mapping[str, Any]) -> None:
-        """Add a batch from `CachedMedia.missing` to the cache."""
-        self.encoders.store(batch)
+    def encode(self, items: Iterable[Mapping[str, Any]]) -> None:
+        """Add what `CachedMedia` found lacking to the cache."""
+        self.encoders.store(items)

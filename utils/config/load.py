@@ -38,7 +38,7 @@ def resolve_config(content: Mapping[str, Any]) -> Config:
     load_plugins(resolved["imports"])
     for path, selector, section in find_specs(resolved):
         spec = selector.spec(section)
-        converted = plain(selector.registry.check(spec, path, selector.offered))
+        converted = plain(selector.registry.check(spec, path, selector.offered, selector.reserved))
         section |= {key: value for key, value in converted.items() if _is_plain_form(value, spec[key])}
         section |= plain(selector.defaults(spec)) | section
         pretrained = section.get("pretrained")
@@ -66,14 +66,13 @@ def _explain(error: ValidationError, content: Mapping[str, Any]) -> str:
     # Each member of a union has a finding. The one that got furthest into the value is the one meant.
     path = max((p for p, _ in findings if p[: len(first)] == first), key=len)
     problems = [problem for p, problem in findings if p == path]
-    if problems[0]["type"] == "missing":
+    if problems[0]["type"] == "missing" and isinstance(problems[0]["input"], dict):
         return f"{_join(path)}: is missing"
     if problems[0]["type"] == "value_error" and isinstance(problems[0]["input"], dict):
         return problems[0]["msg"].removeprefix("Value error, ")
     if problems[0]["type"] in ("model_type", "dict_type") and len(problems) == 1:
         return f"{_join(path)}: should be a section of 'key: value' lines, got {problems[0]['input']!r}"
-    clear = [problem for problem in problems if problem["type"] != "model_type"]
-    return f"{_join(path)}: {describe(clear, problems[0]['input'])}"
+    return f"{_join(path)}: {describe(problems, problems[0]['input'])}"
 
 
 def _config_path(problem: Mapping[str, Any], content: Any) -> list[str | int]:
@@ -84,7 +83,7 @@ def _config_path(problem: Mapping[str, Any], content: Any) -> list[str | int]:
         if in_list or (isinstance(content, dict) and part in content):
             content = content[part]
             path.append(part)
-        elif problem["type"] == "missing" and index == len(problem["loc"]) - 1:
+        elif problem["type"] == "missing" and index == len(problem["loc"]) - 1 and isinstance(content, dict):
             path.append(part)
     return path
 

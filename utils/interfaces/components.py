@@ -61,7 +61,10 @@ class AutoEncoder(Protocol):
         """The posterior's parameters. No randomness: this is what the cache keeps."""
 
     def sample_latents(self, encoded: Tensor) -> Tensor:
-        """Latents drawn from that posterior, scaled to about unit variance."""
+        """Latents drawn from that posterior, scaled to about unit variance.
+
+        With a cache, the module may be on the CPU while `encoded` is on the device.
+        """
 
     def decode(self, latents: Tensor) -> Tensor:
         """Pixels from scaled latents."""

@@ -52,11 +52,14 @@ class CachedDataset(Dataset, Protocol):
     def describe(self) -> str:
         """What is kept, and an estimate of its size."""
 
+    def examine(self, row: int) -> Iterator[Any]:
+        """Items that need no encoder, such as a file's hash, for the task's `encode(items)`."""
+
     def is_complete(self, row: int) -> bool:
         """Whether all of the row is cached. Raises `Unusable` if no bucket can take it."""
 
     def missing(self, row: int) -> Iterator[Any]:
-        """Batches of what the cache lacks for this row, for the task's `encode(batch)`."""
+        """Items with what else the cache lacks for this row."""
 
 
 def row_name(dataset: Dataset, row: int) -> str:
