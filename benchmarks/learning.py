@@ -62,7 +62,7 @@ OTHER = Vocabulary(
 
 
 def write_other_set(folder: Path, per_caption: int = 8) -> Path:
-    """Another world than the sample set's: a pale ground, diagonal motion, 80x80 at 12 fps, as a VGen list."""
+    """Unlike the sample set: a pale ground, diagonal motion, 80x80 at 12 fps, as a VGen list."""
     folder.mkdir(parents=True)
     rng, lines = np.random.default_rng(1), []
     y, x = np.mgrid[:80, :80] + 0.5

@@ -25,7 +25,8 @@ def key_rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
         inner = (*get_args(field.annotation), field.annotation)[0]
         is_section = inspect.isclass(inner) and issubclass(inner, BaseModel)
         if field.description:
-            yield f"| `{prefix}{name}` | {'' if field.is_required() else as_code(field.default)} | {field.description} |"
+            default = "" if field.is_required() else as_code(field.default)
+            yield f"| `{prefix}{name}` | {default} | {field.description} |"
         if is_section:
             yield from key_rows(inner, f"{name}.")
 

@@ -59,7 +59,8 @@ def test_imports_run_one_way(folder):
 
 def test_importing_the_api_loads_no_heavy_library():
     heavy = "{'diffusers', 'transformers', 'open_clip', 'decord', 'tensorboard'}"
-    code = f"import sys, cineloom; a = 'torch' in sys.modules; cineloom.MODEL; print(a, {heavy} & sys.modules.keys())"
+    code = "import sys, cineloom; a = 'torch' in sys.modules; cineloom.MODEL;"
+    code += f"print(a, {heavy} & sys.modules.keys())"
     assert jobs.start_script("-c", code).wait().out == "False set()\n"
 
 

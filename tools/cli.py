@@ -45,7 +45,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _function(command: str, arguments: dict[str, Any]) -> Callable[..., object]:
     if arguments.pop("dry_run", False):
         command = "dry_run"
-    arguments.pop("format", None)  # there is one format, and the parser has checked for it
     module = import_module(f".{'train' if command == 'cache' else command}", __package__)
     function: Callable[..., object] = getattr(module, command)
     return function

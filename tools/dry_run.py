@@ -43,7 +43,8 @@ def _slot_plan(cfg: Config, size: int) -> list[str]:
     lines = [f"Slots, for {size} rank{'s' * (size > 1)}; micro-batches per update: {per_update}"]
     for slot, (bucket, batch_size) in enumerate(zip(slots.buckets, slots.batch_sizes, strict=True)):
         ranks = [str(rank) for rank in range(slot, size, len(slots))]
-        where = f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks[:RANKS_SHOWN])}{', ...' * (len(ranks) > RANKS_SHOWN)}"
+        shown = ranks if len(ranks) <= RANKS_SHOWN else [*ranks[:RANKS_SHOWN], "..."]
+        where = f"rank{'s' * (len(ranks) > 1)} {', '.join(shown)}"
         lines.append(f"  {slot}: {bucket}, batch {batch_size}, {'in turn' if size % len(slots) else where}")
     return lines
 

@@ -32,6 +32,7 @@ class Pipeline:
     """What `load` returns. `model` is the trained module, and `cfg` the config that it was built from."""
 
     def __init__(self, stored: Stored, weights: Weights | None, overrides: Overrides) -> None:
+        self.stored, self.weights = stored, weights or stored.kinds[0]
         self.cfg = _config_of(stored, overrides)
         self.device = choose_device(self.cfg.device)
         with keeping_generators():

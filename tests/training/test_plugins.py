@@ -31,7 +31,8 @@ class Halving(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.down, self.up = nn.Conv3d(3, 5, (1, 2, 2), (1, 2, 2)), nn.ConvTranspose3d(5, 3, (1, 2, 2), (1, 2, 2))
+        self.down = nn.Conv3d(3, 5, (1, 2, 2), (1, 2, 2))
+        self.up = nn.ConvTranspose3d(5, 3, (1, 2, 2), (1, 2, 2))
 
     def encode(self, pixels):
         return self.down(pixels)

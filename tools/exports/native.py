@@ -1,0 +1,65 @@
+"""Cineloom's own export: the model, and all else that sampling needs."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from ...engine.checkpoint.stored import EXPORTED_MODEL, INFO, STATE, Export, file_digest, files_in
+from ...engine.frozen import for_saving, write_held
+from ...engine.run_folder import write_config
+from ...utils.errors import UserError
+from ..pipeline import Pipeline
+
+
+def write(pipeline: Pipeline, folder: Path) -> None:
+    stored = pipeline.stored
+    save_file(for_saving(pipeline.model.state_dict()), folder / EXPORTED_MODEL)
+    write_config(pipeline.cfg, folder)
+    torch.save({key: state for key, state in stored.state.items() if key == "task"}, folder / STATE)
+    write_held(pipeline.frozen.held_states(), folder)
+    info = {
+        "weights": pipeline.weights,
+        "progress": stored.info["progress"],
+        "frozen": pipeline.frozen.digests,
+        "pretrained": _copy_pretrained(pipeline, folder),
+        "plugins": _copy_plugins(pipeline.cfg.imports, folder),
+    }
+    (folder / INFO).write_text(json.dumps(info, indent=1) + "\n")
+    Export.seal(folder, {name: file_digest(folder / name) for name in files_in(folder)})
+
+
+def _copy_pretrained(pipeline: Pipeline, folder: Path) -> dict[str, str]:
+    """Where each pretrained encoder now lies, within the export."""
+    places = {}
+    for name, source in pipeline.frozen.pretrained.items():
+        module, place = pipeline.frozen.modules[name], folder / "frozen" / name
+        place.mkdir(parents=True)
+        if hasattr(module, "save_weights"):
+            place = module.save_weights(place)  # type: ignore[operator]
+        elif Path(source).exists():
+            place = _copy(Path(source), place)
+        else:
+            raise UserError(f"{name}: {type(module).__name__} needs save_weights(folder) to be exported")
+        places[name] = place.relative_to(folder).as_posix()
+    return places
+
+
+def _copy_plugins(imports: Sequence[str], folder: Path) -> dict[str, str]:
+    files = [name for name in imports if Path(name).is_absolute()]
+    return {
+        n: _copy(Path(n), folder / "plugins" / str(i)).relative_to(folder).as_posix()
+        for i, n in enumerate(files)
+    }
+
+
+def _copy(source: Path, folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        return Path(
+            shutil.copytree(source, folder / source.name, ignore=shutil.ignore_patterns("__pycache__"))
+        )
+    return Path(shutil.copy(source, folder))
