@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..utils.arguments import named_parameters
 from ..utils.config import Config
 from ..utils.config.specs import SELECTORS, build, is_built_in
 from ..utils.errors import UserError
@@ -67,12 +68,17 @@ def _model_widths(cfg: Config, built: dict[str, Any]) -> dict[str, int]:
         "out_dim": channels,
         "context_dim": getattr(built["embedder"], "dim", None),
     }
+    if vocab_size := getattr(built["embedder"], "vocab_size", None):  # it gives token ids
+        if cfg.model is not None and "vocab_size" not in named_parameters(_target("model", cfg)):
+            raise UserError(
+                f"embedder.type: {cfg.embedder.type} gives ids, and {cfg.model.type} has no text encoder"
+            )
+        offered["vocab_size"] = vocab_size
     widths = {name: width for name, width in offered.items() if width is not None}
     if cfg.model is not None and is_built_in(_target("model", cfg)):
         for name, width in widths.items():
             if cfg.model.get(name) not in (None, width):
-                origin = (
-                    "embedder" if name == "context_dim" else "autoencoder" if cfg.auto_encoder else "data"
-                )
+                latents = "autoencoder" if cfg.auto_encoder else "data"
+                origin = latents if name in ("in_dim", "out_dim") else "embedder"
                 raise UserError(f"model.{name}: is {cfg.model[name]}, but the {origin} gives {width}")
     return widths

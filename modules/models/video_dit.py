@@ -5,14 +5,16 @@ import math
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ...utils.errors import UserError
 from ...utils.registry import MODEL
 from .denoiser import Denoiser, DropoutRate
-from .layers import XavierLinear, ZeroLinear, attend, sinusoidal_features
-from .positions import MIN_HEAD_DIM, absolute_table, rotary_table, rotate
+from .layers import XavierLinear, ZeroLinear, sinusoidal_features
+from .positions import MIN_HEAD_DIM, absolute_table, rotary_table
+from .text_encoder import TextEncoder
+from .transformer_layers import NormedAttention, mlp
 
 SCALAR_FEATURES = 256  # sinusoids that describe a timestep or a frame rate
 
@@ -32,6 +34,8 @@ class VideoDiT(Denoiser):
             a model learns motion far more slowly, but is less tied to the sizes it was trained on.
         use_fps_condition: also condition on the frame rate.
         dropout: on the output of each attention and feed-forward layer.
+        vocab_size, text_depth: with a tokenizer as the embedder, the model has a text encoder of its own,
+            `context_dim` wide and `text_depth` deep, and `y` holds token ids `[batch, length, 1]`.
     """
 
     def __init__(
@@ -48,6 +52,8 @@ class VideoDiT(Denoiser):
         absolute_positions: bool = True,
         use_fps_condition: bool = False,
         dropout: DropoutRate = 0.0,
+        vocab_size: PositiveInt | None = None,
+        text_depth: NonNegativeInt = 6,
     ) -> None:
         super().__init__(in_dim, context_dim, spatial_multiple=math.lcm(*patch_size[1:]))
         if dim % (2 * num_heads) or dim < MIN_HEAD_DIM * num_heads:
@@ -60,6 +66,11 @@ class VideoDiT(Denoiser):
         self.position_base = position_base
         self.absolute_positions = absolute_positions
 
+        self.text_encoder = None
+        if vocab_size is not None:
+            if context_dim % self.head_dim:
+                raise UserError(f"model.context_dim: should be a multiple of a head's width, {self.head_dim}")
+            self.text_encoder = TextEncoder(vocab_size, context_dim, text_depth, self.head_dim)
         self.patch_embed = XavierLinear(in_dim * math.prod(patch_size), dim)
         self.time_embed = mlp(SCALAR_FEATURES, dim, dim)
         self.fps_embed = mlp(SCALAR_FEATURES, dim, dim) if use_fps_condition else None
@@ -73,7 +84,7 @@ class VideoDiT(Denoiser):
         self.out = ZeroLinear(dim, (out_dim or in_dim) * math.prod(patch_size))
 
     def repeated_blocks(self) -> list[nn.Module]:
-        return list(self.blocks)
+        return [*(self.text_encoder.blocks if self.text_encoder else ()), *self.blocks]
 
     def forward(
         self,
@@ -83,6 +94,8 @@ class VideoDiT(Denoiser):
         fps: Tensor | None = None,
         y_mask: Tensor | None = None,
     ) -> Tensor:
+        if self.text_encoder is not None and y is not None:
+            y = self.text_encoder(y, y_mask)
         self.check_inputs(x, y)
         y, y_mask = self.text_or_blank(x, y, y_mask)
         text = self.text_embed(self.text_norm(y))
@@ -134,36 +147,6 @@ class DiTBlock(nn.Module):
         x = torch.addcmul(x, cross_gate, self.dropout(self.cross_attention(h, text, key_mask=text_mask)))
         h = adaptive_norm(x, ff_shift, ff_scale)
         return torch.addcmul(x, ff_gate, self.dropout(self.feed_forward(h)))
-
-
-class NormedAttention(nn.Module):
-    """Attention with layer norm on queries and keys, which bounds its logits (Dehghani et al. 2023)."""
-
-    def __init__(self, dim: int, head_dim: int) -> None:
-        super().__init__()
-        self.head_dim = head_dim
-        self.to_q = XavierLinear(dim, dim, bias=False)
-        self.to_k = XavierLinear(dim, dim, bias=False)
-        self.to_v = XavierLinear(dim, dim, bias=False)
-        self.q_norm = nn.LayerNorm(head_dim, bias=False)
-        self.k_norm = nn.LayerNorm(head_dim, bias=False)
-        self.to_out = XavierLinear(dim, dim)
-
-    def forward(
-        self, x: Tensor, context: Tensor, rotary: Tensor | None = None, key_mask: Tensor | None = None
-    ) -> Tensor:
-        heads = (-1, self.head_dim)
-        q = self.q_norm(self.to_q(x).unflatten(-1, heads))
-        k = self.k_norm(self.to_k(context).unflatten(-1, heads))
-        v = self.to_v(context).unflatten(-1, heads)
-        if rotary is not None:
-            q, k = rotate(q, rotary), rotate(k, rotary)
-        out: Tensor = self.to_out(attend(q, k, v, key_mask))
-        return out
-
-
-def mlp(in_dim: int, hidden_dim: int, out_dim: int) -> nn.Sequential:
-    return nn.Sequential(XavierLinear(in_dim, hidden_dim), nn.GELU(), XavierLinear(hidden_dim, out_dim))
 
 
 def adaptive_norm(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ SELECTORS = {
     for selector in (
         Selector(registry.ENGINE, ("cfg", "world")),
         Selector(registry.TASK, ("model", "auto_encoder", "embedder", "diffusion", "buckets", "device")),
-        Selector(registry.MODEL, ("in_dim", "out_dim", "context_dim")),
+        Selector(registry.MODEL, ("in_dim", "out_dim", "context_dim", "vocab_size")),
         Selector(registry.AUTO_ENCODER, reserved=_own_keys(schema.AutoEncoder)),
         Selector(registry.EMBEDDER),
         Selector(registry.DIFFUSION),
