@@ -22,7 +22,12 @@ def materialise(module: nn.Module, name: str, seed: int) -> None:
     the calls, the strategy or the device.
     """
     for path, part in module.named_modules(prefix=name):
-        if any(parameter.is_meta for parameter in part.parameters(recurse=False)):
-            part.to_empty(device="cpu", recurse=False)
+        if empty := [t for t in (*part.parameters(recurse=False), *part.buffers(recurse=False)) if t.is_meta]:
+            for tensor in empty:  # in place, since `to_empty` would untie shared weights
+                real = torch.empty_like(tensor, device="cpu")
+                is_parameter = isinstance(tensor, nn.Parameter)
+                torch.utils.swap_tensors(
+                    tensor, nn.Parameter(real, tensor.requires_grad) if is_parameter else real
+                )
             torch.default_generator.manual_seed(derive_seed(seed, "weights", path))
             part.reset_parameters()  # type: ignore[operator]

@@ -2,12 +2,15 @@
 
 import copy
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -39,8 +42,8 @@ def shard_count(parallel: Config, size: int, local_size: int) -> int:
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     """The blocks that are sharded and recomputed one by one, as the model or its parts declare them."""
     if hasattr(model, "repeated_blocks"):
-        return list(model.repeated_blocks())  # type: ignore[operator]
-    return [block for child in model.children() for block in repeated_blocks(child)]
+        return list(dict.fromkeys(model.repeated_blocks()))  # type: ignore[operator]
+    return list(dict.fromkeys(block for child in model.children() for block in repeated_blocks(child)))
 
 
 def recompute_activations(model: nn.Module) -> None:
@@ -67,7 +70,7 @@ class ParallelModel:
         self.replicas = world.size // shards  # how many ranks hold each gradient value
         self.mesh = init_device_mesh(world.device.type, (world.size,)) if world.size > 1 else None
         if shards > 1:
-            self._shard(self._shard_mesh(shards), cfg.seed)
+            self._shard(self._shard_mesh(shards, timedelta(seconds=cfg.parallel.timeout)), cfg.seed)
         else:
             materialise(module, "", cfg.seed)
             module.to(world.device)
@@ -77,16 +80,26 @@ class ParallelModel:
         if shards == 1 and world.size > 1:
             self.wrapped = _replicate(module)
         module.train()
+        stored = module.state_dict().keys()
+        self._buffer_names = [name for name, _ in module.named_buffers() if name in stored]
 
-    def _shard_mesh(self, shards: int) -> DeviceMesh | None:
+    def _shard_mesh(self, shards: int, timeout: timedelta) -> DeviceMesh | None:
         if self.replicas == 1:
             return self.mesh
-        return init_device_mesh(self._device.type, (self.replicas, shards), mesh_dim_names=("copy", "shard"))
+        # The groups that `init_device_mesh` makes would have torch's timeout, and not the job's.
+        grid = torch.arange(self.replicas * shards).view(self.replicas, shards)
+        groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (grid.T, grid)]
+        return DeviceMesh.from_group(groups, self._device.type, grid, mesh_dim_names=("copy", "shard"))
 
     def _shard(self, mesh: DeviceMesh | None, seed: int) -> None:
-        blocks = repeated_blocks(self.module)
+        kind = type(self.module).__name__
+        if scalars := [name for name, parameter in self.module.named_parameters() if parameter.ndim == 0]:
+            raise UserError(f"parallel.strategy: cannot shard {kind}.{scalars[0]}; give it the shape [1]")
+        blocks = _untied(repeated_blocks(self.module), self.module)
         if not blocks:
-            log.warning("%s has no repeated_blocks(), so it is gathered whole", type(self.module).__name__)
+            log.warning(
+                "%s has no repeated_blocks() with weights of their own, so it is gathered whole", kind
+            )
         names = {module: name for name, module in self.module.named_modules()}
         taken: set[nn.Module] = set()
         for unit in [*blocks, self.module]:  # only one block is whole at any time
@@ -95,6 +108,10 @@ class ParallelModel:
             taken.update(owners)
             unit.register_forward_hook(partial(_use_all_parameters, owners))
             fully_shard(unit, mesh=mesh)
+
+    def buffers(self) -> list[Tensor]:
+        """The buffers that checkpoints keep, such as running statistics. They are never sharded."""
+        return [self.module.get_buffer(name).detach() for name in self._buffer_names]
 
     def reducing(self, last: bool) -> AbstractContextManager[Any]:
         """Wraps a micro-batch's passes. Replicas exchange gradients only in an update's `last` one."""
@@ -139,7 +156,18 @@ def _replicate(module: nn.Module) -> DistributedDataParallel:
     wrapped = DistributedDataParallel(module, find_unused_parameters=True, gradient_as_bucket_view=True)
     # Without a hook, the first update multiplies by 1 / ranks and the later ones divide by ranks.
     wrapped.register_comm_hook(None, allreduce_hook)
+    wrapped.broadcast_buffers = False  # the update does that, under every strategy
     return wrapped
+
+
+def _untied(blocks: list[nn.Module], model: nn.Module) -> list[nn.Module]:
+    """The blocks that share no parameter with the rest. FSDP has to gather the others with the root."""
+
+    def uses(module: nn.Module) -> Counter[Tensor]:
+        return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+    return [block for block in blocks if all(everywhere[p] == count for p, count in uses(block).items())]
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

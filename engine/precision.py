@@ -11,7 +11,8 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     half = precision != "fp32"
-    return torch.autocast(device.type, DTYPES[precision] if half else None, enabled=half)
+    # The cache would keep a cast copy of every block's weights, which undoes sharding and recomputation.
+    return torch.autocast(device.type, DTYPES[precision] if half else None, enabled=half, cache_enabled=False)
 
 
 @dataclass

@@ -1,7 +1,9 @@
 """The run folder: its lock, its config and its line-by-line records."""
 
+import errno
 import fcntl
 import json
+import logging
 import os
 import socket
 import time
@@ -13,6 +15,8 @@ from typing import Any
 from ..utils.config import Config, dump_config
 from ..utils.errors import UserError
 from ..utils.files import make_folder, write_text
+
+log = logging.getLogger(__name__)
 
 CONFIG = "config.yaml"
 CONFIG_HEADER = "# The resolved config of a Cineloom run.\n"
@@ -53,6 +57,10 @@ def _try_lock(descriptor: int) -> bool:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
+    except OSError as error:  # some cluster file systems are mounted without locks
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+            raise
+        log.warning("run_dir is on a file system without locks, so a second job on it would not be refused")
     return True
 
 

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -21,9 +21,10 @@ def stop_requested() -> bool:
 def _on_signal(number: int, frame: FrameType | None) -> None:
     if number == signal.SIGINT and number in _received:
         raise KeyboardInterrupt
-    if number == signal.SIGINT:
-        os.write(2, b"\nStopping after this update. Press Ctrl-C again to quit without saving.\n")
     _received.append(number)
+    if number == signal.SIGINT:
+        with suppress(OSError):  # the same Ctrl-C may have ended a `tee` that was reading this
+            os.write(2, b"\nStopping after this update. Press Ctrl-C again to quit without saving.\n")
 
 
 @contextmanager
@@ -42,9 +43,9 @@ def stop_on_signals() -> Iterator[None]:
 
 
 def obey_supervisor() -> None:
-    """In a spawned rank: stop on request, and leave Ctrl-C to the supervisor, who counts them."""
+    """In a spawned rank: stop on request, and leave it to the supervisor to count the Ctrl-Cs."""
     for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN if number == signal.SIGINT else _on_signal)
+        signal.signal(number, lambda number, frame: _received.append(number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 

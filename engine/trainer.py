@@ -1,29 +1,27 @@
 """The one training loop."""
 
-import io
 import logging
+import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from torch import nn
 
 from ..utils.config import Config
 from ..utils.errors import RunError, UserError, suggest
 from ..utils.interfaces.data import Dataset, row_name
 from .assembly import Parts
-from .checkpoint.saver import Saver, Snapshot, copy_to_host
-from .checkpoint.state import Progress, collect_state, restore_state, tied_names
+from .checkpoint.saver import Saver
+from .checkpoint.snapshot import RunState
+from .checkpoint.state import Progress
 from .checkpoint.stored import Checkpoint
 from .data.loader import MicroBatch, MicroBatches, load_micro_batches
 from .data.rejects import Rejects
 from .data.splits import fingerprint
-from .precision import LossScale
 from .signals import stop_requested
 from .update import Outcome, Updater
 from .world import World
@@ -48,9 +46,9 @@ class Trainer:
         self.progress = Progress()
         self.metrics: dict[str, float] = {}
         self.stopping = False
-        self._frozen, self._updater, self._source, self._rejects = parts.frozen, updater, source, rejects
+        self._updater, self._source, self._rejects = updater, source, rejects
         self._per_update: int = world.size * cfg.train.grad_accum
-        self._listing = fingerprint(source.dataset)
+        self._state = RunState(cfg, updater, parts.frozen, self.hooks, fingerprint(source.dataset))
         self._epoch_ended = False
         self.total_steps = self._planned_steps()
 
@@ -60,15 +58,14 @@ class Trainer:
 
     def run(self) -> None:
         """Train until the last step, or until a signal asks to stop."""
-        saver, saved_step = Saver(self.cfg, self._frozen, self.world), self.step
+        micro_batches = load_micro_batches(self._source, self.progress.micro_batches, self.cfg, self.world)
         with ExitStack() as stack:
             stack.callback(self._call, "close")
-            micro_batches = load_micro_batches(
-                self._source, self.progress.micro_batches, self.cfg, self.world
-            )
             stack.enter_context(closing(micro_batches))
-            stack.push(lambda kind, error, trace: _finish_saving(saver, error))
+            saver = stack.enter_context(Saver(self.cfg, self._state.frozen, self.world))
             self._call("before_train", self)
+            self._state.own_states()  # what cannot be stored should show now, and not at the first save
+            saved_step = self.step
 
             while self.step < self.total_steps and not self.stopping:
                 improved = False
@@ -79,12 +76,18 @@ class Trainer:
                 wanted = improved or self.stopping or self.step == self.total_steps
                 if self.step > saved_step and (wanted or self.due(self.cfg.checkpoint.every)):
                     saver.wait()
-                    saver.save(self._snapshot())
+                    saver.save(self._state.snapshot(self.progress, self.total_steps))
                     saved_step = self.step
 
             saver.wait()
             self.world.on_main(lambda: saver.prune(self.progress.best_step))
             self._call("after_train", self)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.progress = self._state.restore(checkpoint)
+        # Skipped updates use up samples, so counting epochs anew could move the end and the schedule.
+        same_plan = self._state.has_plan_of(checkpoint)
+        self.total_steps = checkpoint.info["total_steps"] if same_plan else self._planned_steps()
 
     def due(self, every: int | Literal["epoch"]) -> bool:
         if not every:
@@ -125,15 +128,10 @@ class Trainer:
 
     def _skip(self, outcome: Outcome, batches: Sequence[MicroBatch]) -> None:
         if outcome.rescaled:
-            log.debug(
-                "Step %d overflowed in float16, and is tried again with a lower loss scale", self.step + 1
-            )
+            log.debug("Step %d overflowed in float16, so the loss scale is lowered", self.step + 1)
             return
-        log.warning(
-            "Skipped an update at step %d: %s",
-            self.step + 1,
-            _blame(outcome, batches, self._source.dataset, self.world),
-        )
+        blame = _blame(outcome, batches, self._source.dataset, self.world)
+        log.warning("Skipped an update at step %d: %s", self.step + 1, blame)
         self.progress.skipped_in_a_row += 1
         if self.progress.skipped_in_a_row >= self.cfg.train.max_skipped:
             raise RunError(
@@ -149,8 +147,8 @@ class Trainer:
             raise UserError(
                 f"checkpoint.best: the evaluation gave no '{name}'. {suggest(name, self.metrics)}"
             )
-        score, sign = self.metrics[name], 1 if self.cfg.checkpoint.best_mode == "max" else -1
-        if not sign * score > (-torch.inf if progress.best_score is None else sign * progress.best_score):
+        score, sign = float(self.metrics[name]), 1 if self.cfg.checkpoint.best_mode == "max" else -1
+        if not sign * score > (-math.inf if progress.best_score is None else sign * progress.best_score):
             return False
         progress.best_score, progress.best_step = score, self.step
         return True
@@ -166,68 +164,6 @@ class Trainer:
         for hook in self.hooks.values():
             if hasattr(hook, event):
                 getattr(hook, event)(*arguments)
-
-    def _stateful(self) -> Mapping[str, Any]:
-        owners = {"task": self.task} | {f"hook {name}": hook for name, hook in self.hooks.items()}
-        return {
-            name: o for name, o in owners.items() if hasattr(o, "state_dict") and not isinstance(o, nn.Module)
-        }
-
-    def _snapshot(self) -> Snapshot:
-        tensors, optimizer = collect_state(self._updater)
-        state = io.BytesIO()
-        torch.save(
-            {name: o.state_dict() for name, o in self._stateful().items()} | {"optimizer": optimizer}, state
-        )
-        info = {
-            "progress": asdict(self.progress),
-            "total_steps": self.total_steps,
-            "loss_scale": self._updater.scale and asdict(self._updater.scale),
-            "world_size": self.world.size,
-            "micro_batches_per_update": self._per_update,
-            "batch_sizes": dict(self.cfg.data.batch_sizes),
-            "listing": self._listing,
-            "frozen": self._frozen.digests,
-            "tied": tied_names(self._updater.model.module),
-        }
-        return Snapshot(self.step, copy_to_host(tensors), info, state.getvalue())
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        info, stored = checkpoint.info, checkpoint.config
-        restore_state(self._updater, checkpoint)
-        self.progress = Progress(**info["progress"])
-        if any(stored["checkpoint"][key] != self.cfg.checkpoint[key] for key in ("best", "best_mode")):
-            self.progress.best_score = self.progress.best_step = None
-        if self._updater.scale and info["loss_scale"]:
-            self._updater.scale = LossScale(**info["loss_scale"])
-        for name, owner in self._stateful().items():
-            if name in checkpoint.state:
-                owner.load_state_dict(checkpoint.state[name])
-        # Skipped updates use up samples, so counting epochs anew could move the end and the schedule.
-        same_plan = (
-            stored["train"]["epochs"],
-            info["micro_batches_per_update"],
-            info["listing"],
-            info["batch_sizes"],
-        )
-        if self.cfg.train.epochs and same_plan == (
-            self.cfg.train.epochs,
-            self._per_update,
-            self._listing,
-            self.cfg.data.batch_sizes,
-        ):
-            self.total_steps = info["total_steps"]
-        else:
-            self.total_steps = self._planned_steps()
-
-
-def _finish_saving(saver: Saver, error: BaseException | None) -> None:
-    """After an error, let a checkpoint that is under way be completed."""
-    if isinstance(error, Exception):
-        try:
-            saver.wait()
-        except Exception as second:
-            log.warning("The checkpoint that was being written failed too: %s", second)
 
 
 def _blame(outcome: Outcome, batches: Sequence[MicroBatch], dataset: Dataset, world: World) -> str:

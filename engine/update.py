@@ -16,7 +16,6 @@ from .data.loader import MicroBatch
 from .ema import ShardedEma
 from .parallel import ParallelModel
 from .precision import LossScale, autocast
-from .shards import local
 from .world import World
 
 
@@ -42,8 +41,6 @@ class Updater:
         self.scale = LossScale() if cfg.train.precision == "fp16" else None
         self.ema = ShardedEma(model.module, cfg.ema.decay, model.mesh) if cfg.ema.decay else None
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
-        saved = model.module.state_dict().keys()
-        self._buffer_names = [name for name, _ in model.module.named_buffers() if name in saved]
 
     def update(
         self,
@@ -57,7 +54,7 @@ class Updater:
         What `count` gives travels with the one collective that settles this, at no further wait.
         """
         scale = self.scale.value if self.scale else 1.0
-        buffers = {name: self.model.module.get_buffer(name).clone() for name in self._buffer_names}
+        buffers = [buffer.clone() for buffer in self.model.buffers()]
         losses, loss = self._accumulate(micro_batches, scale)
         gradients = self.model.gradients()
         square = torch.nn.utils.get_total_norm(gradients).float().square() / self.model.replicas
@@ -72,9 +69,10 @@ class Updater:
         if applied:
             self._clip(gradients, grad_norm, scale)
             self._step(self.schedule(step, total_steps))
+            self.world.broadcast(self.model.buffers())  # checkpoints and evaluations know only one set
         else:
-            for name, before in buffers.items():  # running statistics saw the bad batch too
-                local(self.model.module.get_buffer(name)).copy_(before)
+            for buffer, before in zip(self.model.buffers(), buffers, strict=True):
+                buffer.copy_(before)  # running statistics saw the bad batch too
         self.model.clear_gradients()
         if self.scale and math.isfinite(mean_loss):
             self.scale.update(overflowed=not applied)

@@ -1,6 +1,6 @@
 """The processes of a job, and the few collectives that the engine needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -31,6 +31,14 @@ class World:
         if self.size > 1:
             dist.all_reduce(values)
         return values
+
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Give `tensors` rank 0's values, in place, with one message for each dtype."""
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if self.size > 1 else ():
+            alike = [tensor.detach() for tensor in tensors if tensor.dtype == dtype]
+            dist.broadcast(flat := torch.cat([tensor.flatten() for tensor in alike]), src=0)
+            for tensor, values in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
+                tensor.copy_(values.view(tensor.shape))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -4,15 +4,13 @@ import json
 import logging
 import shutil
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ...utils.config import Config
 from ...utils.errors import RunError
@@ -20,21 +18,13 @@ from ...utils.files import no_space_cause, sync, write_text
 from ..frozen import Frozen, write_held
 from ..run_folder import write_config
 from ..world import World
+from .snapshot import Snapshot
 from .stored import INFO, STATE, Checkpoint, checkpoint_folder, file_digest, files_in, list_checkpoints
 from .tensors import write_tensors
 
 log = logging.getLogger(__name__)
 
 UNFINISHED = ".unfinished_"  # the prefix of a folder that is being written or removed
-
-
-class Snapshot(NamedTuple):
-    """A copy of the training state, which later updates cannot change."""
-
-    step: int
-    tensors: Mapping[str, Tensor]
-    info: Mapping[str, Any]
-    state: bytes
 
 
 class Saver:
@@ -48,6 +38,17 @@ class Saver:
         timeout = timedelta(seconds=cfg.parallel.timeout)
         self._group = dist.new_group(backend="gloo", timeout=timeout) if world.size > 1 else None
         world.on_main(self._remove_unfinished)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """After an error, let a checkpoint that is under way be completed."""
+        if isinstance(error, Exception):
+            try:
+                self.wait()
+            except Exception as second:
+                log.warning("The checkpoint that was being written failed too: %s", second)
 
     def save(self, snapshot: Snapshot) -> None:
         """Start writing. Call `wait` before taking the snapshot, so that only one is in memory."""
@@ -77,17 +78,12 @@ class Saver:
         folder = final.with_name(UNFINISHED + final.name)
         try:
             write_tensors(folder, snapshot.tensors, self._group)
-            shards = [path.name for path in folder.glob(f"__{self._world.rank}_*")]
-            digests = self._gather({name: file_digest(folder / name) for name in shards})
-            if self._world.is_main:
-                self._complete(folder, snapshot, digests)
-                folder.rename(final)
-                sync(final.parent)
+            digests = self._together(lambda: _digests(folder, f"__{self._world.rank}_*"))
+            self._together(lambda: self._complete(folder, final, snapshot, digests))
         except Exception as error:
             if (cause := no_space_cause(error)) is None:
                 raise
-            if self._world.is_main:
-                self._remove_unfinished()
+            self._together(self._remove_unfinished)
             raise RunError(
                 f"cannot write {final}: {cause}. Earlier checkpoints are whole; free some space and run again"
             ) from error
@@ -95,13 +91,23 @@ class Saver:
             log.debug("Saved %s", final)
             self.prune(snapshot.info["progress"]["best_step"])
 
-    def _gather(self, digests: dict[str, str]) -> dict[str, str]:
-        everyone = [digests] * self._world.size
+    def _together(self, action: Callable[[], dict[str, str] | None]) -> dict[str, str]:
+        """Merge the ranks' results, or fail on all. A rank that left early would take the others with it."""
+        everyone: list[Any] = [None] * self._world.size
+        try:
+            everyone[self._world.rank] = action()
+        except Exception as error:  # not every library's error survives pickling
+            everyone[self._world.rank] = error if isinstance(error, OSError) else RunError(str(error))
         if self._group is not None:
-            dist.all_gather_object(everyone, digests, group=self._group)
-        return {name: digest for found in everyone for name, digest in found.items()}
+            dist.all_gather_object(everyone, everyone[self._world.rank], group=self._group)
+        for result in everyone:
+            if isinstance(result, Exception):
+                raise result
+        return {name: digest for result in everyone for name, digest in (result or {}).items()}
 
-    def _complete(self, folder: Path, snapshot: Snapshot, digests: dict[str, str]) -> None:
+    def _complete(self, folder: Path, final: Path, snapshot: Snapshot, digests: dict[str, str]) -> None:
+        if not self._world.is_main:
+            return
         write_config(self._cfg, folder)
         write_text(folder / INFO, json.dumps(snapshot.info, indent=1) + "\n")
         (folder / STATE).write_bytes(snapshot.state)
@@ -113,6 +119,8 @@ class Saver:
             sync(folder / name)
             digests[name] = file_digest(folder / name)
         Checkpoint.seal(folder, digests)
+        folder.rename(final)
+        sync(final.parent)
 
     def prune(self, best_step: int | None) -> None:
         """Remove the checkpoints beyond `checkpoint.keep`, but never the best."""
@@ -123,10 +131,9 @@ class Saver:
                 shutil.rmtree(folder.rename(folder.with_name(UNFINISHED + folder.name)))
 
     def _remove_unfinished(self) -> None:
-        for folder in self._run_dir.glob(f"checkpoints/{UNFINISHED}*"):
+        for folder in self._run_dir.glob(f"checkpoints/{UNFINISHED}*") if self._world.is_main else ():
             shutil.rmtree(folder)
 
 
-def copy_to_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    with torch.no_grad():
-        return {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
+def _digests(folder: Path, pattern: str) -> dict[str, str]:
+    return {path.name: file_digest(path) for path in folder.glob(pattern)}

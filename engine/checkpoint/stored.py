@@ -6,6 +6,7 @@ and hashes), `config.yaml`, `state.pt` (what the task and the hooks keep) and `f
 
 import hashlib
 import json
+import pickle
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -86,7 +87,10 @@ class Stored(ABC):
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        return dict(torch.load(self.folder / STATE, map_location="cpu", weights_only=True))
+        try:
+            return dict(torch.load(self.folder / STATE, map_location="cpu", weights_only=True))
+        except pickle.UnpicklingError:
+            raise UserError(f"{self.folder / STATE}: holds more than plain data, so it is not read") from None
 
     @property
     @abstractmethod
@@ -142,7 +146,7 @@ class Export(Stored):
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (FileNotFoundError, ValueError) as error:
+    except (FileNotFoundError, NotADirectoryError, ValueError) as error:
         raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or cut off") from error
     match manifest:
         case {"format": str(), "version": int(), "files": dict()}:

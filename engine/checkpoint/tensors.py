@@ -68,8 +68,11 @@ def list_tensors(folder: Path) -> dict[str, Tensor]:
 
 def read_tensors(folder: Path, into: Mapping[str, Tensor]) -> None:
     """Fill whole or sharded tensors, however they were sharded when saved. Each rank reads by itself."""
-    with _plain_errors():
-        dcp.load(dict(into), storage_reader=_Reader(folder), no_dist=True)
+    try:
+        with _plain_errors():
+            dcp.load(dict(into), storage_reader=_Reader(folder), no_dist=True)
+    except pickle.UnpicklingError:
+        raise UserError(f"{folder}: a shard holds more than plain data, so it is not read") from None
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor], group: dist.ProcessGroup | None) -> None:

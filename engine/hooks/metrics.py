@@ -4,8 +4,10 @@ import json
 import logging
 import math
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
+from ...utils.files import sync
 from ...utils.interfaces.training import Training
 from ...utils.logs import progress_bar
 from ..run_folder import keep_json_lines
@@ -21,6 +23,7 @@ class MetricsWriter:
     def __init__(self) -> None:
         self._values: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # a sum and a count
         self._board: Any = None
+        self._written: Path | None = None
 
     def before_train(self, training: Training) -> None:
         if training.world.is_main:
@@ -45,7 +48,8 @@ class MetricsWriter:
 
     def _write(self, training: Training, values: dict[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        with (training.run_dir / METRICS).open("a", encoding="utf-8") as file:
+        self._written = training.run_dir / METRICS
+        with self._written.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": training.step} | finite) + "\n")
         for name, value in values.items():
             self._board.add_scalar(name, value, training.step)
@@ -57,7 +61,8 @@ class MetricsWriter:
             self._board.close()
 
     def state_dict(self) -> dict[str, list[float]]:
-        if self._board is not None:  # a checkpoint is being taken; the curves must not lag behind it
+        if self._written is not None:  # a checkpoint is being taken; the curves must not lag behind it
+            sync(self._written)
             self._board.flush()
         return dict(self._values)
 

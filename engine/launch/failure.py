@@ -1,8 +1,13 @@
 """Finds the one error that ended a job, among the broken connections that follow it."""
 
+import os
 import re
+import sys
+import threading
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch.distributed as dist
 
@@ -30,6 +35,7 @@ def find_cause(error: Exception, store: dist.Store, world: World) -> Exception:
         cause = _roll_call(error, store, world) if _is_lost_contact(error) else error
         lead = "" if isinstance(cause, UserError | RunError) else f"{type(cause).__name__}: "
         claim = f"{world.rank}|{isinstance(cause, UserError)}|{lead}{cause}"
+        claim = claim.encode(errors="backslashreplace").decode()  # a file's name may not be UTF-8
         first = store.compare_set("cause", "", claim).decode()
     except dist.DistError:
         if not _is_lost_contact(error):
@@ -40,7 +46,41 @@ def find_cause(error: Exception, store: dist.Store, world: World) -> Exception:
             cause.add_note(f"Raised on rank {world.rank}.")
         return cause
     time.sleep(GRACE_SECONDS)  # so that the first error is also the first one shown
-    rank, is_mistake, message = first.split("|", 2)
+    return _claimed(first)
+
+
+@contextmanager
+def leaving_with_the_others(store: dist.Store, world: World) -> Iterator[None]:
+    """End this process if the job has failed elsewhere and the block goes on regardless.
+
+    A stuck rank would otherwise stay for ever, and one that waits inside NCCL until its timeout.
+    """
+    done, watched = threading.Event(), threading.get_ident()
+
+    def watch() -> None:
+        try:
+            while not store.check(["cause"]):
+                if done.wait(GRACE_SECONDS / 5):
+                    return
+            cause = str(_claimed(store.get("cause").decode()))
+        except dist.DistError:
+            cause = "the machine of rank 0 has left the job"
+        if not done.wait(2 * GRACE_SECONDS):
+            stack = "".join(traceback.format_stack(sys._current_frames()[watched]))
+            os.write(2, f"error: {cause}\nRank {world.rank} was here:\n{stack}".encode(errors="replace"))
+            os._exit(1)
+
+    thread = threading.Thread(target=watch, name="failure watch", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(GRACE_SECONDS)
+
+
+def _claimed(claim: str) -> Exception:
+    rank, is_mistake, message = claim.split("|", 2)
     return UserError(message) if is_mistake == "True" else RunError(f"rank {rank} reported: {message}")
 
 
@@ -64,4 +104,4 @@ def _is_lost_contact(error: Exception) -> bool:
 
 
 def _reason(error: Exception) -> str:
-    return re.sub(r"\[\S+:\d+\] ", "", str(error).splitlines()[0]).split(". This is typically")[0]
+    return re.sub(r"\[\S+:\d+\] ", "", str(error).partition("\n")[0]).split(". This is typically")[0]

@@ -7,7 +7,7 @@ import torch
 
 from ...utils.config import Config
 from ...utils.errors import UserError
-from ..signals import stop_on_signals
+from ..signals import exit_with_parent, stop_on_signals
 from ..world import choose_device
 from .rank import Job, Placement, run_rank
 from .supervisor import supervise
@@ -28,6 +28,8 @@ def launch(job: Job, cfg: Config) -> None:
         raise UserError("parallel.nproc: 'mps' takes one process; set device=cpu for several")
     with stop_on_signals():
         if _under_torchrun():
+            if "TORCHELASTIC_RUN_ID" in os.environ:  # a killed torchrun leaves its workers running
+                exit_with_parent(os.getppid())
             run_rank(job, cfg, Placement(_variable("RANK"), size, _variable("LOCAL_RANK"), local_size))
         elif local_size == 1:
             run_rank(job, cfg, Placement(first_rank, size, 0, 1))

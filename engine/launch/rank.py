@@ -16,7 +16,7 @@ from ...utils.files import no_space_cause
 from ...utils.logs import console_logging
 from ...utils.plugins import load_plugins
 from ..world import World, choose_device
-from .failure import find_cause
+from .failure import find_cause, leaving_with_the_others
 from .rendezvous import meet, meets_on_loopback
 
 Job = Callable[[Config, World], object]
@@ -44,9 +44,10 @@ def run_rank(job: Job, cfg: Config, placement: Placement) -> None:
         timeout = timedelta(seconds=cfg.parallel.timeout)
         store = meet(world, placement.store_file, timeout)
         try:
-            _connect(world, store, timeout)
-            _run(job, cfg, world)
-            world.gather(None)  # no rank leaves while another may still need it
+            with leaving_with_the_others(store, world):
+                _connect(world, store, timeout)
+                _run(job, cfg, world)
+                world.gather(None)  # no rank leaves while another may still need it
         except Exception as error:
             cause = find_cause(error, store, world)
             if cause is error:

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from ...utils.errors import RunError
+from ...utils.errors import RunError, UserError
 from ..world import World
 from .failure import name_ranks
 
@@ -22,15 +22,17 @@ def meet(world: World, store_file: str | None, timeout: timedelta) -> dist.Store
         local = dist.FileStore(store_file, -1)
         local.set_timeout(timeout)
         return local
-    address = f"{os.environ['MASTER_ADDR']}:{os.environ.setdefault('MASTER_PORT', DEFAULT_PORT)}"
+    host, port = os.environ["MASTER_ADDR"], os.environ.get("MASTER_PORT", DEFAULT_PORT)
+    if not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise UserError(f"the environment variable MASTER_PORT should be a port number, got '{port}'")
     try:
-        store = _open_store(world, timeout)
+        store = _open_store(host, int(port), world, timeout)
         # torchrun keeps its store when it restarts workers, and its nodes may count restarts differently.
         # Ranks that read the dead workers' addresses would never connect, so each attempt has a new prefix.
         attempt = _announce(store, world, timeout) if world.is_main else _enquire(store, world, timeout)
     except (dist.DistError, OSError) as error:
         reason = str(error).splitlines()[0]
-        raise RunError(f"rank {world.rank} could not meet the others at {address}: {reason}") from error
+        raise RunError(f"rank {world.rank} could not meet the others at {host}:{port}: {reason}") from error
     return dist.PrefixStore(attempt, store)
 
 
@@ -38,14 +40,12 @@ def meets_on_loopback() -> bool:
     return os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
 
 
-def _open_store(world: World, timeout: timedelta) -> dist.Store:
+def _open_store(host: str, port: int, world: World, timeout: timedelta) -> dist.Store:
     hosts = world.is_main and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    listener = None
     if hosts and meets_on_loopback():  # torch would listen on every interface
-        port = int(os.environ["MASTER_PORT"])
         listener = socket.create_server(("127.0.0.1", port)).detach()
-        return dist.TCPStore("127.0.0.1", port, world.size, True, timeout, master_listen_fd=listener)
-    store: dist.Store = next(dist.rendezvous("env://", world.rank, world.size, timeout=timeout))[0]
-    return store
+    return dist.TCPStore(host, port, None, hosts, timeout, wait_for_workers=False, master_listen_fd=listener)
 
 
 def _announce(store: dist.Store, world: World, timeout: timedelta) -> str:

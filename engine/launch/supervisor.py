@@ -69,17 +69,23 @@ def _failure(rank: int, code: int, ranks: dict[int, BaseProcess], scratch: Path)
     if code < 0:
         hint = " (the system does that when memory runs out)" if code == -signal.SIGKILL else ""
         crash = _stack(rank, scratch)
+        if code == -signal.SIGABRT:  # NCCL ends a rank that has waited too long, and not the stuck one
+            crash += _live_stacks(list(ranks), ranks, scratch)
         return RunError(f"rank {rank} was killed by {signal.Signals(-code).name}{hint}{crash}")
     if not report.exists():
         return RunError(f"rank {rank} exited with status {code}")
     error: Exception = pickle.loads(report.read_bytes())
     if not isinstance(error, Unresponsive):
         return error
-    stuck = [rank for rank in error.ranks if rank in ranks and ranks[rank].is_alive()]
-    for rank in stuck:
+    return RunError(str(error) + _live_stacks(error.ranks, ranks, scratch))
+
+
+def _live_stacks(wanted: Sequence[int], ranks: dict[int, BaseProcess], scratch: Path) -> str:
+    alive = [rank for rank in wanted if rank in ranks and ranks[rank].is_alive()]
+    for rank in alive:
         os.kill(ranks[rank].pid or 0, signal.SIGUSR2)
     time.sleep(0.5)
-    return RunError(str(error) + "".join(_stack(rank, scratch) for rank in stuck))
+    return "".join(_stack(rank, scratch) for rank in alive)
 
 
 def _stack(rank: int, scratch: Path) -> str:
