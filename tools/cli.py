@@ -94,6 +94,7 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     sample.add_argument("--fps", type=float)
     sample.add_argument("--steps", type=int, help="denoising steps")
     sample.add_argument("--guidance", type=float, help="the classifier-free guidance scale")
+    sample.add_argument("--guidance-rescale", type=float, help="from 0 to 1; counters overexposure")
     sample.add_argument("--negative-prompt", metavar="TEXT")
 
     command("evaluate", "print the metrics of the held-out rows as JSON", takes_run=True)

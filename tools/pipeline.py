@@ -55,6 +55,7 @@ class Pipeline:
         fps: float | None = None,
         steps: int | None = None,
         guidance: float | None = None,
+        guidance_rescale: float | None = None,
         negative_prompt: str | None = None,
     ) -> np.ndarray:
         """A clip for each prompt, as uint8 `[prompts, frames, height, width, 3]`. One text is one prompt.
@@ -62,6 +63,7 @@ class Pipeline:
         `size` is (width, height). What is not given comes from the recipe.
         """
         options = {"frames": frames, "size": size, "fps": fps, "steps": steps, "guidance": guidance}
+        options["guidance_rescale"] = guidance_rescale
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
         return np.stack(
             [clip for clip, _ in self.clips(texts, seed, negative_prompt=negative_prompt, **options)]
@@ -130,3 +132,5 @@ def _check_options(prompts: Sequence[str], options: dict[str, Any]) -> None:
             raise UserError(f"{name}: should be above 0, got {value}")
     if options["guidance"] is not None and not 0 <= options["guidance"] < math.inf:
         raise UserError(f"guidance: should be 0 or more, got {options['guidance']}")
+    if not 0 <= (options.get("guidance_rescale") or 0) <= 1:
+        raise UserError(f"guidance_rescale: should be from 0 to 1, got {options['guidance_rescale']}")

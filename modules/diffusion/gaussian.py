@@ -17,6 +17,7 @@ from .samplers import CLEAN, Level, Variance, ddim, ddpm, noise_per_item, traili
 from .schedules import Schedule, alpha_bars, with_zero_terminal_snr
 
 Beta = Annotated[float, Field(gt=0, lt=1)]
+Target = Literal["eps", "x0", "v"]
 
 DEFAULT_SAMPLE_STEPS = 50
 
@@ -30,6 +31,7 @@ class GaussianDiffusion:
         zero_terminal_snr: rescale the schedule to end in pure noise.
         mean_type: what the denoiser predicts; `v` is from Salimans and Ho 2022.
         loss_type: the distance between prediction and target.
+        min_snr_gamma: weigh the timesteps by Min-SNR (Hang et al. 2023), whose usual value is 5.
         noise_strength: offset noise, drawn once per sample, channel and frame.
         opti_timesteps: train only on the timesteps below this one.
         use_div_loss: penalise an estimate of x0 whose frames are all alike.
@@ -41,6 +43,7 @@ class GaussianDiffusion:
     #: The arguments that may change when a run is resumed.
     adjustable: ClassVar[tuple[str, ...]] = (
         "loss_type",
+        "min_snr_gamma",
         "noise_strength",
         "opti_timesteps",
         "use_div_loss",
@@ -59,8 +62,9 @@ class GaussianDiffusion:
         init_beta: Beta | None = None,
         last_beta: Beta | None = None,
         zero_terminal_snr: bool = False,
-        mean_type: Literal["eps", "x0", "v"] = "v",
+        mean_type: Target = "v",
         loss_type: Literal["mse", "l1"] = "mse",
+        min_snr_gamma: PositiveFloat | None = None,
         noise_strength: NonNegativeFloat = 0.0,
         opti_timesteps: PositiveInt | None = None,
         use_div_loss: bool = False,
@@ -74,8 +78,9 @@ class GaussianDiffusion:
         if zero_terminal_snr:
             self.alpha_bar = with_zero_terminal_snr(self.alpha_bar)
         self.num_timesteps = num_timesteps
-        self.mean_type = mean_type
+        self.mean_type: Target = mean_type
         self.loss_type = loss_type
+        self.min_snr_gamma = min_snr_gamma
         self.noise_strength = noise_strength
         self.opti_timesteps = opti_timesteps or num_timesteps
         self.use_div_loss = use_div_loss
@@ -116,6 +121,8 @@ class GaussianDiffusion:
             case "v":
                 error = prediction - (alpha * eps - sigma * x0)
         loss = (error.square() if self.loss_type == "mse" else error.abs()).flatten(1).mean(1)
+        if self.min_snr_gamma is not None:
+            loss = loss * min_snr_weight(alpha.flatten(), sigma.flatten(), self.min_snr_gamma, self.mean_type)
         if self.use_div_loss and x0.shape[2] > 1:
             loss = loss + diversity_loss((x_t - sigma * prediction) / alpha)
         return loss
@@ -182,6 +189,22 @@ class GaussianDiffusion:
             raise UserError(
                 f"{name}: should be from 1 to diffusion.num_timesteps ({self.num_timesteps}), got {steps}"
             )
+
+
+def min_snr_weight(alpha: Tensor, sigma: Tensor, gamma: float, mean_type: Target) -> Tensor:
+    """`min(SNR, gamma)` on the error in x0, as a weight on the error in this target.
+
+    At zero SNR that would be 0, and sampling starts there, so that timestep keeps a weight of 1.
+    """
+    signal, noise = alpha.square(), sigma.square()
+    match mean_type:
+        case "eps":
+            weight = torch.clamp(gamma * noise / signal, max=1)
+        case "x0":
+            weight = torch.clamp(signal / noise, max=gamma)
+        case "v":
+            weight = torch.minimum(signal, gamma * noise)
+    return torch.where(alpha > 0, weight, 1)
 
 
 def diversity_loss(x0: Tensor) -> Tensor:

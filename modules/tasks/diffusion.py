@@ -30,6 +30,7 @@ class DiffusionTask:
         p_zero: the chance that a caption becomes the null text, which classifier-free guidance needs.
         negative_prompt: that null text. Sampling steers away from it.
         guide_scale: the guidance that sampling uses unless told otherwise.
+        guidance_rescale: from 0 to 1, how far a guided prediction is scaled back, against overexposure.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class DiffusionTask:
         p_zero: Annotated[float, Field(ge=0, le=1)] = 0.1,
         negative_prompt: str = "",
         guide_scale: NonNegativeFloat = 9.0,
+        guidance_rescale: Annotated[float, Field(ge=0, le=1)] = 0.0,
     ) -> None:
         for key, component in {"model": model, "embedder": embedder, "diffusion": diffusion}.items():
             if component is None:
@@ -51,6 +53,7 @@ class DiffusionTask:
         self.auto_encoder = NoAutoEncoder() if auto_encoder is None else auto_encoder
         self.encoders = Encoders(self.auto_encoder, embedder, negative_prompt, device)
         self.p_zero, self.negative_prompt, self.guide_scale = p_zero, negative_prompt, guide_scale
+        self.guidance_rescale = guidance_rescale
         check_buckets(self.auto_encoder, model, buckets)
         # A plugin's denoiser is given only the optional inputs that it names.
         forward = type(model).forward
@@ -96,6 +99,7 @@ class DiffusionTask:
         fps: float | None = None,
         steps: int | None = None,
         guidance: float | None = None,
+        guidance_rescale: float | None = None,
         negative_prompt: str | None = None,
     ) -> Tensor:
         """uint8 `[prompts, frames, height, width, 3]`. Each clip's noise comes from its own seed."""
@@ -110,6 +114,7 @@ class DiffusionTask:
             self._denoiser(model, self.encoders.embed(prompts), rates),
             self._denoiser(model, self.encoders.embed([negative] * len(prompts)), rates),
             self.guide_scale if guidance is None else guidance,
+            self.guidance_rescale if guidance_rescale is None else guidance_rescale,
         )
         return self._decode(
             self.diffusion.sample(denoise, noise.to(self.device), steps=steps, generators=generators)
