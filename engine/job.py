@@ -70,11 +70,11 @@ def cache(cfg: Config, world: World) -> None:
         if prepared is not None:
             store = open_cache(cfg, prepared.parts, world)
             datasets = through_cache(prepared.parts.task, prepared.datasets, store, cfg, world)
-            encoded, reused = fill_cache(prepared.parts.task, datasets, cfg, world)
+            encoded, reused = fill_cache(prepared.parts.task, datasets, store, cfg, world)
         if prepared is None or any(world.gather(stop_requested())):
             raise RunError("stopped before the cache was full. The same command continues")
         if any(world.gather(store.is_full)):
-            log.warning("The cache is at data.cache_limit_gb, so not all that was encoded is kept")
+            log.warning("Filling stopped at data.cache_limit_gb; the last samples encoded may not be kept")
         if world.is_main:
             print(f"encoded {encoded}, reused {reused}", flush=True)
 
@@ -92,8 +92,8 @@ def _prepare(cfg: Config, world: World) -> Iterator[Prepared | None]:
         order = SampleOrder(datasets["train"], Slots(cfg.data), cfg.seed)
         world.on_main(lambda: require_fillable(datasets["train"], order))
         _check_validation(cfg, datasets)
-        rehearse(cfg)
-        parts = assemble(cfg, world.device)
+        rehearse(cfg, checkpoint)
+        parts = assemble(cfg, world.device, checkpoint)
         if world.is_main:
             stack.enter_context(file_logging(run_dir / "log.txt"))
 

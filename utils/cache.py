@@ -33,7 +33,7 @@ class CacheStore:
         self.encoders = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in encoders.items()}
         self._root = folder / f"v{FORMAT_VERSION}"
         # Walking a million entries would take minutes, so each writer keeps a tally of what it added.
-        self._tally, self._written = self._root / "usage" / uuid.uuid4().hex, 0
+        self._tally, self._written = self._root / "usage" / uuid.uuid4().hex, BLOCK
         make_folder(self._tally.parent, "data.cache")
         self._allowance = (limit - world.on_main(self.size)) // world.size
 
@@ -42,7 +42,7 @@ class CacheStore:
         tallies = {path: _read_tally(path) for path in self._tally.parent.iterdir()}
         if None not in tallies.values():
             return sum(filter(None, tallies.values()))
-        total = sum(BLOCK + path.stat().st_size for path in self._root.glob("??/*"))
+        total = BLOCK + sum(on_disk(path.stat().st_size) for path in self._root.glob("??/*"))
         _write_tally(self._tally.with_name(uuid.uuid4().hex), total)
         for path in tallies:
             path.unlink(missing_ok=True)
@@ -63,17 +63,19 @@ class CacheStore:
     def write(self, key: str, payloads: Sequence[bytes], start: int = 0) -> None:
         """Add records of equal size, from `start` on. Those already there stay as they are."""
         path, size = self._path(key), CHECKSUM + len(payloads[0])
-        overhead = 0 if path.exists() else BLOCK
-        if self.is_full or self._written + overhead + size * len(payloads) > self._allowance:
+        before = path.stat().st_size if path.exists() else 0
+        growth = max(0, on_disk(HEADER + (start + len(payloads)) * size) - on_disk(before))
+        if growth and self._written + growth > self._allowance:
             if not self.is_full:
                 log.warning("The cache has reached data.cache_limit_gb. What it lacks is encoded each time")
             self.is_full = True
             return
+        if growth:
+            self._written += growth
+            _write_tally(self._tally, self._written)
         path.parent.mkdir(exist_ok=True)
         with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             present = _read_records(file.fileno(), key, start, len(payloads))
-            self._written += overhead + size * present.count(None)
-            _write_tally(self._tally, self._written)
             file.write(size.to_bytes(HEADER, "little"))
             for number, (payload, old) in enumerate(zip(payloads, present, strict=True), start):
                 if old is None:
@@ -83,6 +85,11 @@ class CacheStore:
     def _path(self, key: str) -> Path:
         name = hashlib.sha256(_encode(key)).hexdigest()[:40]
         return self._root.joinpath(name[:2], name[2:])
+
+
+def on_disk(size: int) -> int:
+    """What a file of this size counts for: whole blocks, its holes included."""
+    return -(-size // BLOCK) * BLOCK
 
 
 def _read_tally(path: Path) -> int | None:

@@ -3,7 +3,10 @@
 import inspect
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,7 @@ from ...utils.config.specs import SELECTORS, is_built_in
 from ...utils.errors import Unreadable, Unusable, UserError
 from ...utils.interfaces.data import CachedDataset, Dataset, row_name
 from ...utils.logs import progress_bar
-from ..assembly import Parts
+from ..assembly import ENCODERS, Parts
 from ..precision import autocast
 from ..signals import stop_requested
 from ..world import World
@@ -29,18 +32,21 @@ def open_cache(cfg: Config, parts: Parts, world: World) -> CacheStore:
     if not hasattr(parts.task, "cached"):
         raise UserError(f"data.cache: the task '{cfg.task.type}' has nothing to cache; set data.cache=false")
     folder = Path(cfg.run_dir, "cache") if cfg.data.cache == "auto" else Path(cfg.data.cache)
-    encoders = {name: _identity(name, cfg, parts) for name in parts.frozen.modules}
+    encoders = {name: _identity(name, cfg, parts) for name in ENCODERS if cfg[name] is not None}
     return CacheStore(folder, round(cfg.data.cache_limit_gb * 1e9), encoders, world)
 
 
 def _identity(name: str, cfg: Config, parts: Parts) -> str:
     """All that decides an encoder's output: its arguments, weights and precision, and a plugin's code."""
-    spec = SELECTORS[name].spec(cfg[name])
-    spec.pop("pretrained", None)  # where the weights lie does not matter
-    kind = type(parts.frozen.modules[name])
-    source = Path(inspect.getfile(kind))
-    code = source.read_text(errors="replace") if source.is_file() and not is_built_in(kind) else ""
-    return json.dumps([spec, parts.frozen.digests[name], cfg.train.precision, code], sort_keys=True)
+    selector, module = SELECTORS[name], parts.frozen.modules.get(name)
+    spec, makers = selector.spec(cfg[name]), [selector.registry.target(cfg[name])]
+    if module is not None:
+        makers.append(type(module))
+        if module.state_dict():
+            spec.pop("pretrained", None)  # the weights are hashed, so where they lie does not matter
+    sources = [Path(inspect.getfile(maker)) for maker in makers if not is_built_in(maker)]
+    code = [source.read_text(errors="replace") for source in dict.fromkeys(sources) if source.is_file()]
+    return json.dumps([spec, parts.frozen.digests.get(name), cfg.train.precision, code], sort_keys=True)
 
 
 def through_cache(
@@ -56,58 +62,65 @@ def through_cache(
 
 @dataclass
 class _Filler:
-    """The workers' part: find the incomplete rows, then read what they lack."""
+    """The workers' part: find the incomplete rows, then read what they lack.
+
+    Each step gives a row's items, and then whether the row is complete, or why it is unusable.
+    """
 
     dataset: CachedDataset
 
-    def survey(self, row: int) -> Iterator[tuple[int, bool | Unusable]]:
+    def survey(self, row: int) -> Iterator[tuple[int, Any]]:
         try:
+            yield from ((row, item) for item in self.dataset.examine(row))
             yield row, self.dataset.is_complete(row)
         except Unusable as error:
             yield row, error
 
     def fetch(self, row: int) -> Iterator[tuple[int, Any]]:
         try:
-            yield from ((row, batch) for batch in self.dataset.missing(row))
-            yield row, None
+            yield from ((row, item) for item in self.dataset.missing(row))
+            yield row, True
         except Unusable as error:
             yield row, error
 
 
 def fill_cache(
-    task: Any, datasets: Mapping[str, CachedDataset], cfg: Config, world: World
+    task: Any, datasets: Mapping[str, CachedDataset], store: CacheStore, cfg: Config, world: World
 ) -> tuple[int, int]:
     """Encode what the cache lacks, the ranks sharing the rows. Returns the samples encoded and reused."""
     rejects = Rejects(Path(cfg.run_dir), cfg.data.max_failure_rate, world)
+    complete: Counter[str] = Counter()
+    lacking = {split: array("q") for split in datasets}
 
-    def run(split: str, step: str, rows: Any) -> Iterator[tuple[int, Any]]:
-        dataset = datasets[split]
-        with progress_bar(
-            f"{step} {split}", len(rows), "sample", show=world.is_main and len(rows) > 0
-        ) as bar:
-            for row, result in in_workers(getattr(_Filler(dataset), step), rows, cfg, world):
-                bar.update(result is None or isinstance(result, bool | Unusable))
-                if stop_requested():
+    def items(step: str, split: str, rows: Sequence[int]) -> Iterator[Any]:
+        results = in_workers(getattr(_Filler(datasets[split]), step), rows, cfg, world)
+        with (
+            closing(results),
+            progress_bar(f"{step} {split}", len(rows), "sample", show=world.is_main) as bar,
+        ):
+            for row, result in results:
+                if stop_requested() or (store.is_full and step == "fetch"):
                     return
-                if isinstance(result, Unreadable):
-                    rejects.note([Rejection(row_name(dataset, row), str(result))])
-                elif not isinstance(result, Unusable):
-                    yield row, result
+                if not isinstance(result, bool | Unusable):
+                    yield result
+                    continue
+                bar.update()
+                if result is True:
+                    complete[step] += 1
+                elif result is False:
+                    lacking[split].append(row)
+                elif isinstance(result, Unreadable):
+                    rejects.note([Rejection(row_name(datasets[split], row), str(result))])
+
+    def run(step: str, shares: Mapping[str, Sequence[int]]) -> None:
+        for split, rows in shares.items():
+            if rows:
+                with autocast(cfg.train.precision, world.device):
+                    task.encode(items(step, split, rows))
+        rejects.publish()
 
     # Every row is surveyed before any is encoded, so that samples which share a caption all count as new.
-    encoded, reused = 0, 0
-    todo: dict[str, list[int]] = {split: [] for split in datasets}
-    for split, dataset in datasets.items():
-        for row, complete in run(split, "survey", range(world.rank, len(dataset), world.size)):
-            reused += complete
-            todo[split] += [] if complete else [row]
-    world.gather(None)
-    for split, rows in todo.items():
-        for _, batch in run(split, "fetch", rows):
-            encoded += batch is None
-            if batch is not None:
-                with autocast(cfg.train.precision, world.device):
-                    task.encode(batch)
-    rejects.publish()
-    counts = world.gather((encoded, reused))
-    return sum(count[0] for count in counts), sum(count[1] for count in counts)
+    run("survey", {split: range(world.rank, len(rows), world.size) for split, rows in datasets.items()})
+    run("fetch", lacking)
+    total = sum(world.gather(complete), Counter[str]())
+    return total["fetch"], total["survey"]

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from .order import Draw, SampleOrder, shuffled_rows
 from .workers import in_workers
 
 MAX_ATTEMPTS = 10_000  # rows tried in place of one sample
+OWN_POOL_ATTEMPTS = 16  # after these, a replacement may come from another source or shape
 PROBE_ROWS = 2_000  # rows tried at the start before a bucket counts as empty
 
 
@@ -68,8 +69,8 @@ class MicroBatches:
 
     def _fill(self, g: int, position: int, draw: Draw, rejected: list[Rejection]) -> tuple[int, Any, bool]:
         """The row that takes this place, its sample, and whether the row drawn first was a failure."""
-        candidates = itertools.chain([draw.row], self.order.replacements(g, position, draw.pool))
         refusals = _Refusals(self.dataset)
+        candidates = self._candidates(g, position, draw, refusals)
         failed = False
         for attempt, row in enumerate(itertools.islice(candidates, MAX_ATTEMPTS)):
             rng = np.random.default_rng(derive_seed(self.order.seed, "sample", g, position, attempt))
@@ -82,17 +83,27 @@ class MicroBatches:
                     failed |= attempt == 0 and not isinstance(error, NotDownloaded)
         raise RunError(f"no sample can be read any more for {draw.pool.bucket}: {refusals}")
 
+    def _candidates(self, g: int, position: int, draw: Draw, refusals: "_Refusals") -> Iterator[int]:
+        yield draw.row
+        own, whole = self.order.replacements(g, position, draw.pool)
+        # Rows that were never downloaded cost little to try, and must not cost their source its weight.
+        own = itertools.islice(own, MAX_ATTEMPTS // 2)
+        yield from itertools.takewhile(lambda _: refusals.downloaded <= OWN_POOL_ATTEMPTS, own)
+        yield from whole
+
 
 class _Refusals:
     """Why rows were refused: a count and an example of each kind."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
+        self.downloaded = 0
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, tuple[int, str]] = {}
 
     def add(self, row: int, error: Unusable) -> None:
         self._counts[error.kind] += 1
+        self.downloaded += not isinstance(error, NotDownloaded)
         self._examples.setdefault(error.kind, (row, error.detail))
 
     def __str__(self) -> str:
@@ -116,8 +127,10 @@ def require_fillable(dataset: Dataset, order: SampleOrder) -> None:
             except (Unreadable, Unfit) as error:
                 refusals.add(row, error)
         else:
+            tried = f" among {PROBE_ROWS:,} rows tried" * (sum(len(p.rows) for p in pools) > PROBE_ROWS)
             raise UserError(
-                f"data.path has nothing for the bucket of {bucket}: {str(refusals) or 'it lists no videos'}. "
+                f"data.path has nothing for the bucket of {bucket}{tried}: "
+                f"{str(refusals) or 'it lists no videos'}. "
                 "Change the data, or data.frame_lens and data.sample_fps"
             )
 

@@ -4,15 +4,13 @@ import bisect
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from typing import NamedTuple
 
 from ...utils.config import Config
 from ...utils.interfaces.data import Bucket, Dataset, Pool, pools_of, slot_buckets
 from ...utils.seeding import derive_seed
 from .shuffle import Dealer, Permutation
-
-OWN_POOL_ATTEMPTS = 16  # after these, a replacement may come from another source or shape
 
 _permutation = lru_cache(maxsize=256)(Permutation)
 
@@ -83,11 +81,11 @@ class SampleOrder:
         size = self.slots.batch_sizes[slot]
         return [streams[number][turn * size + position] for position in range(size)]
 
-    def replacements(self, g: int, position: int, pool: Pool) -> Iterator[int]:
-        """The rows to try, in turn, for one that cannot be used. In the end they cover the whole bucket."""
+    def replacements(self, g: int, position: int, pool: Pool) -> tuple[Iterator[int], Iterator[int]]:
+        """The rows to try in place of one that cannot be used: those of its pool, and of its whole bucket."""
         seed = derive_seed(self.seed, "replacement", g, position)
-        yield from islice(shuffled_rows([pool], seed), OWN_POOL_ATTEMPTS)
-        yield from shuffled_rows(self.pools[self.slots.buckets[g % len(self.slots)]], seed + 1)
+        pools = self.pools[self.slots.buckets[g % len(self.slots)]]
+        return shuffled_rows([pool], seed), shuffled_rows(pools, seed + 1)
 
 
 def shuffled_rows(pools: Sequence[Pool], seed: int) -> Iterator[int]:

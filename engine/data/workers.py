@@ -36,7 +36,7 @@ def in_workers(
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=workers,
-            prefetch_factor=max(2, -(-ahead // workers)),
+            prefetch_factor=max(cfg.data.prefetch_factor, -(-ahead // workers)),
             pin_memory=world.device.type == "cuda",
             worker_init_fn=partial(_start_worker, os.getpid()),
             multiprocessing_context="fork" if sys.platform == "linux" else "spawn",

@@ -26,13 +26,8 @@ class Evaluation:
     """Measures `SPLIT_loss`, and whatever the task's own `evaluate` adds."""
 
     def __init__(self, split: str, dataset: Dataset, rejects: Rejects, cfg: Config, world: World) -> None:
-        self._split, self._dataset, self._rejects, self._cfg, self._world = (
-            split,
-            dataset,
-            rejects,
-            cfg,
-            world,
-        )
+        self._split, self._dataset, self._rejects = split, dataset, rejects
+        self._cfg, self._world = cfg, world
         self._plan: list[tuple[Bucket, list[int]]] = []
         for slot, pools in SampleOrder(dataset, Slots(cfg.data), cfg.seed).pools.items():
             size, listed = cfg.data.batch_sizes[str(slot.frames)], sum(len(pool.rows) for pool in pools)

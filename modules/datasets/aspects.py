@@ -18,7 +18,11 @@ log = logging.getLogger(__name__)
 
 
 def nearest_size(shapes: np.ndarray, sizes: Sequence[Sequence[int]]) -> np.ndarray:
-    """For each `[width, height]`, the index of the size nearest in aspect ratio. An unknown shape gets 0."""
+    """For each `[width, height]`, the index of the size nearest in aspect ratio.
+
+    Unknown shapes, which are of unreadable files, are shared out as the known ones are. In a size of their
+    own, they would be replaced by clips of another shape.
+    """
     known = shapes.min(axis=1) > 0
     ratios = np.log(shapes[known, 0] / shapes[known, 1])
     nearest = np.zeros(len(shapes), np.uint8)
@@ -29,6 +33,7 @@ def nearest_size(shapes: np.ndarray, sizes: Sequence[Sequence[int]]) -> np.ndarr
         chosen[distance < best] = index
         best = np.minimum(best, distance)
     nearest[known] = chosen
+    nearest[~known] = np.resize(chosen, len(shapes) - len(chosen))
     return nearest
 
 
@@ -44,7 +49,7 @@ def row_shapes(
     unknown = np.flatnonzero(shapes.min(axis=1) <= 0)
     if not len(unknown):
         return shapes
-    index = run_dir / "sizes" / f"{rows.fingerprint()[:32]}.npy"
+    index = run_dir / "sizes" / f"{rows.fingerprint[:32]}.npy"
     if world.on_main(index.exists):
         stored: np.ndarray = np.load(index)
         return stored

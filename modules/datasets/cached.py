@@ -1,23 +1,31 @@
 """A media data set that decodes a clip only when the cache lacks it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...utils.errors import Unfit, Unusable
+from ...utils.cache import BLOCK, on_disk
+from ...utils.errors import Unusable
 from ...utils.interfaces.components import TextEmbedding
 from ...utils.interfaces.data import Bucket, Pool
-from ...utils.media.types import MediaFile
+from ...utils.media.types import MediaFile, MediaInfo
 from ...utils.memo import Memo
+from .clips import Window
 from .encodings import Encodings, Facts
-from .media import MediaDataset, Window
+from .media import MediaDataset
 
 FILL_FRAMES = 64  # frames decoded at a time by `cineloom cache`
-ESTIMATE_ROWS = 16
+ESTIMATE_FILES, ESTIMATE_ROWS = (
+    16,
+    4096,
+)  # the estimate opens this many files, and counts this many rows' texts
 
 
 @dataclass(frozen=True)
@@ -46,10 +54,9 @@ class CachedMedia:
         self,
         dataset: MediaDataset,
         cache: Encodings,
-        buckets: Sequence[Bucket],
         entry_bytes: Callable[[], tuple[int, int]],
     ) -> None:
-        self._dataset, self._cache, self._buckets, self._entry_bytes = dataset, cache, buckets, entry_bytes
+        self._dataset, self._cache, self._entry_bytes = dataset, cache, entry_bytes
         self._facts: Memo[str, Facts] = Memo(16384)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,18 +76,18 @@ class CachedMedia:
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Sample:
         file, signature = self._dataset.locate(row)
-        facts, is_new = (None, False) if self._cache.obstacle else self._find_facts(file, signature)
-        info = facts.info if facts else self._dataset.info(file, signature)
+        stored = self._cache.read_facts(signature)
+        info = stored.info if stored else self._dataset.info(file, signature)
         window, caption = self._dataset.draw(row, file, signature, info, bucket, rng)
         text = self._cache.read_text(caption)
-        if facts is None:
+        if self._cache.obstacle:
             return Sample(Entry(text is not None), self._dataset.read(window), caption, text, bucket.fps)
+        facts = stored or self._new_facts(file, signature)
         key = self._key(facts, window)
         encoded = self._cache.read_clip(key, window.first, bucket.frames)
-        entry = Entry(text is not None, encoded is not None, key, window.first, facts if is_new else None)
-        return Sample(
-            entry, self._dataset.read(window) if encoded is None else encoded, caption, text, bucket.fps
-        )
+        entry = Entry(text is not None, encoded is not None, key, window.first, None if stored else facts)
+        clip = self._dataset.read(window) if encoded is None else encoded
+        return Sample(entry, clip, caption, text, bucket.fps)
 
     def collate(self, samples: Sequence[Sample]) -> dict[str, Any]:
         """`encoded` and `text` have the samples that were found, and `video` those that were not."""
@@ -96,63 +103,76 @@ class CachedMedia:
             batch["text"] = TextEmbedding.join(texts)
         return batch
 
+    def examine(self, row: int) -> Iterator[Mapping[str, Any]]:
+        file, signature = self._dataset.locate(row)
+        if not self._cache.obstacle and self._cache.read_facts(signature) is None:
+            yield {"facts": self._new_facts(file, signature)}
+
     def is_complete(self, row: int) -> bool:
-        return not self._missing_captions(row) and next(self._missing_windows(row), None) is None
+        return next(self._missing_windows(row), None) is None and not self._missing_captions(row)
 
     def missing(self, row: int) -> Iterator[Mapping[str, Any]]:
-        for facts, window in self._missing_windows(row):
-            entry = Entry(False, False, self._key(facts, window), window.first, facts)
-            yield {"cached": [entry], "video": self._dataset.read(window)[None]}
-        yield {"caption": self._missing_captions(row)}
+        for key, window in self._missing_windows(row):
+            yield {"clip": (key, window.first, self._dataset.decode(window))}
+        yield {"captions": self._missing_captions(row)}
 
     def describe(self) -> str:
-        frame_bytes, text_bytes = self._entry_bytes()
-        sizes = []
-        for row in np.unique(np.linspace(0, len(self) - 1, ESTIMATE_ROWS).astype(int)).tolist():
-            try:
-                frames = sum(window.bucket.frames for window in self._windows(row))
-            except Unusable:
-                frames = 0  # training names such rows when it meets them
-            sizes.append(frames * frame_bytes + len(self._dataset.captions(row)) * text_bytes)
         kept = f"text alone, since {self._cache.obstacle}" if self._cache.obstacle else "latents and text"
         flips = ", each clip as it is and flipped" if self._dataset.flip and not self._cache.obstacle else ""
-        return f"it keeps {kept}{flips}; about {np.mean(sizes) * len(self) / 1e9:.3g} GB when full"
+        size = self._estimate()
+        amount = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.2f} MB"
+        return f"it keeps {kept}{flips}; about {amount} when full"
+
+    def _estimate(self) -> float:
+        """The full cache's size in bytes, from a sample of the rows."""
+        frame_bytes, text_bytes = self._entry_bytes()
+        rows = np.random.default_rng(0).choice(len(self), min(len(self), ESTIMATE_ROWS), False).tolist()
+        texts = len({caption for row in rows for caption in self._dataset.captions(row)}) / len(rows)
+        pixels = math.prod(self._dataset.sizes[0])
+        total, tried, present = 0.0, 0, 0
+        while tried < len(rows) and present < ESTIMATE_FILES:
+            row, tried = rows[tried], tried + 1
+            with suppress(Unusable):  # training names such rows when it meets them
+                file, signature = self._dataset.locate(row)
+                present += 1
+                info = self._info(file, signature)
+                for _, _, (_, fps, *size), first, _ in self._windows(row, file, signature, info):
+                    if first == 0:  # one entry holds all the windows of a grid
+                        total += on_disk(info.windows(1, fps) * frame_bytes * math.prod(size) // pixels)
+                total += BLOCK * (not self._cache.obstacle) + texts * on_disk(text_bytes)
+        return total / tried * len(self)
 
     def _missing_captions(self, row: int) -> list[str]:
-        next(self._windows(row), None)  # an unusable row has nothing to cache
         return [caption for caption in self._dataset.captions(row) if self._cache.read_text(caption) is None]
 
-    def _missing_windows(self, row: int) -> Iterator[tuple[Facts, Window]]:
-        for window in self._windows(row):
-            facts, _ = self._find_facts(window.file, window.signature)
-            if self._cache.read_clip(self._key(facts, window), window.first, window.bucket.frames) is None:
-                yield facts, window
-
-    def _windows(self, row: int) -> Iterator[Window]:
-        """Windows that cover every frame which training may ask of this row."""
+    def _missing_windows(self, row: int) -> Iterator[tuple[str, Window]]:
         file, signature = self._dataset.locate(row)
-        known = self._cache.read_facts(signature)
-        info = known.info if known else self._dataset.info(file, signature)
-        fitting = [b for b in self._buckets if self._dataset.takes(row, b) and info.windows(b.frames, b.fps)]
-        if not fitting:
-            raise Unfit("too short")
-        grids = {b._replace(frames=1, fps=b.fps if info.duration else 1.0) for b in fitting}
+        facts = self._cache.read_facts(signature)
+        for window in self._windows(row, file, signature, self._info(file, signature)):
+            key = self._key(facts or self._new_facts(file, signature), window)
+            if self._cache.read_clip(key, window.first, window.bucket.frames) is None:
+                yield key, window
+
+    def _windows(self, row: int, file: MediaFile, signature: str, info: MediaInfo) -> Iterator[Window]:
+        """Windows that cover every frame of this row which training may ask of the cache."""
+        buckets = self._dataset.buckets_for(row, info)
+        grids = {b._replace(frames=1, fps=b.fps if info.duration else 1.0) for b in buckets}
         for grid in sorted(grids) if not self._cache.obstacle else ():
             total = info.windows(1, grid.fps)
-            for crop in self._dataset.fixed_crops():
-                for first in range(0, total, FILL_FRAMES):
-                    yield Window(
-                        file, signature, grid._replace(frames=min(FILL_FRAMES, total - first)), first, crop
-                    )
+            for crop, first in product(self._dataset.fixed_crops(), range(0, total, FILL_FRAMES)):
+                yield Window(
+                    file, signature, grid._replace(frames=min(FILL_FRAMES, total - first)), first, crop
+                )
 
-    def _find_facts(self, file: MediaFile, signature: str) -> tuple[Facts, bool]:
-        """The file's facts, and whether the cache lacks them."""
-        if stored := self._cache.read_facts(signature):
-            return stored, False
+    def _info(self, file: MediaFile, signature: str) -> MediaInfo:
+        stored = self._cache.read_facts(signature)
+        return stored.info if stored else self._dataset.info(file, signature)
+
+    def _new_facts(self, file: MediaFile, signature: str) -> Facts:
         if (facts := self._facts.get(signature)) is None:
             info = self._dataset.info(file, signature)
             facts = self._facts.put(signature, Facts(signature, self._dataset.decoder.digest(file), info))
-        return facts, True
+        return facts
 
     def _key(self, facts: Facts, window: Window) -> str:
         return self._cache.clip_key(facts, window.bucket, window.crop, self._dataset.backend)

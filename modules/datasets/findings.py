@@ -1,10 +1,11 @@
 """Looks at many files at once, and keeps what `cineloom check` found for training to use."""
 
 import hashlib
+import logging
 import os
 import queue
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +17,8 @@ from ...utils.errors import Unreadable
 from ...utils.files import replacing
 from ...utils.media.decoder import Decoder
 from ...utils.media.types import MediaInfo
+
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -38,7 +41,7 @@ _SCHEMA = pa.schema(
 
 def in_parallel(
     look: Callable[[Decoder, Item], Result], items: Iterable[Item], workers: int, timeout: float
-) -> Iterator[Result]:
+) -> Generator[Result]:
     """`look(decoder, item)` for each item, in order, with `workers` decoder processes."""
     decoders: queue.SimpleQueue[Decoder] = queue.SimpleQueue()
     for _ in range(workers):
@@ -66,10 +69,14 @@ def in_parallel(
             decoders.get().close()
 
 
-def _table_path(listing: Path) -> Path:
+def findings_folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return home / "cineloom" / "findings" / f"v{FORMAT_VERSION}"
+
+
+def _table_path(listing: Path) -> Path:
     name = hashlib.sha256(bytes(listing.resolve())).hexdigest()[:32]
-    return home / "cineloom" / "findings" / f"v{FORMAT_VERSION}" / f"{name}.arrow"
+    return findings_folder() / f"{name}.arrow"
 
 
 def _key(signature: str) -> int:
@@ -110,12 +117,13 @@ class Findings:
 
     def __init__(self, listings: Iterable[Path]) -> None:
         self._tables = []
-        for path in filter(Path.is_file, map(_table_path, dict.fromkeys(listings))):
-            table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-            self._tables.append((table["key"].to_numpy(), table))
-
-    def __len__(self) -> int:
-        return sum(len(keys) for keys, _ in self._tables)
+        for path in filter(os.path.isfile, map(_table_path, dict.fromkeys(listings))):
+            try:
+                table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+            except (OSError, pa.ArrowInvalid) as error:
+                log.warning("The findings in %s are not used, since they cannot be read: %s", path, error)
+            else:
+                self._tables.append((table["key"].to_numpy(), table))
 
     def get(self, signature: str) -> Finding | None:
         for keys, table in self._tables:

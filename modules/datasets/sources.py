@@ -1,11 +1,11 @@
-"""The rows of one split: its sources, their weights, and the validation rows held out by hash."""
+"""The rows of one split: its sources, their weights, and what is held out."""
 
 import bisect
 import hashlib
 import itertools
 import logging
-import zlib
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -13,13 +13,13 @@ import numpy as np
 
 from ...utils.config.schema import Source, as_sources
 from ...utils.errors import UserError
+from .holdout import names_same_file, path_hashes
 from .listing import Listing, read_listing
 
 log = logging.getLogger(__name__)
 
 AUTO_FRACTION = 0.02
 AUTO_MIN_ROWS = 20  # a smaller set needs every row for training
-_SLICE = 65536
 
 Split = Literal["train", "val", "test"]
 
@@ -29,7 +29,11 @@ class Part(NamedTuple):
 
     listing: Listing
     rows: np.ndarray
-    weight: float | None
+    source: Source
+
+    def declares(self, split: Split) -> bool:
+        """Whether the source sets this split apart from others."""
+        return split in self.listing.splits and len(self.listing.splits) > 1
 
 
 class Rows:
@@ -47,28 +51,33 @@ class Rows:
         part = self.parts[number]
         return part.listing, int(part.rows[row - self.starts[number]])
 
+    @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for part in self.parts:
-            digest.update(f"{part.listing.fingerprint()} {part.weight}".encode())
+            digest.update(f"{part.listing.fingerprint()} {part.source.weight}".encode())
             digest.update(part.rows.astype("<i4", copy=False).data)
         return digest.hexdigest()
 
 
 def read_source(source: Source, key: str, split: Split | None) -> Part:
-    """`key` is the config key that named the source."""
-    root = Path(source.root) if source.root else None
+    """`key` is the config key that named the source. A source with one split gives it, whatever its name."""
+
+    def read(split: Split | None) -> Listing:
+        root = Path(source.root) if source.root else None
+        options: dict[str, Any] = {"layout": source.layout, "caption_column": source.caption_column}
+        try:
+            return read_listing(Path(source.path), root=root, split=split, **options)
+        except UserError as error:
+            raise UserError(f"{key}: {error}") from None
+
     try:
-        listing = read_listing(
-            Path(source.path),
-            root=root,
-            layout=source.layout,
-            caption_column=source.caption_column,
-            split=split,
-        )
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from None
-    return Part(listing, np.arange(len(listing), dtype=np.int32), source.weight)
+        listing = read(split)
+    except UserError:
+        if split is None or len((listing := read(None)).splits) != 1:
+            raise
+        log.warning("%s: %s has only a '%s' split, which is used", key, source.path, *listing.splits)
+    return Part(listing, np.arange(len(listing), dtype=np.int32), source)
 
 
 def read_split(paths: Any, key: str, split: Split | None) -> list[Part]:
@@ -82,42 +91,57 @@ def read_split(paths: Any, key: str, split: Split | None) -> list[Part]:
 
 def read_training(paths: Any, val_fraction: float | Literal["auto"]) -> tuple[Rows, Rows]:
     """The training and validation rows. A listing's own validation split comes before the hashed one."""
-    train, val = [], []
-    for source, part in zip(as_sources(paths), read_split(paths, "data.path", "train"), strict=True):
-        if "val" in part.listing.splits and val_fraction == "auto":
-            train.append(part)
-            val.append(read_source(source, "data.path", "val"))
-        else:
-            held = held_out_by_hash(part.listing, val_fraction)
-            train.append(part._replace(rows=part.rows[~held]))
-            val.append(part._replace(rows=part.rows[held]))
-    if held_rows := len(Rows(val)):
-        log.info("%s rows are held out for validation", f"{held_rows:,}")
-    if not len(Rows(train)):
+    train = read_split(paths, "data.path", "train")
+    val = {
+        number: read_source(part.source, "data.path", "val")
+        for number, part in enumerate(train)
+        if val_fraction == "auto" and part.declares("val")
+    }
+    hashed = [number for number in range(len(train)) if number not in val]
+    for number, held in zip(hashed, _held_out([train[n].listing for n in hashed], val_fraction), strict=True):
+        part = train[number]
+        train[number], val[number] = part._replace(rows=part.rows[~held]), part._replace(rows=part.rows[held])
+    for number, other in itertools.permutations(range(len(train)), 2):
+        part = train[number]
+        train[number] = part._replace(rows=part.rows[~_shared(part, val[other])])
+
+    training, validation = Rows(train), Rows([val[number] for number in sorted(val)])
+    if len(validation):
+        log.info("%s rows are held out for validation", f"{len(validation):,}")
+    if not len(training):
         raise UserError("data.val_fraction: leaves no rows for training")
-    return Rows(train), Rows(val)
+    return training, validation
 
 
-def read_declared_test(paths: Any, train: Rows) -> Rows:
+def read_held_out(paths: Any, split: Split, train: Rows) -> Rows:
+    """The rows of `data.val_path` or `data.test_path`. They are taken as given, even if training has them."""
+    key = f"data.{split}_path"
+    rows = Rows(read_split(paths, key, split))
+    if shared := sum(_shared(part, other).sum() for part in train.parts for other in rows.parts):
+        log.warning("%s: %s of its files are in the training data too", key, f"{shared:,}")
+    return rows
+
+
+def read_declared_test(train: Rows) -> Rows:
     """The test rows of those training sources that declare a test split."""
-    if not any("test" in part.listing.splits for part in train.parts):
-        return Rows([])
-    parts = [read_source(source, "data.path", "test") for source in as_sources(paths)]
-    return Rows([part for part in parts if "test" in part.listing.splits])
+    return Rows([read_source(p.source, "data.path", "test") for p in train.parts if p.declares("test")])
 
 
-def held_out_by_hash(listing: Listing, fraction: float | Literal["auto"]) -> np.ndarray:
+def _held_out(listings: Sequence[Listing], fraction: float | Literal["auto"]) -> list[np.ndarray]:
     """Which rows are for validation. A row's path alone decides, so adding or moving data changes nothing.
 
     If that leaves none, the row with the lowest hash is taken.
     """
     if fraction == "auto":
-        fraction = AUTO_FRACTION if len(listing) >= AUTO_MIN_ROWS else 0.0
+        fraction = AUTO_FRACTION if sum(map(len, listings)) >= AUTO_MIN_ROWS else 0.0
     if fraction == 0:
-        return np.zeros(len(listing), bool)
-    slices = (listing.names[start : start + _SLICE] for start in range(0, len(listing), _SLICE))
-    names = itertools.chain.from_iterable(part.cast("large_binary").to_pylist() for part in slices)
-    hashes = np.fromiter(map(zlib.crc32, names), np.uint32, len(listing))
-    for factor in (0x85EBCA6B, 0xC2B2AE35):  # a CRC is linear, so numbered names need mixing (MurmurHash3's)
-        hashes = (hashes ^ hashes >> 15) * np.uint32(factor)
-    return (hashes < int(fraction * 2**32)) | (hashes == hashes.min())
+        return [np.zeros(len(listing), bool) for listing in listings]
+    hashes = [path_hashes(listing) for listing in listings]
+    highest = max(int(fraction * 2**32) - 1, min(int(values.min()) for values in hashes))
+    return [values <= highest for values in hashes]
+
+
+def _shared(part: Part, held: Part) -> np.ndarray:
+    if not len(held.rows):
+        return np.zeros(len(part.rows), bool)
+    return names_same_file(part.listing, part.rows, held.listing, held.rows)

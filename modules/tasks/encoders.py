@@ -1,11 +1,10 @@
 """Runs the frozen autoencoder and embedder, for whatever the cache did not supply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
 from ...utils.interfaces.components import TextEmbedding
@@ -14,6 +13,7 @@ from .pixels import pad_to_multiple, to_pixels
 
 IDLE_BATCHES = 32  # an encoder that the cache has spared for this long leaves the device
 DEFAULT_CHUNK = 16
+FILL_CHUNKS = 4  # `store` gathers this many chunks of frames, so that padding wastes little
 
 
 class Resident:
@@ -53,6 +53,7 @@ class Encoders:
         self.auto_encoder, self.embedder = Resident(auto_encoder, device), Resident(embedder, device)
         self.cache: Encodings | None = None
         self._null_text, self._device = null_text, device
+        self._chunk_size: int = getattr(auto_encoder, "chunk_size", DEFAULT_CHUNK)
 
     @torch.no_grad()
     def encode(self, batch: Mapping[str, Any]) -> tuple[Tensor, TextEmbedding]:
@@ -65,17 +66,34 @@ class Encoders:
         return self._complete_clips(batch, self.cache), self._complete_texts(batch, self.cache)
 
     @torch.no_grad()
-    def store(self, batch: Mapping[str, Any]) -> None:
-        """Cache whichever a batch has of clips and captions."""
-        assert self.cache is not None
-        if "cached" in batch:
-            self._complete_clips(batch, self.cache)
-        for caption in batch.get("caption", ()):
-            self._embed_into(self.cache, caption)
+    def store(self, items: Iterable[Mapping[str, Any]]) -> None:
+        """Cache what `CachedMedia.examine` and `CachedMedia.missing` give."""
+        cache = self.cache
+        assert cache is not None
+        waiting: dict[torch.Size, list[tuple[str, int, Tensor]]] = {}
+
+        def flush(shape: torch.Size) -> None:
+            keys, firsts, clips = zip(*waiting.pop(shape), strict=True)
+            for key, first, encoded in zip(keys, firsts, self._encode_in_chunks(clips), strict=True):
+                cache.write_clip(key, first, encoded)
+
+        for item in items:
+            if "facts" in item:
+                cache.write_facts(item["facts"])
+            for caption in item.get("captions", ()):
+                self._embed_into(cache, caption)
+            if "clip" in item:
+                key, first, clip = item["clip"]
+                # A tensor from a worker holds a file descriptor, and its copy does not.
+                waiting.setdefault(shape := clip.shape[1:], []).append((key, first, clip.clone()))
+                if sum(len(frames) for *_, frames in waiting[shape]) >= FILL_CHUNKS * self._chunk_size:
+                    flush(shape)
+        for shape in list(waiting):
+            flush(shape)
 
     def encode_clips(self, frames: Tensor) -> Tensor:
         encoded: Tensor = self.auto_encoder.fetch().encode(to_pixels(frames.to(self._device)))
-        return encoded
+        return encoded.contiguous()  # as from the cache: later kernels and noise depend on the layout
 
     def embed(self, texts: Sequence[str]) -> TextEmbedding:
         result = self.embedder.fetch()(list(texts))
@@ -102,20 +120,21 @@ class Encoders:
         if cache.obstacle:
             return self.encode_clips(batch["video"])
         found = iter(batch["encoded"].to(self._device) if "encoded" in batch else ())
-        made = iter(self._encode_in_chunks(batch["video"]) if "video" in batch else ())
+        made = iter(self._encode_in_chunks(batch["video"].unbind()) if "video" in batch else ())
         encoded = [next(found if entry.has_clip else made) for entry in entries]
         for entry, clip in zip(entries, encoded, strict=True):
             if not entry.has_clip:
                 cache.write_clip(entry.clip_key, entry.first_frame, clip)
             if entry.new_facts:
                 cache.write_facts(entry.new_facts)
-        return torch.stack(encoded)
+        return torch.stack(encoded).contiguous()
 
-    def _encode_in_chunks(self, clips: Tensor) -> Tensor:
-        size = getattr(self.auto_encoder.encoder, "chunk_size", DEFAULT_CHUNK)
-        frames = rearrange(clips, "b t h w c -> (b t) 1 h w c")
-        encoded = torch.cat([self.encode_clips(chunk) for chunk in pad_to_multiple(frames, size).split(size)])
-        return rearrange(encoded[: len(frames)], "(b t) c 1 h w -> b c t h w", b=len(clips))
+    def _encode_in_chunks(self, clips: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Each uint8 `[frames, height, width, 3]` to its posterior, `[channels, frames, height, width]`."""
+        frames = torch.cat(list(clips))[:, None]
+        chunks = pad_to_multiple(frames, self._chunk_size).split(self._chunk_size)
+        encoded = torch.cat([self.encode_clips(chunk) for chunk in chunks])[: len(frames), :, 0]
+        return encoded.transpose(0, 1).split_with_sizes([len(clip) for clip in clips], dim=1)
 
     def _complete_texts(self, batch: Mapping[str, Any], cache: Encodings) -> TextEmbedding:
         entries = batch["cached"]
