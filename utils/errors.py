@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run that cannot go on, for a known cause such as a full disk. Commands print it and exit 1."""
 
 
+class NoCounterpart(UserError):
+    """A component, or a setting of it, that another library's format cannot express."""
+
+
 class Unusable(UserError):
     """A sample that cannot be trained on.
 

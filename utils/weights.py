@@ -6,13 +6,16 @@ import zipfile
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from .errors import UserError
+from .rank_files import RankSet, is_rank_file
+
+T = TypeVar("T")
 
 TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
 SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
@@ -25,7 +28,14 @@ def on_meta() -> bool:
 
 
 def read_state(path: Path) -> dict[str, Tensor]:
-    """The named tensors of a safetensors or torch file, on the CPU. Nothing in the file is executed."""
+    """The named tensors of a safetensors or torch file, on the CPU. Nothing in the file is executed.
+
+    One of VGen's per-rank EMA files stands for its whole set.
+    """
+    return RankSet(path, _read_tensors) if is_rank_file(path) else _read_tensors(path)
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
     content = _read_file(path)
     if isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping):
         content = content["state_dict"]
@@ -90,30 +100,47 @@ class _InertDict:
 
 
 def match_state(model: nn.Module, state: Mapping[str, Tensor], source: str) -> dict[str, Tensor]:
-    """`state` as `model.load_state_dict` takes it, or an error that names `source` and what does not fit.
+    """`state` as `model.load_state_dict` takes it, or an error that names `source` and what does not fit."""
+    fitting, misfits = compare_state(model, state)
+    if misfits:
+        raise UserError(f"{source}: the tensors do not fit {type(model).__name__}{list_misfits(misfits)}")
+    return fitting
 
-    The model's `rename_foreign`, if it has one, translates the names. Tied tensors may be listed once.
+
+def compare_state(
+    model: nn.Module, state: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
+    """The tensors that fit, under the model's names, and the others by their kind of misfit.
+
+    Tied tensors may be listed once.
     """
-    state = dict(getattr(model, "rename_foreign", dict)(state))
-    expected = model.state_dict(keep_vars=True)
+    expected, named = model.state_dict(keep_vars=True), own_names(model, state)
+    if isinstance(state, RankSet):
+        state.require_whole(named, expected)
     for names in _tied_names(expected):
-        if listed := [name for name in names if name in state]:
-            state = dict.fromkeys(names, state[listed[0]]) | state
+        if listed := [name for name in names if name in named]:
+            named = dict.fromkeys(names, named[listed[0]]) | named
 
-    problems = {
-        "missing": [name for name in expected if name not in state],
-        "unexpected": [name for name in state if name not in expected],
+    fitting = {n: named[n] for n, tensor in expected.items() if n in named and named[n].shape == tensor.shape}
+    misfits = {
+        "missing": [name for name in expected if name not in named],
+        "unexpected": [name for name in named if name not in expected],
         "misshapen": [
-            f"{name} is {list(state[name].shape)} but should be {list(tensor.shape)}"
+            f"{name} is {list(named[name].shape)} but should be {list(tensor.shape)}"
             for name, tensor in expected.items()
-            if name in state and state[name].shape != tensor.shape
+            if name in named and name not in fitting
         ],
     }
-    if lines := [
-        f"\n  {len(items)} {kind}: {_first_few(items)}" for kind, items in problems.items() if items
-    ]:
-        raise UserError(f"{source}: the tensors do not fit {type(model).__name__}{''.join(lines)}")
-    return {name: state[name] for name in expected}
+    return fitting, {kind: items for kind, items in misfits.items() if items}
+
+
+def own_names(model: nn.Module, named: Mapping[str, T]) -> dict[str, T]:
+    """`named` with its keys translated by the model's `rename_foreign`, if it has one."""
+    return dict(getattr(model, "rename_foreign", dict)(named))
+
+
+def list_misfits(misfits: Mapping[str, Sequence[str]]) -> str:
+    return "".join(f"\n  {len(items)} {kind}: {first_few(items)}" for kind, items in misfits.items())
 
 
 def _tied_names(state: Mapping[str, Tensor]) -> list[list[str]]:
@@ -124,7 +151,7 @@ def _tied_names(state: Mapping[str, Tensor]) -> list[list[str]]:
     return [names for names in groups.values() if len(names) > 1]
 
 
-def _first_few(items: Sequence[str]) -> str:
+def first_few(items: Sequence[str]) -> str:
     return ", ".join(items[:NAMES_SHOWN]) + (", ..." if len(items) > NAMES_SHOWN else "")
 
 

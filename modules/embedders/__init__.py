@@ -1,5 +1,5 @@
 """Frozen text encoders."""
 
-from . import hashed, open_clip, tokenizers
+from . import hashed, open_clip, tokenizers, transformers
 
-__all__ = ["hashed", "open_clip", "tokenizers"]
+__all__ = ["hashed", "open_clip", "tokenizers", "transformers"]

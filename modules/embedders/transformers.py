@@ -1,0 +1,181 @@
+"""Frozen T5 and CLIP text encoders, through transformers."""
+
+import html
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from ...utils.errors import NoCounterpart, UserError
+from ...utils.interfaces.components import TextEmbedding
+from ...utils.registry import EMBEDDER
+from ...utils.weights import on_meta
+from ..hub import Published, find, library_class
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "vocab.json")
+HEAD_DIM = 64  # of every published T5 v1.1 and CLIP
+
+
+class TransformersEmbedder(nn.Module):
+    """A text encoder as `network`, with its `tokenizer`."""
+
+    #: transformers' encoder class for each `model_type` that is accepted.
+    encoders: ClassVar[dict[str, str]]
+    adjustable: ClassVar[tuple[str, ...]] = ("dim",)
+
+    def __init__(self, pretrained: str, max_length: int, dtype: Precision, dim: int | None) -> None:
+        super().__init__()
+        self.pretrained, self.max_length = pretrained, max_length
+        self.network: Any = None
+        self.tokenizer: Any = None
+        if source := find("embedder.pretrained", pretrained, "text_encoder"):
+            if (kind := source.config.get("model_type")) not in self.encoders:
+                raise UserError(
+                    f"{source}: {type(self).__name__} reads {' or '.join(self.encoders)} models, "
+                    f"and this is {kind or source.config.get('_class_name')}"
+                )
+            self.tokenizer = None if on_meta() else load_tokenizer(source)
+            self.network = source.load(library_class("transformers", self.encoders[kind]), DTYPES[dtype])
+        elif dim is not None:
+            self.network = self.stand_in(dim).to(DTYPES[dtype])
+        #: None only on the meta device, for a hub name that came without its width.
+        self.dim: int | None = None if self.network is None else self.network.config.hidden_size
+        self.requires_grad_(False).eval()
+
+    def stand_in(self, dim: int) -> Any:
+        """An encoder about as large as the published ones of this width, for the memory estimate."""
+        raise NotImplementedError
+
+    def encode(self, texts: Sequence[str], hide_padding: bool) -> tuple[Tensor, Tensor]:
+        """The last hidden states, float32 `[batch, max_length, dim]`, and the mask of the real tokens."""
+        if self.dim is None:
+            raise UserError(f"embedder.dim: a dry run downloads nothing; give the width of {self.pretrained}")
+        device = self.network.device
+        if device.type == "meta":
+            states = torch.empty(len(texts), self.max_length, self.dim, device=device)
+            return states, states[..., 0].bool()
+        texts = [text.encode(errors="replace").decode() for text in texts]  # tokenizers refuse surrogates
+        tokens = self.tokenizer(
+            texts, padding="max_length", max_length=self.max_length, truncation=True, return_tensors="pt"
+        ).to(device)
+        with torch.autocast(device.type, enabled=False):  # `dtype` decides; T5 overflows under float16
+            output = self.network(tokens.input_ids, tokens.attention_mask if hide_padding else None)
+        return output.last_hidden_state.float(), tokens.attention_mask.bool()
+
+    def save_weights(self, folder: Path) -> Path:
+        """Write the folder that, given as `pretrained`, rebuilds this embedder."""
+        self.network.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        return folder
+
+    def to_diffusers(self) -> dict[str, Any]:
+        return {"text_encoder": self.network, "tokenizer": self.tokenizer}
+
+
+@EMBEDDER.register_class()
+class T5Embedder(TransformersEmbedder):
+    """The encoder of T5 (Raffel et al. 2020) or UMT5. Padding is masked, and its embeddings are zero.
+
+    Args:
+        pretrained: a hub name, a transformers folder, or a diffusers pipeline.
+        max_length: tokens per text; longer texts are cut.
+        dtype: the precision of the encoder's weights and arithmetic.
+        clean_text: mend broken Unicode, HTML entities and white space first, as Wan's pipeline does.
+        dim: the width that a dry run assumes for a hub name.
+    """
+
+    encoders: ClassVar[dict[str, str]] = {"t5": "T5EncoderModel", "umt5": "UMT5EncoderModel"}
+
+    def __init__(
+        self,
+        pretrained: str,
+        max_length: PositiveInt = 128,
+        dtype: Precision = "fp32",
+        clean_text: bool = False,
+        dim: PositiveInt | None = None,
+    ) -> None:
+        super().__init__(pretrained, max_length, dtype, dim)
+        self.clean_text = clean_text
+
+    def forward(self, texts: Sequence[str]) -> TextEmbedding:
+        states, mask = self.encode([*map(cleaned, texts)] if self.clean_text else texts, hide_padding=True)
+        return TextEmbedding(states.masked_fill(~mask[..., None], 0), mask)
+
+    def stand_in(self, dim: int) -> Any:
+        config = library_class("transformers", "T5Config")(
+            d_model=dim,
+            d_ff=5 * dim // 2,
+            num_heads=max(1, dim // HEAD_DIM),
+            num_layers=12 if dim < 1024 else 24,
+            feed_forward_proj="gated-gelu",
+        )
+        return library_class("transformers", "T5EncoderModel")(config)
+
+
+@EMBEDDER.register_class()
+class CLIPEmbedder(TransformersEmbedder):
+    """CLIP's text tower (Radford et al. 2021), as Stable Diffusion and ModelScope use it.
+
+    Args:
+        pretrained: a hub name, a transformers folder, or a diffusers pipeline.
+        mask: hide the padding from the denoiser. Stable Diffusion attends to all 77 positions.
+        dtype: the precision of the encoder's weights and arithmetic.
+        dim: the width that a dry run assumes for a hub name.
+    """
+
+    encoders: ClassVar[dict[str, str]] = {"clip_text_model": "CLIPTextModel", "clip": "CLIPTextModel"}
+
+    def __init__(
+        self, pretrained: str, mask: bool = False, dtype: Precision = "fp32", dim: PositiveInt | None = None
+    ) -> None:
+        super().__init__(pretrained, 77, dtype, dim)
+        self.mask = mask
+        if self.tokenizer is not None:  # the stock pipelines read the length from the tokenizer
+            positions = self.network.config.max_position_embeddings
+            self.max_length = self.tokenizer.model_max_length = min(
+                self.tokenizer.model_max_length, positions
+            )
+
+    def forward(self, texts: Sequence[str]) -> TextEmbedding:
+        states, mask = self.encode(texts, hide_padding=self.mask)
+        return TextEmbedding(states, mask if self.mask else None)
+
+    def stand_in(self, dim: int) -> Any:
+        config = library_class("transformers", "CLIPTextConfig")(
+            hidden_size=dim,
+            intermediate_size=4 * dim,
+            num_attention_heads=1,
+            num_hidden_layers=12 if dim < 1024 else 23,
+        )
+        return library_class("transformers", "CLIPTextModel")(config)
+
+    def to_diffusers(self) -> dict[str, Any]:
+        if self.mask:
+            raise NoCounterpart("embedder.mask: diffusers' pipelines never hide CLIP's padding")
+        return super().to_diffusers()
+
+
+def load_tokenizer(encoder: Published) -> Any:
+    """The tokenizer in the encoder's folder, or beside it in a pipeline."""
+    name, subfolder = encoder.name, "tokenizer" if encoder.subfolder else ""
+    if encoder.is_local:
+        # Given a folder without a vocabulary, transformers makes up an empty one.
+        places = (Path(name, subfolder), Path(name, encoder.subfolder).resolve().parent / "tokenizer")
+        found = [place for place in places if any((place / file).is_file() for file in VOCABULARY_FILES)]
+        if not found:
+            raise UserError(f"{encoder.key}: {places[0]} has no tokenizer ({', '.join(VOCABULARY_FILES)})")
+        name, subfolder = str(found[0]), ""
+    with encoder.reading():
+        return library_class("transformers", "AutoTokenizer").from_pretrained(name, subfolder=subfolder)
+
+
+def cleaned(text: str) -> str:
+    import ftfy
+
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
