@@ -1,5 +1,6 @@
 """The KL autoencoder of latent diffusion (Rombach et al. 2022), applied frame by frame."""
 
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -14,6 +15,8 @@ from ...utils.errors import UserError
 from ...utils.interfaces.components import Posterior
 from ...utils.registry import AUTO_ENCODER, DISTRIBUTION
 from ...utils.weights import SUFFIXES, match_state, on_meta, read_state
+from ..hub import find, library_class
+from . import ldm
 
 STABLE_DIFFUSION_SCALE = 0.18215
 LATENT_SCALE_FILE = "latent_scale.safetensors"
@@ -25,15 +28,17 @@ class AutoencoderKL(nn.Module):
 
     Args:
         pretrained: a diffusers folder or hub name, whose own architecture replaces the arguments below;
-            or a weights file, such as another run's `auto_encoder/weights.safetensors`.
+            a Stable Diffusion `.ckpt` or `.safetensors`, whose shapes do that, but for the norm groups;
+            or another weights file, such as a run's `auto_encoder/weights.safetensors`.
         scale_factor: multiplies the latents. Unset, it is the pretrained model's, or is measured by the fit.
         chunk_size: how many frames pass at a time, outside the fit.
+        decode_chunk_size: the same for decoding, which takes more memory. Unset, it is `chunk_size`.
         posterior: a `DISTRIBUTION` spec; `DiagonalGaussian` by default.
     """
 
     per_frame = True
     temporal_compression = 1
-    adjustable: ClassVar[tuple[str, ...]] = ("chunk_size", "posterior")
+    adjustable: ClassVar[tuple[str, ...]] = ("chunk_size", "decode_chunk_size", "posterior")
 
     scale: Tensor
     shift: Tensor
@@ -49,52 +54,31 @@ class AutoencoderKL(nn.Module):
         scale_factor: PositiveFloat | None = None,
         chunk_size: PositiveInt = 16,
         posterior: dict[str, Any] | None = None,
+        decode_chunk_size: PositiveInt | None = None,
     ) -> None:
-        from diffusers import AutoencoderKL as Network
-
         super().__init__()
         self.chunk_size, self.scale_factor = chunk_size, scale_factor
+        self.decode_chunk_size = decode_chunk_size or chunk_size
         self.posterior = posterior or {"type": "DiagonalGaussian"}
         DISTRIBUTION.check(self.posterior, offered=["parameters"])
-        if any(width % norm_num_groups for width in block_out_channels):
-            raise UserError(
-                f"auto_encoder.norm_num_groups: {norm_num_groups} must divide each block's channels"
-            )
-
-        is_file = pretrained is not None and (
-            Path(pretrained).is_file() or Path(pretrained).suffix in SUFFIXES
-        )
-        if pretrained and not is_file and (Path(pretrained).is_dir() or not on_meta()):
-            self.network = _from_diffusers(Network, pretrained)
-        else:
-            self.network = Network(
-                down_block_types=["DownEncoderBlock2D"] * len(block_out_channels),
-                up_block_types=["UpDecoderBlock2D"] * len(block_out_channels),
-                block_out_channels=block_out_channels,
-                layers_per_block=layers_per_block,
-                latent_channels=latent_channels,
-                norm_num_groups=norm_num_groups,
-                mid_block_add_attention=mid_block_attention,
-                scaling_factor=STABLE_DIFFUSION_SCALE if pretrained else 1.0,
-            )
+        arguments = {
+            "block_out_channels": block_out_channels,
+            "layers_per_block": layers_per_block,
+            "latent_channels": latent_channels,
+            "norm_num_groups": norm_num_groups,
+            "mid_block_add_attention": mid_block_attention,
+            "scaling_factor": STABLE_DIFFUSION_SCALE if pretrained else 1.0,
+        }
+        self.network, measured = _open(pretrained, arguments) if pretrained else (_build(arguments), {})
         config = self.network.config
         self.latent_channels: int = config.latent_channels
         self.spatial_compression: int = 2 ** (len(config.block_out_channels) - 1)
-        self.register_buffer("scale", torch.tensor(scale_factor or float(config.scaling_factor)))
+        self.register_buffer("scale", torch.tensor(float(config.scaling_factor)))
         self.register_buffer("shift", torch.full((self.latent_channels, 1, 1, 1), config.shift_factor or 0.0))
-        if pretrained and not on_meta():
-            self._load_ours(Path(pretrained), is_file)
-
-    def _load_ours(self, path: Path, is_file: bool) -> None:
-        """Load what diffusers has not: a weights file, or the measured scale beside an exported folder."""
-        if is_file:
-            state = read_state(path)
-            target = self if "scale" in state else self.network  # the latter in diffusers' names
-            target.load_state_dict(match_state(target, state, f"auto_encoder.pretrained: {path}"))
-        elif (path / LATENT_SCALE_FILE).is_file():
-            self.load_state_dict(read_state(path / LATENT_SCALE_FILE), strict=False)
-        if self.scale_factor:
-            self.scale.fill_(self.scale_factor)
+        if not on_meta():
+            self.load_state_dict(measured, strict=False)
+        if scale_factor:
+            self.scale.fill_(scale_factor)
 
     def save_weights(self, folder: Path) -> Path:
         """Write what `pretrained` needs to rebuild this architecture."""
@@ -102,9 +86,25 @@ class AutoencoderKL(nn.Module):
         save_file({"scale": self.scale, "shift": self.shift}, folder / LATENT_SCALE_FILE)
         return folder
 
+    @torch.no_grad()
+    def to_diffusers(self) -> dict[str, Any]:
+        """Pipelines know no shift per channel, so it goes into the 1x1 convolutions around the latents."""
+        network, shift = copy.deepcopy(self.network), self.shift.flatten()
+        network.quant_conv = network.quant_conv or _identity_conv(2 * len(shift))
+        network.post_quant_conv = network.post_quant_conv or _identity_conv(len(shift))
+        network.quant_conv.bias[: len(shift)] -= shift
+        network.post_quant_conv.bias += network.post_quant_conv.weight.flatten(1) @ shift
+        network.register_to_config(
+            scaling_factor=float(str(self.scale.numpy())),  # float32's shortest spelling: 0.18215
+            shift_factor=None,
+            use_quant_conv=True,
+            use_post_quant_conv=True,
+        )
+        return {"vae": network}
+
     def encode(self, pixels: Tensor) -> Tensor:
         """The posterior's parameters, `[batch, 2 * latent_channels, frames, height, width]`."""
-        return self._each_frame(lambda frames: self.network.encode(frames).latent_dist.parameters, pixels)
+        return _each_frame(lambda x: self.network.encode(x).latent_dist.parameters, pixels, self.chunk_size)
 
     def sample_latents(self, encoded: Tensor) -> Tensor:
         shift, scale = self.shift.to(encoded.device), self.scale.to(encoded.device)
@@ -127,34 +127,58 @@ class AutoencoderKL(nn.Module):
         return posterior
 
     def _decode(self, unscaled: Tensor) -> Tensor:
-        return self._each_frame(lambda frames: self.network.decode(frames).sample, unscaled)
-
-    def _each_frame(self, function: Callable[[Tensor], Tensor], clips: Tensor) -> Tensor:
-        frames = rearrange(clips, "b c t h w -> (b t) c h w").contiguous(memory_format=torch.channels_last)
-        chunks = [frames] if torch.is_grad_enabled() else frames.split(self.chunk_size)
-        return rearrange(
-            torch.cat([function(chunk) for chunk in chunks]), "(b t) c h w -> b c t h w", b=len(clips)
-        )
+        return _each_frame(lambda x: self.network.decode(x).sample, unscaled, self.decode_chunk_size)
 
 
-def _from_diffusers(network: Any, name: str) -> Any:
-    """The autoencoder that a folder or a hub repository is, or has as its `vae`."""
-    from huggingface_hub.errors import HFValidationError
+def _each_frame(function: Callable[[Tensor], Tensor], clips: Tensor, chunk_size: int) -> Tensor:
+    frames = rearrange(clips, "b c t h w -> (b t) c h w").contiguous(memory_format=torch.channels_last)
+    chunks = [frames] if torch.is_grad_enabled() else frames.split(chunk_size)
+    results = torch.cat([function(chunk) for chunk in chunks])
+    return rearrange(results, "(b t) c h w -> b c t h w", b=len(clips))
 
-    if Path(name).is_absolute() and not Path(name).exists():
-        raise UserError(f"auto_encoder.pretrained: no such folder: {name}")
-    causes = []
-    for subfolder in ("vae", None):
-        try:
-            config = network.load_config(name, subfolder=subfolder)
-            if config.get("_class_name") != "AutoencoderKL":
-                raise UserError(f"auto_encoder.pretrained: {name} holds a {config.get('_class_name')}")
-            if on_meta():
-                return network.from_config(config)
-            return network.from_pretrained(name, subfolder=subfolder, torch_dtype=torch.float32)
-        except (OSError, HFValidationError) as error:
-            causes.append(str(error).splitlines()[0])
-    raise UserError(
-        f"auto_encoder.pretrained: cannot load '{name}' ({causes[-1]}). "
-        "Download the model elsewhere, and give its diffusers folder"
+
+def _build(arguments: dict[str, Any]) -> Any:
+    widths, groups = arguments["block_out_channels"], arguments["norm_num_groups"]
+    if any(width % groups for width in widths):
+        raise UserError(f"auto_encoder.norm_num_groups: {groups} must divide each block's channels")
+    return library_class("diffusers", "AutoencoderKL")(
+        down_block_types=["DownEncoderBlock2D"] * len(widths),
+        up_block_types=["UpDecoderBlock2D"] * len(widths),
+        **arguments,
     )
+
+
+def _open(pretrained: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+    """The network, and the `scale` and `shift` that a fit measured, if one did."""
+    path = Path(pretrained)
+    if not path.is_dir() and (path.is_file() or path.suffix.lower() in SUFFIXES):
+        return _open_file(path, arguments) if path.exists() or not on_meta() else (_build(arguments), {})
+    if (source := find("auto_encoder.pretrained", pretrained, "vae")) is None:
+        return _build(arguments), {}
+    source.require("AutoencoderKL")
+    network = source.load(library_class("diffusers", "AutoencoderKL"))
+    measured = path / LATENT_SCALE_FILE
+    return network, read_state(measured) if measured.is_file() and not on_meta() else {}
+
+
+def _open_file(path: Path, arguments: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+    source = f"auto_encoder.pretrained: {path}"
+    with torch.device("cpu"):  # the file is mapped, so a dry run can afford to look at its shapes
+        state = read_state(path)
+    measured = {name: state.pop(name) for name in ("scale", "shift") if name in state}
+    if (original := ldm.autoencoder_state(state)) is not None:
+        network = _build(arguments | ldm.architecture(original, source))
+        state = ldm.to_diffusers_names(original, network.config)
+    else:
+        network = _build(arguments)
+        state = {name.removeprefix("network."): tensor for name, tensor in state.items()}
+    state = match_state(network, state, source)
+    if not on_meta():
+        network.load_state_dict(state)
+    return network, measured
+
+
+def _identity_conv(channels: int) -> nn.Conv2d:
+    conv = nn.Conv2d(channels, channels, 1)
+    conv.load_state_dict({"weight": torch.eye(channels)[..., None, None], "bias": torch.zeros(channels)})
+    return conv
