@@ -13,8 +13,10 @@ from ..utils.errors import UserError
 from ..utils.interfaces.data import all_buckets
 from ..utils.interfaces.training import Task
 from ..utils.seeding import derive_seed, seed_globally
+from .checkpoint.stored import Stored
 from .frozen import Frozen
 from .initialise import builds_on_meta
+from .pretraining import run_strategy
 
 ENCODERS = ("auto_encoder", "embedder")
 COMPONENTS = (*ENCODERS, "diffusion", "model", "task")
@@ -25,11 +27,12 @@ class Parts(NamedTuple):
     frozen: Frozen
 
 
-def assemble(cfg: Config, device: torch.device) -> Parts:
+def assemble(cfg: Config, device: torch.device, stored: Stored | None = None) -> Parts:
+    """`stored` is the checkpoint or export whose weights the model is about to be given."""
     built = {key: _build(key, cfg) for key in (*ENCODERS, "diffusion")}
     on_meta = cfg.model is not None and builds_on_meta(_target("model", cfg))
     with torch.device("meta") if on_meta else nullcontext():
-        built["model"] = _build("model", cfg, **_model_widths(cfg, built))
+        built["model"] = _build("model", cfg, **_model_widths(cfg, built), **_stored_network(cfg, stored))
     task = _build("task", cfg, **built, buckets=all_buckets(cfg.data), device=device)
     if not isinstance(getattr(task, "model", None), nn.Module) or not hasattr(task, "loss"):
         raise UserError(f"task: {cfg.task.type} needs a torch module as 'model', and loss(model, batch)")
@@ -39,14 +42,15 @@ def assemble(cfg: Config, device: torch.device) -> Parts:
     return Parts(task, Frozen({key: m for key, m in modules.items() if m not in trained}, cfg))
 
 
-def rehearse(cfg: Config) -> None:
+def rehearse(cfg: Config, stored: Stored | None = None) -> None:
     """Assemble on the meta device, so that mistakes show before any weights are fetched or allocated.
 
     Plugins may not run there, so with any of them the mistakes show in the real assembly.
     """
     if all(is_built_in(_target(key, cfg)) for key in COMPONENTS if cfg[key] is not None):
         with torch.device("meta"):
-            assemble(cfg, torch.device("meta"))
+            task = assemble(cfg, torch.device("meta"), stored).task
+            run_strategy(cfg, task.model, has_weights=stored is not None or cfg.init_from is not None)
 
 
 def _target(key: str, cfg: Config) -> Any:
@@ -58,6 +62,12 @@ def _build(key: str, cfg: Config, **offered: Any) -> Any:
         return None
     seed_globally(derive_seed(cfg.seed, "build", key))
     return build(key, cfg[key], **offered)
+
+
+def _stored_network(cfg: Config, stored: Stored | None) -> dict[str, Any]:
+    """What spares a model its `pretrained` folder. Adapters still need their base from there."""
+    config = stored.info.get("network_config") if stored and not cfg.get("lora") else None
+    return {"network_config": config} if config else {}
 
 
 def _model_widths(cfg: Config, built: dict[str, Any]) -> dict[str, int]:

@@ -43,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _function(command: str, arguments: dict[str, Any]) -> Callable[..., object]:
+    if arguments.pop("debug", False):
+        arguments["overrides"] = [*arguments["overrides"], "parallel.nproc=1"]
     if arguments.pop("dry_run", False):
         command = "dry_run"
     module = import_module(f".{'train' if command == 'cache' else command}", __package__)
@@ -70,6 +72,7 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     train.add_argument(
         "--dry-run", action="store_true", help="print the config, the slots and a memory estimate"
     )
+    train.add_argument("--debug", action="store_true", help="run in one process")
 
     cache = command("cache", "encode the latents and texts ahead of training", takes_run=False)
     cache.add_argument("--cfg", required=True, help=recipe_help)
@@ -101,7 +104,7 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
 
     export = command("export", "write a model with all that sampling needs", takes_run=True)
     export.add_argument("--out", type=Path, required=True, metavar="DIR")
-    export.add_argument("--format", choices=["native"], default="native")
+    export.add_argument("--format", choices=["native", "diffusers", "vgen"], default="native")
 
     for sub in commands.choices.values():
         sub.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="config overrides, parsed as YAML")

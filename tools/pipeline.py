@@ -15,6 +15,7 @@ from .. import modules  # noqa: F401  (registers the built-in components)
 from ..engine.assembly import assemble
 from ..engine.checkpoint.locate import open_stored, read_weights
 from ..engine.checkpoint.stored import Stored, Weights
+from ..engine.lora import load_merged
 from ..engine.precision import autocast
 from ..engine.world import choose_device
 from ..utils.config import Config, Overrides, resolve_config
@@ -36,12 +37,16 @@ class Pipeline:
         self.cfg = _config_of(stored, overrides)
         self.device = choose_device(self.cfg.device)
         with keeping_generators():
-            self.task, self.frozen = assemble(self.cfg, self.device)
+            self.task, self.frozen = assemble(self.cfg, self.device, stored)
         self.frozen.restore(stored)
         if "task" in stored.state:
             self.task.load_state_dict(stored.state["task"])  # type: ignore[attr-defined]
         self.model: nn.Module = self.task.model
-        _assign(self.model, stored.weights(weights), str(stored.folder))
+        self.adapters: dict[str, torch.Tensor] = {}  # of a LoRA checkpoint; `model` has them merged in
+        if stored.info.get("lora_base"):
+            self.adapters = load_merged(self.model, self.cfg, stored, weights)
+        else:
+            _assign(self.model, stored.weights(weights), str(stored.folder))
         self.model.to(self.device).eval().requires_grad_(False)
         self.frozen.to(self.device)
 
@@ -57,17 +62,29 @@ class Pipeline:
         guidance: float | None = None,
         guidance_rescale: float | None = None,
         negative_prompt: str | None = None,
+        as_float: bool = False,
     ) -> np.ndarray:
         """A clip for each prompt, as uint8 `[prompts, frames, height, width, 3]`. One text is one prompt.
 
         `size` is (width, height). What is not given comes from the recipe.
+        `as_float` gives float32 from 0 to 1 instead, which is not rounded.
         """
         options = {"frames": frames, "size": size, "fps": fps, "steps": steps, "guidance": guidance}
         options["guidance_rescale"] = guidance_rescale
+        options |= {"as_float": True} if as_float else {}
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
         return np.stack(
             [clip for clip, _ in self.clips(texts, seed, negative_prompt=negative_prompt, **options)]
         )
+
+    def starting_noise(
+        self, count: int, *, seed: int = 0, frames: int | None = None, size: tuple[int, int] | None = None
+    ) -> torch.Tensor:
+        """What `generate` starts from for `count` prompts: `[count, channels, frames, height, width]`."""
+        task: Any = self.task
+        generators = [torch.Generator().manual_seed(derive_seed(seed, "prompt", i)) for i in range(count)]
+        noise: torch.Tensor = task.starting_noise(task.bucket_for(frames, size, None), generators)
+        return noise
 
     def clips(self, prompts: Sequence[str], seed: int, **options: Any) -> Iterator[tuple[np.ndarray, float]]:
         """Each clip and its frame rate, as soon as it is made."""

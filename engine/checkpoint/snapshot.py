@@ -43,6 +43,8 @@ class RunState:
             "loss_scale": self.updater.scale and asdict(self.updater.scale),
             "world_size": self.updater.world.size,
             "frozen": self.frozen.digests,
+            "network_config": getattr(self.updater.model.module, "network_config", None),
+            "lora_base": getattr(self.updater.model.module, "lora_base", None),
             "tied": tied_names(self.updater.model.module),
         }
         with torch.no_grad():

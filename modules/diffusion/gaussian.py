@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 from math import sqrt
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from ...utils.errors import UserError
 from ...utils.interfaces.components import Denoise
 from ...utils.registry import DIFFUSION
 from .samplers import CLEAN, Level, Variance, ddim, ddpm, noise_per_item, trailing_timesteps
+from .schedulers import to_scheduler
 from .schedules import Schedule, alpha_bars, with_zero_terminal_snr
 
 Beta = Annotated[float, Field(gt=0, lt=1)]
@@ -29,6 +30,7 @@ class GaussianDiffusion:
     Args:
         schedule, num_timesteps, cosine_s, init_beta, last_beta: the noise schedule.
         zero_terminal_snr: rescale the schedule to end in pure noise.
+        rescale_timesteps: show the denoiser timesteps from 0 to 1,000, however many there are.
         mean_type: what the denoiser predicts; `v` is from Salimans and Ho 2022.
         loss_type: the distance between prediction and target.
         min_snr_gamma: weigh the timesteps by Min-SNR (Hang et al. 2023), whose usual value is 5.
@@ -73,6 +75,7 @@ class GaussianDiffusion:
         eta: Annotated[float, Field(ge=0, le=1)] = 0.0,
         var_type: Variance = "fixed_small",
         clamp: PositiveFloat | None = None,
+        rescale_timesteps: bool = False,
     ) -> None:
         self.alpha_bar = alpha_bars(schedule, num_timesteps, cosine_s, init_beta, last_beta)
         if zero_terminal_snr:
@@ -89,6 +92,7 @@ class GaussianDiffusion:
         self.eta = eta
         self.var_type: Variance = var_type
         self.clamp = clamp
+        self.rescale_timesteps = rescale_timesteps
         self._tables: dict[torch.device, Tensor] = {}
 
         if mean_type == "eps" and zero_terminal_snr:
@@ -111,7 +115,7 @@ class GaussianDiffusion:
         eps = self._training_noise(x0) if noise is None else noise.float()
         alpha, sigma = self._scales(t, x0)
         x_t = alpha * x0 + sigma * eps
-        prediction = denoise(x_t, t).float()
+        prediction = denoise(x_t, self._shown(t)).float()
 
         match self.mean_type:
             case "eps":
@@ -149,6 +153,9 @@ class GaussianDiffusion:
             return ddpm(estimate, noise.float(), levels, draw, self.var_type)
         return ddim(estimate, noise.float(), levels, draw, self.eta)
 
+    def to_diffusers(self) -> dict[str, Any]:
+        return {"scheduler": to_scheduler(self)}
+
     def levels(self, timesteps: Iterable[int]) -> list[Level]:
         """These timesteps as a sampler takes them."""
         return [Level(t, float(self.alpha_bar[t])) for t in timesteps]
@@ -156,7 +163,7 @@ class GaussianDiffusion:
     def estimate(self, denoise: Denoise, x_t: Tensor, t: int) -> tuple[Tensor, Tensor]:
         """The x0 and eps that the denoiser's prediction implies."""
         alpha, sigma = sqrt(self.alpha_bar[t]), sqrt(1 - self.alpha_bar[t])
-        prediction = denoise(x_t, torch.full((len(x_t),), t, device=x_t.device)).float()
+        prediction = denoise(x_t, self._shown(torch.full((len(x_t),), t, device=x_t.device))).float()
         match self.mean_type:
             case "eps":
                 x0, eps = (x_t - sigma * prediction) / alpha, prediction
@@ -168,6 +175,9 @@ class GaussianDiffusion:
             x0 = x0.clamp(-self.clamp, self.clamp)
             eps = (x_t - alpha * x0) / sigma
         return x0, eps
+
+    def _shown(self, t: Tensor) -> Tensor:
+        return t * (1000 / self.num_timesteps) if self.rescale_timesteps else t
 
     def _training_noise(self, x0: Tensor) -> Tensor:
         # Not randn_like: its values would depend on the memory layout of x0.

@@ -53,7 +53,7 @@ def ddpm(
 
 def trailing_timesteps(num_timesteps: int, steps: int) -> list[int]:
     """Evenly spaced timesteps, falling from the very last one (Lin et al. 2024, table 2)."""
-    return [num_timesteps - 1 - i * num_timesteps // steps for i in range(steps)]
+    return [round(num_timesteps - i * (num_timesteps / steps)) - 1 for i in range(steps)]
 
 
 def noise_per_item(generators: Sequence[torch.Generator]) -> DrawNoise:

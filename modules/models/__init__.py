@@ -1,6 +1,8 @@
 """The trainable networks. Importing this package registers them."""
 
+from .unet2d import UNet2D
 from .unet3d import UNet3D
 from .video_dit import VideoDiT
+from .wan import WanTransformer
 
-__all__ = ["UNet3D", "VideoDiT"]
+__all__ = ["UNet2D", "UNet3D", "VideoDiT", "WanTransformer"]

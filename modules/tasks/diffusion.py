@@ -55,6 +55,8 @@ class DiffusionTask:
         self.p_zero, self.negative_prompt, self.guide_scale = p_zero, negative_prompt, guide_scale
         self.guidance_rescale = guidance_rescale
         check_buckets(self.auto_encoder, model, buckets)
+        if trained := getattr(model, "trained_schedule", None):
+            trained.require(diffusion)
         # A plugin's denoiser is given only the optional inputs that it names.
         forward = type(model).forward
         self._inputs = {"y", *named_parameters(forward), *(["fps"] if takes_any_name(forward) else [])}
@@ -101,13 +103,16 @@ class DiffusionTask:
         guidance: float | None = None,
         guidance_rescale: float | None = None,
         negative_prompt: str | None = None,
+        as_float: bool = False,
+        noise_offset: float = 0.0,
     ) -> Tensor:
         """uint8 `[prompts, frames, height, width, 3]`. Each clip's noise comes from its own seed."""
         bucket = self.bucket_for(frames, size, fps)
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        noise = torch.stack(
-            [torch.randn(latent_shape(self.auto_encoder, bucket), generator=g) for g in generators]
-        )
+        noise = self.starting_noise(bucket, generators)
+        if noise_offset:  # as in training, one draw per channel and frame
+            offsets = [torch.randn(*noise.shape[1:3], 1, 1, generator=g) for g in generators]
+            noise += noise_offset * torch.stack(offsets)
         rates = torch.full((len(prompts),), bucket.fps, device=self.device)
         negative = self.negative_prompt if negative_prompt is None else negative_prompt
         denoise = guided(
@@ -116,9 +121,12 @@ class DiffusionTask:
             self.guide_scale if guidance is None else guidance,
             self.guidance_rescale if guidance_rescale is None else guidance_rescale,
         )
-        return self._decode(
-            self.diffusion.sample(denoise, noise.to(self.device), steps=steps, generators=generators)
-        )
+        latents = self.diffusion.sample(denoise, noise.to(self.device), steps=steps, generators=generators)
+        return self._decode(latents, as_float)
+
+    def starting_noise(self, bucket: Bucket, generators: Sequence[torch.Generator]) -> Tensor:
+        shape = latent_shape(self.auto_encoder, bucket)
+        return torch.stack([torch.randn(shape, generator=generator) for generator in generators])
 
     def bucket_for(self, frames: int | None, size: tuple[int, int] | None, fps: float | None) -> Bucket:
         """The shape to sample. What is not given comes from the slot of that length, or else the longest."""
@@ -136,8 +144,8 @@ class DiffusionTask:
         """Called after a preview, which needed the encoders."""
         self.encoders.park()
 
-    def _decode(self, latents: Tensor) -> Tensor:
-        return to_frames(self.encoders.auto_encoder.fetch().decode(latents))
+    def _decode(self, latents: Tensor, as_float: bool = False) -> Tensor:
+        return to_frames(self.encoders.auto_encoder.fetch().decode(latents), as_float)
 
     def cached(self, dataset: Any, store: CacheStore) -> CachedMedia:
         """`dataset`, read through the cache."""

@@ -15,11 +15,10 @@ def to_pixels(frames: Tensor) -> Tensor:
     return frames.permute(0, 4, 1, 2, 3).float() / 127.5 - 1
 
 
-def to_frames(pixels: Tensor) -> Tensor:
-    """The inverse of `to_pixels`, on the CPU."""
-    return (
-        ((pixels.float().nan_to_num() + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 4, 1).cpu()
-    )
+def to_frames(pixels: Tensor, as_float: bool = False) -> Tensor:
+    """The inverse of `to_pixels`, on the CPU. `as_float` gives values from 0 to 1, not rounded."""
+    levels = ((pixels.float().nan_to_num() + 1) * 127.5).clamp(0, 255).permute(0, 2, 3, 4, 1)
+    return (levels / 255 if as_float else levels.round().byte()).cpu()
 
 
 class NoAutoEncoder(nn.Module):
@@ -54,6 +53,8 @@ def check_shape(
             f"{size_key}: {bucket.width}x{bucket.height} does not fit, since {' and '.join(causes)}. "
             f"Both sides must be multiples of {step}, such as {width}x{height}"
         )
+    if bucket.frames > (most := getattr(model, "max_frames", bucket.frames)):
+        raise UserError(f"{frames_key}: {type(model).__name__} takes at most {most}, got {bucket.frames}")
     if (bucket.frames - 1) % (step := auto_encoder.temporal_compression):
         raise UserError(f"{frames_key}: the autoencoder takes {step}k+1 frames, which {bucket.frames} is not")
 

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from ...engine.checkpoint.stored import EXPORTED_MODEL, INFO, STATE, Export, file_digest, files_in
 from ...engine.frozen import for_saving, write_held
 from ...engine.run_folder import write_config
+from ...utils.config import Config
 from ...utils.errors import UserError
 from ..pipeline import Pipeline
 
@@ -18,7 +19,7 @@ from ..pipeline import Pipeline
 def write(pipeline: Pipeline, folder: Path) -> None:
     stored = pipeline.stored
     save_file(for_saving(pipeline.model.state_dict()), folder / EXPORTED_MODEL)
-    write_config(pipeline.cfg, folder)
+    write_config(Config(pipeline.cfg | {"lora": None}), folder)  # adapters are merged into the weights
     torch.save({key: state for key, state in stored.state.items() if key == "task"}, folder / STATE)
     write_held(pipeline.frozen.held_states(), folder)
     info = {
@@ -26,6 +27,7 @@ def write(pipeline: Pipeline, folder: Path) -> None:
         "progress": stored.info["progress"],
         "frozen": pipeline.frozen.digests,
         "pretrained": _copy_pretrained(pipeline, folder),
+        "network_config": getattr(pipeline.model, "network_config", None),
         "plugins": _copy_plugins(pipeline.cfg.imports, folder),
     }
     (folder / INFO).write_text(json.dumps(info, indent=1) + "\n")

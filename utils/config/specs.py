@@ -42,11 +42,11 @@ SELECTORS = {
     for selector in (
         Selector(registry.ENGINE, ("cfg", "world")),
         Selector(registry.TASK, ("model", "auto_encoder", "embedder", "diffusion", "buckets", "device")),
-        Selector(registry.MODEL, ("in_dim", "out_dim", "context_dim", "vocab_size")),
+        Selector(registry.MODEL, ("in_dim", "out_dim", "context_dim", "network_config", "vocab_size")),
         Selector(registry.AUTO_ENCODER, reserved=_own_keys(schema.AutoEncoder)),
         Selector(registry.EMBEDDER),
         Selector(registry.DIFFUSION),
-        Selector(registry.PRETRAIN, ("model",)),
+        Selector(registry.PRETRAIN, ("model", "has_weights")),
         Selector(registry.OPTIMIZER, ("params",)),
         Selector(registry.SCHEDULE),
         Selector(registry.VISUAL, ("task", "prompts", "examples", "seed"), _own_keys(schema.Preview)),

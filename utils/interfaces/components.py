@@ -3,7 +3,7 @@
 Pixels and latents are `[batch, channels, frames, height, width]`; pixels lie in [-1, 1].
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -25,6 +25,18 @@ class TextEmbedding(NamedTuple):
     def join(texts: Sequence["TextEmbedding"]) -> "TextEmbedding":
         masks = [text.mask for text in texts if text.mask is not None]
         return TextEmbedding(torch.cat([text.tokens for text in texts]), torch.cat(masks) if masks else None)
+
+
+class StockPipeline(NamedTuple):
+    """A model's `stock_pipeline`: the diffusers pipeline that its export makes up.
+
+    The model, the encoders and the diffusion each give their parts of it through
+    `to_diffusers() -> {part's name: object}`, which may raise `NoCounterpart`.
+    """
+
+    name: str
+    parts: Mapping[str, tuple[str, ...]]  # the classes that it needs some of its parts to have
+    options: Mapping[str, object] = {}  # its constructor's other arguments
 
 
 class Embedder(Protocol):

@@ -1,0 +1,51 @@
+"""A folder that diffusers loads: a whole pipeline, or as many of its parts as have a counterpart."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from ...modules.hub import library_class
+from ...utils.errors import NoCounterpart
+from ...utils.interfaces.components import StockPipeline
+from ..pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+
+def write(pipeline: Pipeline, folder: Path) -> None:
+    stock: StockPipeline | None = getattr(pipeline.model, "stock_pipeline", None)
+    parts, obstacles = _counterparts("model", pipeline.model), []
+    for key, component in _other_components(pipeline).items():
+        try:
+            parts |= _counterparts(key, component)
+        except NoCounterpart as obstacle:
+            obstacles.append(str(obstacle))
+
+    if stock is not None and not (obstacles := obstacles or _misfits(stock, parts)):
+        library_class("diffusers", stock.name)(**parts, **stock.options).save_pretrained(folder)
+        return
+    for name, part in parts.items():
+        part.save_pretrained(folder / name)
+    log.warning("The export is no whole pipeline; it has %s. %s", ", ".join(parts), ". ".join(obstacles))
+
+
+def _other_components(pipeline: Pipeline) -> dict[str, Any]:
+    encoders = {key: pipeline.frozen.modules.get(key) for key in ("auto_encoder", "embedder")}
+    return encoders | {"diffusion": getattr(pipeline.task, "diffusion", None)}
+
+
+def _counterparts(key: str, component: Any) -> dict[str, Any]:
+    if component is None:
+        raise NoCounterpart(f"{key}: the run has none")
+    if not hasattr(component, "to_diffusers"):
+        raise NoCounterpart(f"{key}: {type(component).__name__} has no counterpart in diffusers")
+    return dict(component.to_diffusers())
+
+
+def _misfits(stock: StockPipeline, parts: dict[str, Any]) -> list[str]:
+    """The parts of a kind that the stock pipeline would not use as the run did."""
+    return [
+        f"{stock.name} takes a {name} of the class {' or '.join(classes)}, not {found}"
+        for name, classes in stock.parts.items()
+        if (found := type(parts.get(name)).__name__) not in classes
+    ]
