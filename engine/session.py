@@ -23,8 +23,8 @@ from .data.splits import fingerprint
 from .hooks.evaluation import Evaluation
 from .hooks.metrics import MetricsWriter, ProgressBar
 from .hooks.previews import Previews
-from .initialise import materialise
 from .parallel import ParallelModel
+from .pretraining import run_strategy
 from .run_folder import write_config
 from .shards import assign_weights
 from .trainer import Trainer
@@ -44,12 +44,9 @@ def build_trainer(
 ) -> Trainer:
     """A trainer that is ready to run. `start` is a checkpoint to continue, or weights to begin from."""
     task, read = parts.task, datasets
-    if cfg.pretrain is not None:  # it may load, freeze or replace anything, so it gets the whole model
-        materialise(task.model, "", cfg.seed)
-        build("pretrain", cfg.pretrain, model=task.model)
-    weights = (
-        match_state(task.model, start, f"init_from: {cfg.init_from}") if isinstance(start, Mapping) else {}
-    )
+    weights, factors = run_strategy(cfg, task.model, has_weights=start is not None)
+    if isinstance(start, Mapping):
+        weights = match_state(task.model, start, f"init_from: {cfg.init_from}")
     model = ParallelModel(task.model, cfg, world)
     assign_weights(model.module, weights)
     if cfg.data.cache:  # the task fetches the encoders when the cache lacks something
@@ -58,7 +55,7 @@ def build_trainer(
         parts.frozen.to(world.device)
 
     source = MicroBatches(read["train"], SampleOrder(read["train"], Slots(cfg.data), cfg.seed))
-    trainer = Trainer(cfg, world, parts, Updater(task, model, cfg, world), source, rejects)
+    trainer = Trainer(cfg, world, parts, Updater(task, model, cfg, world, factors), source, rejects)
     if cfg.eval.every and "val" in read:
         trainer.hooks["evaluation"] = Evaluation("val", read["val"], rejects, cfg, world)
     if cfg.preview.every:

@@ -34,13 +34,18 @@ class Outcome(NamedTuple):
 class Updater:
     """Owns the optimizer, the schedule, the loss scale and the EMA."""
 
-    def __init__(self, task: Task, model: ParallelModel, cfg: Config, world: World) -> None:
+    def __init__(
+        self, task: Task, model: ParallelModel, cfg: Config, world: World, factors: Mapping[str, float]
+    ) -> None:
+        """`factors` multiply the gradients of the parameters that they name."""
         self.task, self.model, self.cfg, self.world = task, model, cfg, world
         self.optimizer = build("optimizer", cfg.optimizer, params=model.parameters)
         self.schedule = build("schedule", cfg.schedule)
         self.scale = LossScale() if cfg.train.precision == "fp16" else None
         self.ema = ShardedEma(model.module, cfg.ema.decay, model.mesh) if cfg.ema.decay else None
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        names = {parameter: name for name, parameter in model.module.named_parameters()}
+        self._factors = [float(factors.get(names[p], 1)) for p in model.parameters] if factors else None
 
     def update(
         self,
@@ -57,6 +62,8 @@ class Updater:
         buffers = [buffer.clone() for buffer in self.model.buffers()]
         losses, loss = self._accumulate(micro_batches, scale)
         gradients = self.model.gradients()
+        if self._factors:
+            torch._foreach_mul_(gradients, self._factors)
         square = torch.nn.utils.get_total_norm(gradients).float().square() / self.model.replicas
         counts = count()
         extra = torch.tensor(list(counts.values()), dtype=torch.float32).to(loss.device, non_blocking=True)

@@ -1,7 +1,9 @@
 """`cineloom train` and `cineloom cache`."""
 
+import logging
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,11 @@ from .. import modules  # noqa: F401  (registers the built-in components)
 from ..engine.job import cache as cache_job
 from ..engine.job import run_engine
 from ..engine.launch import launch
+from ..engine.launch.rank import Job
 from ..engine.world import World
 from ..utils.config import Config, Overrides, load_config
+
+log = logging.getLogger(__name__)
 
 
 def train(cfg: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Path:
@@ -18,20 +23,23 @@ def train(cfg: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides 
 
     `overrides` is a list such as `["train.steps=100"]`, or a mapping such as `{"train.steps": 100}`.
     """
-    config = load_config(cfg, overrides)
-    launch(_job, config)
-    return Path(config.run_dir)
+    return _launch(run_engine, cfg, overrides)
 
 
 def cache(cfg: str, overrides: Overrides = ()) -> None:
     """Fill a recipe's cache."""
-    launch(_cache_job, load_config(cfg, overrides))
+    _launch(cache_job, cfg, overrides)
+
+
+def _launch(job: Job, cfg: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides) -> Path:
+    notices: list[str] = []  # they wait for rank 0, which has the log file and speaks for all
+    config = load_config(cfg, overrides, notices.append)
+    launch(partial(_with_notices, job, notices), config)
+    return Path(config.run_dir)
 
 
 # A spawned rank unpickles its job by name. That imports this module, and with it the components.
-def _job(cfg: Config, world: World) -> None:
-    run_engine(cfg, world)
-
-
-def _cache_job(cfg: Config, world: World) -> None:
-    cache_job(cfg, world)
+def _with_notices(job: Job, notices: list[str], cfg: Config, world: World) -> None:
+    for notice in notices:
+        log.warning("%s", notice)
+    job(cfg, world)

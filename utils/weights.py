@@ -30,9 +30,29 @@ def on_meta() -> bool:
 def read_state(path: Path) -> dict[str, Tensor]:
     """The named tensors of a safetensors or torch file, on the CPU. Nothing in the file is executed.
 
-    One of VGen's per-rank EMA files stands for its whole set.
+    One of VGen's per-rank EMA files stands for its whole set, and a diffusers folder for its network.
     """
+    if files := diffusers_files(path):
+        return {name: tensor for file in files for name, tensor in _read_tensors(file).items()}
     return RankSet(path, _read_tensors) if is_rank_file(path) else _read_tensors(path)
+
+
+def diffusers_files(path: Path) -> list[Path]:
+    """The weights of the network in a diffusers folder, or of a pipeline's denoiser. Other paths have none."""
+    found = (published_files(path / part, "diffusion_pytorch_model") for part in ("unet", "transformer", ""))
+    return next(filter(None, found), [])
+
+
+def published_files(folder: Path, stem: str) -> list[Path]:
+    """One copy of a model's weights, in all its shards. Published folders often hold several."""
+    files = sorted(file for suffix in ("safetensors", "bin") for file in folder.glob(f"{stem}*.{suffix}"))
+    ranks = {file: (variant_of(file), file.suffix == ".bin") for file in files}
+    return [file for file in files if ranks[file] == min(ranks.values())]
+
+
+def variant_of(file: Path) -> str:
+    """`fp16` for `model.fp16.safetensors`, and empty for the main copy."""
+    return file.stem.partition(".")[2].partition("-")[0]
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:

@@ -69,5 +69,7 @@ class ReferenceDataset(MediaDataset):
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
         sample = super().load(row, bucket, rng)
-        picture = Image.fromarray(sample["video"][0 if self._frame == "first" else bucket.frames // 2].numpy())
+        picture = Image.fromarray(
+            sample["video"][0 if self._frame == "first" else bucket.frames // 2].numpy()
+        )
         return sample | {"ref_frame": View(picture.size)(picture), "vit_frame": self._clip_view(picture)}

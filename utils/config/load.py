@@ -1,7 +1,8 @@
 """From a recipe and its overrides to a validated config."""
 
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
@@ -11,22 +12,42 @@ from pydantic import BaseModel, ValidationError
 from ..arguments import describe
 from ..errors import UserError, suggest
 from ..plugins import load_plugins
+from ..registry import DATASETS
 from .merge import Overrides, find_recipe, inherit, override, plain, read_recipe
 from .parse import format_yaml
 from .schema import Recipe, Source
 from .specs import find_specs
+from .vgen import in_vgen_names, is_vgen, translate
+
+log = logging.getLogger(__name__)
 
 Config: TypeAlias = EasyDict
 
 
-def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Config:
-    """Read a recipe (a file, a bundled name or a mapping), apply the overrides, and resolve it."""
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Overrides = (),
+    notify: Callable[[str], object] = log.warning,
+) -> Config:
+    """Read a recipe (a file, a bundled name or a mapping), apply the overrides, and resolve it.
+
+    `notify` gets the notices about a recipe in VGen's dialect.
+    """
     if isinstance(source, Mapping):
-        name, content = "run", inherit(source, Path.cwd())
+        name, folder, content = "run", Path.cwd(), inherit(source, Path.cwd())
     else:
         path = find_recipe(source, Path())
-        name, content = path.stem, read_recipe(path)
-    return resolve_config({"run_dir": f"runs/{name}"} | override(content, overrides))
+        name, folder, content = path.stem, path.parent, read_recipe(path)
+    if not is_vgen(content):
+        return resolve_config({"run_dir": f"runs/{name}"} | override(content, overrides))
+    content, notices = translate(content, folder, name, overrides)
+    try:
+        config = resolve_config(content)
+    except UserError as error:
+        raise UserError(in_vgen_names(str(error))) from None
+    for notice in notices:
+        notify(notice)
+    return config
 
 
 def resolve_config(content: Mapping[str, Any]) -> Config:
@@ -36,6 +57,9 @@ def resolve_config(content: Mapping[str, Any]) -> Config:
     except ValidationError as error:
         raise UserError(_explain(error, content)) from None
     load_plugins(resolved["imports"])
+    dataset = DATASETS.target(resolved["data"]["dataset"])
+    if hasattr(dataset, "__getitem__") and not hasattr(dataset, "load"):  # it was written for VGen
+        resolved["data"]["dataset"] = {"type": "VGenDataset", "video": resolved["data"]["dataset"]}
     for path, selector, section in find_specs(resolved):
         spec = selector.spec(section)
         converted = plain(selector.registry.check(spec, path, selector.offered, selector.reserved))

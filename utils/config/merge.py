@@ -63,7 +63,7 @@ def override(content: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]
             raise UserError(f"'{key}' is not a config key; write an override as section.key=value")
         for part in reversed(parts):
             value = {part: value}
-        layer = _combine(layer, plain(value))
+        layer = combine(layer, plain(value))
     if "base" in layer:
         raise UserError("base: cannot be overridden; name that recipe with --cfg instead")
     return _with_imports(content, layer, Path.cwd())
@@ -71,7 +71,7 @@ def override(content: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]
 
 def merge(old: Mapping[str, Any], new: Mapping[str, Any], section: str = "") -> dict[str, Any]:
     """`new` over `old`: mappings merge, and all else is replaced. A new `type` drops the old arguments."""
-    merged = dict(old)
+    merged = dict(old) if section else _following_model(old, new)
     if "type" in old and new.get("type", old["type"]) != old["type"]:
         merged = {key: old[key] for key in _KEPT.get(section, ()) if key in old}
     for key, rival in _RIVALS.get(section, {}).items():
@@ -83,6 +83,22 @@ def merge(old: Mapping[str, Any], new: Mapping[str, Any], section: str = "") -> 
     return merged
 
 
+def _following_model(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """`old`, in which the encoders that came from the model's pipeline come from its new one."""
+
+    def source(content: Mapping[str, Any], key: str) -> Any:
+        return content[key].get("pretrained") if isinstance(content.get(key), dict) else None
+
+    before, after = source(old, "model"), source(new, "model")
+    if not before or not after or not isinstance(after, str):
+        return dict(old)
+    path = Path(after).expanduser()
+    if path.exists() and not (path / "model_index.json").exists():  # the denoiser alone
+        return dict(old)
+    followers = [key for key in ("auto_encoder", "embedder") if source(old, key) == before]
+    return dict(old) | {key: old[key] | {"pretrained": after} for key in followers}
+
+
 def plain(value: Any) -> Any:
     """A deep copy made of dicts with text keys, lists and scalars."""
     if isinstance(value, Mapping):
@@ -92,9 +108,10 @@ def plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _combine(old: Any, new: Any) -> Any:
+def combine(old: Any, new: Any) -> Any:
+    """`new` over `old` at every level, whatever their types."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: _combine(old.get(key), value) for key, value in new.items()}
+        return old | {key: combine(old.get(key), value) for key, value in new.items()}
     return new
 
 

@@ -3,7 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 
 def _not_bool(value: Any) -> Any:
@@ -23,6 +32,10 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _off_means(off: Any) -> BeforeValidator:
     """YAML reads `no` and `off` as false."""
     return BeforeValidator(lambda value: off if value is False or value == "no" else value)
@@ -39,6 +52,13 @@ Spec = dict[str, Any]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _spec_keeps_default_type(cls, value: Any, info: ValidationInfo) -> Any:
+        """So that `data.dataset.flip=true` or `optimizer.lr=1e-4` needs no `type` beside it."""
+        default = cls.model_fields[str(info.field_name)].default
+        return default | value if isinstance(default, dict) and isinstance(value, dict) else value
 
 
 class Source(Section):
@@ -86,6 +106,8 @@ class Data(Section):
     """Samples per micro-batch: a number, or one for each frame count."""
     num_workers: Count = 2
     """Loader processes per rank. 0 loads in the training process."""
+    prefetch_factor: Size = 2
+    """Micro-batches that each loader process keeps ready. It rises to cover a whole update."""
     backend: Literal["av", "decord"] = "av"
     """The video reader."""
     timeout: Positive = 60
@@ -160,9 +182,25 @@ class Ema(Section):
     """The decay per update. Unset or 0 keeps no average."""
 
 
+class Lora(Section):
+    rank: Size = 16
+    """The rank of each adapter."""
+    alpha: Positive | None = None
+    """Adapters are scaled by `alpha / rank`. Unset, it is the rank."""
+    dropout: Annotated[Share, Field(lt=1)] = 0
+    """Dropout on the adapters' inputs."""
+    targets: Annotated[list[str], Field(min_length=1), BeforeValidator(_as_list)] | None = None
+    """Parts of layer names, such as `to_q` or `blocks.*.ffn`. Unset, the attention projections."""
+
+    @model_validator(mode="after")
+    def _alpha_follows_rank(self) -> Self:
+        self.alpha = self.alpha or float(self.rank)
+        return self
+
+
 class Checkpoint(Section):
-    every: Every = 1000
-    """Steps between checkpoints. The last step is always saved."""
+    every: Every | list[Every] = 1000
+    """Steps between checkpoints, or several such intervals, as in `[1000, epoch]`. The last step is always saved."""
     keep: Count = 3
     """How many checkpoints to keep, beside the best. 0 keeps all."""
     best: str | None = None
@@ -190,9 +228,7 @@ class Preview(Section):
     """A `VISUAL` type. Its arguments stand beside it."""
     every: Every = 0
     """Steps between previews. The first and the last step have one too."""
-    prompts: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = Field(
-        default=[]
-    )
+    prompts: Annotated[list[str], BeforeValidator(_as_list)] = Field(default=[])
     """Fixed prompts to sample."""
 
 
@@ -227,7 +263,7 @@ class Recipe(Section):
     ] = "auto"
     """Continue `run_dir`, insist on a fresh start, or continue from a checkpoint folder."""
     init_from: FilePath | None = None
-    """Start at step 0 from these weights: a run, a checkpoint, an export or a weights file."""
+    """Start at step 0 from these weights: a run, a checkpoint, an export, a file or a diffusers folder."""
     engine: Spec = Field(default={"type": "train"})
     """An `ENGINE` spec: the kind of job."""
     task: Spec = Field(default={"type": "diffusion"})
@@ -242,6 +278,8 @@ class Recipe(Section):
     """A `DIFFUSION` spec."""
     pretrain: Spec | None = None
     """A `PRETRAIN` spec."""
+    lora: Lora | None = None
+    """With this section, the model stays frozen and low-rank adapters are trained."""
     optimizer: Spec = Field(default={"type": "AdamW"})
     """`AdamW` or `SGD`, with its arguments."""
     schedule: Spec = Field(default={"type": "constant"})

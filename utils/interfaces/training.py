@@ -1,6 +1,6 @@
 """What the loop expects of tasks, hooks and previews, and what they may expect of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
@@ -52,6 +52,17 @@ class Task(Protocol):
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """The loss, as a scalar or per sample. Call `model`, which is `self.model` wrapped for the ranks."""
+
+
+class Start(NamedTuple):
+    """What a `PRETRAIN` function may return, for the engine to apply once the model is sharded.
+
+    The function is given `model`, and `has_weights`: whether a checkpoint or `init_from` supplies them.
+    It freezes a parameter with `requires_grad_(False)`.
+    """
+
+    weights: Mapping[str, Tensor] = {}  # some of the state dict
+    gradient_factors: Mapping[str, float] = {}  # by parameter name; they apply before clipping
 
 
 class Training(Protocol):

@@ -1,0 +1,22 @@
+"""One weights file as VGen saves and loads it."""
+
+from pathlib import Path
+
+import torch
+
+from ...engine.frozen import for_saving
+from ...utils.config.specs import is_built_in
+from ...utils.errors import UserError
+from ..pipeline import Pipeline
+
+
+def write(pipeline: Pipeline, folder: Path) -> None:
+    model = pipeline.model
+    rename = getattr(model, "rename_to_vgen", None)
+    if rename is None and is_built_in(type(model)):  # a plugin's model has the same names in VGen
+        raise UserError(f"--format vgen: VGen has no model like {type(model).__name__}; it takes UNet3D")
+    state = (rename or dict)(for_saving(model.state_dict()))
+    step = pipeline.stored.info["progress"]["step"]
+    # VGen reads the step from the end of the file's name.
+    name = f"{'ema' if pipeline.weights == 'ema' else 'non_ema'}_{step:08d}.pth"
+    torch.save({"state_dict": state, "step": step}, folder / name)
