@@ -1,0 +1,71 @@
+import os
+import signal
+
+import pytest
+from support import cluster, jobs, runs
+
+ENDLESS = ["train.steps=1000000", "checkpoint.every=0"]
+
+
+def assert_stopped_and_saved(job, run_dir):
+    result = job.wait()
+    [step] = runs.saved_steps(run_dir)
+    assert result.code == 0 and f"Stopped and saved at step {step}" in result.err, result.err
+    assert "Traceback" not in result.err and runs.metrics(run_dir)[-1]["step"] == step
+    runs.latest(run_dir).verify()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda n: n.name)
+def test_a_signal_to_one_rank_saves_on_all_and_the_run_continues_bit_for_bit(tmp_path, unbroken, number):
+    hold, run_dir = cluster.Hold(tmp_path, 2), tmp_path / "run"
+    job = cluster.start(run_dir, hold.override, ranks=2)
+    os.kill(hold.reached(job, 2)[1], number)
+    hold.release()
+    assert_stopped_and_saved(job, run_dir)
+    assert runs.saved_steps(run_dir) == [3]
+    cluster.train(run_dir, hold.override, ranks=2)
+    runs.assert_same_state(run_dir, unbroken)
+    assert runs.metrics(run_dir) == runs.metrics(unbroken)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda n: n.name)
+def test_loader_workers_and_decoders_outlast_a_signal_to_every_process(tmp_path, clips, number):
+    hold, run_dir = cluster.Hold(tmp_path, 2), tmp_path / "run"
+    options = [cluster.PLUGIN, hold.override, "data.num_workers=2", "train.grad_accum=2", *ENDLESS]
+    job = jobs.start("train", *runs.train_arguments(run_dir, clips, *options))
+    hold.reached(job, 1)
+    family = job.family()
+    assert len(family) >= 3
+    for process in family:
+        process.send_signal(number)
+    hold.release()
+    assert_stopped_and_saved(job, run_dir)
+    assert not (run_dir / "rejected.jsonl").exists()
+    cluster.assert_all_end(family)
+
+
+@pytest.mark.parametrize(("send", "number"), [(os.kill, signal.SIGUSR1), (os.killpg, signal.SIGINT)])
+def test_a_signal_to_the_launcher_or_its_group_saves_and_exits(tmp_path, send, number):
+    hold, run_dir = cluster.Hold(tmp_path, 2), tmp_path / "run"
+    job = cluster.start_launcher(run_dir, hold.override, "data.num_workers=1", *ENDLESS)
+    hold.reached(job, 2)
+    family = job.family()
+    send(job.pids[0], number)
+    hold.release()
+    assert_stopped_and_saved(job, run_dir)
+    cluster.assert_all_end(family)
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_the_second_ctrl_c_quits_at_once(tmp_path, nproc):
+    hold = cluster.Hold(tmp_path, 2)
+    job = cluster.start(tmp_path / "run", hold.override, f"parallel.nproc={nproc}", "data.num_workers=1")
+    hold.reached(job, nproc)
+    family = job.family()
+    os.kill(job.pids[0], signal.SIGINT)
+    job.wait_until(lambda: "Press Ctrl-C again" in job.err)
+    os.kill(job.pids[0], signal.SIGINT)
+    result = job.wait()
+    assert result.code == 130 and "Traceback" not in result.err
+    assert runs.saved_steps(tmp_path / "run") == []
+    cluster.assert_all_end(family)
