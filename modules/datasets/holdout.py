@@ -31,7 +31,7 @@ def path_hashes(listing: Listing) -> np.ndarray:
 def names_same_file(listing: Listing, rows: np.ndarray, other: Listing, others: np.ndarray) -> np.ndarray:
     """Which of `rows` name a file that `others` name too. Only rows with equal base names are looked up."""
     theirs = _base_names(other.names.take(others))
-    same = np.concatenate(
+    same: np.ndarray = np.concatenate(
         [np.asarray(pc.is_in(_base_names(s), theirs)) for s in _slices(listing.names, 2**20)]
     )
     same = same[rows]
