@@ -48,7 +48,16 @@ def in_workers(
                 raise item
             yield item
     finally:
-        del loader  # which stops the workers, even while a traceback holds this frame
+        _stop_workers(loader)
+
+
+def _stop_workers(loader: Any) -> None:
+    """torch ends a stuck worker with SIGTERM, which these ignore. Python would then wait for it at exit."""
+    try:
+        loader._shutdown_workers()
+    finally:
+        for worker in loader._workers:
+            worker.kill()
 
 
 class _Work(IterableDataset[Any]):

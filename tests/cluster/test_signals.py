@@ -57,10 +57,10 @@ def test_a_signal_to_the_launcher_or_its_group_saves_and_exits(tmp_path, send, n
 
 
 @pytest.mark.parametrize("nproc", [1, 2])
-def test_the_second_ctrl_c_quits_at_once(tmp_path, nproc):
-    hold = cluster.Hold(tmp_path, 2)
-    job = cluster.start(tmp_path / "run", hold.override, f"parallel.nproc={nproc}", "data.num_workers=1")
-    hold.reached(job, nproc)
+def test_the_second_ctrl_c_quits_even_while_a_loader_worker_is_stuck(tmp_path, nproc):
+    options = [f"data.dataset.stuck={tmp_path / 'stuck'}", f"parallel.nproc={nproc}", "data.num_workers=1"]
+    job = cluster.start(tmp_path / "run", *options)
+    job.wait_until((tmp_path / "stuck").exists)
     family = job.family()
     os.kill(job.pids[0], signal.SIGINT)
     job.wait_until(lambda: "Press Ctrl-C again" in job.err)

@@ -36,8 +36,8 @@ def rank():
 class Points:
     """Random vectors. A sample knows its row and its bucket's frame count."""
 
-    def __init__(self, rows=40):
-        self.rows = rows
+    def __init__(self, rows=40, stuck=None):
+        self.rows, self.stuck = rows, stuck
 
     def __len__(self):
         return self.rows
@@ -46,6 +46,9 @@ class Points:
         return f"point{row:02d}"
 
     def load(self, row, bucket, rng):
+        while self.stuck and torch.utils.data.get_worker_info():
+            Path(self.stuck).touch()
+            time.sleep(0.05)
         x = np.random.default_rng(row).normal(size=5) + 0.1 * rng.normal(size=5)
         return {"x": x.astype(np.float32), "row": row, "frames": bucket.frames}
 
