@@ -30,4 +30,4 @@ def materialise(module: nn.Module, name: str, seed: int) -> None:
                     tensor, nn.Parameter(real, tensor.requires_grad) if is_parameter else real
                 )
             torch.default_generator.manual_seed(derive_seed(seed, "weights", path))
-            part.reset_parameters()  # type: ignore[operator]
+            part.reset_parameters()

@@ -77,6 +77,9 @@ class ParallelModel:
         self.parameters = [p for p in module.parameters() if p.requires_grad]
         if not self.parameters:
             raise UserError(f"model: {type(module).__name__} has no trainable parameters")
+        if shards == 1 and len(self.parameters) < len(list(module.parameters())):
+            # A batch may meet only frozen parameters, and its loss must still have a gradient.
+            module.register_forward_hook(partial(_use_all_parameters, list(module.modules())))
         if shards == 1 and world.size > 1:
             self.wrapped = _replicate(module)
         module.train()
@@ -88,7 +91,7 @@ class ParallelModel:
             return self.mesh
         # The groups that `init_device_mesh` makes would have torch's timeout, and not the job's.
         grid = torch.arange(self.replicas * shards).view(self.replicas, shards)
-        groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (grid.T, grid)]
+        groups: Any = [dist.new_subgroups_by_enumeration(g.tolist(), timeout)[0] for g in (grid.T, grid)]
         return DeviceMesh.from_group(groups, self._device.type, grid, mesh_dim_names=("copy", "shard"))
 
     def _shard(self, mesh: DeviceMesh | None, seed: int) -> None:
@@ -192,7 +195,7 @@ class _Zero(torch.autograd.Function):
         return parameters[0].new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         zeros = {dtype: gradient.new_zeros((), dtype=dtype) for dtype in {dtype for _, dtype in ctx.layouts}}
         return tuple(zeros[dtype].expand(shape) for shape, dtype in ctx.layouts)
 

@@ -36,7 +36,7 @@ class Saver:
         self._writing: Future[None] | None = None
         # The writer's collectives run beside the loop's, so they need a group of their own.
         timeout = timedelta(seconds=cfg.parallel.timeout)
-        self._group = dist.new_group(backend="gloo", timeout=timeout) if world.size > 1 else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=timeout) if world.size > 1 else None
         world.on_main(self._remove_unfinished)
 
     def __enter__(self) -> Self:

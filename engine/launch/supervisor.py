@@ -22,7 +22,7 @@ from ...utils.config import Config
 from ...utils.config.merge import plain
 from ...utils.errors import RunError, UserError
 from ..signals import STOP_SIGNALS, exit_with_parent, ignore_stop_signals, obey_supervisor, stop_requested
-from .failure import Unresponsive
+from .failure import GRACE_SECONDS, Unresponsive
 from .rank import Job, Placement, run_rank
 
 
@@ -36,7 +36,7 @@ def supervise(job: Job, cfg: Config, placements: Sequence[Placement]) -> None:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             arguments = (job, plain(cfg), placements, Path(scratch), os.getpid())
-            context = mp.spawn(_child, arguments, nprocs=len(placements), join=False)  # type: ignore[attr-defined]
+            context = mp.spawn(_child, arguments, nprocs=len(placements), join=False)  # type: ignore[attr-defined, no-untyped-call]
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         ranks = {p.rank: process for p, process in zip(placements, context.processes, strict=True)}
@@ -84,7 +84,10 @@ def _live_stacks(wanted: Sequence[int], ranks: dict[int, BaseProcess], scratch: 
     alive = [rank for rank in wanted if rank in ranks and ranks[rank].is_alive()]
     for rank in alive:
         os.kill(ranks[rank].pid or 0, signal.SIGUSR2)
-    time.sleep(0.5)
+    deadline = time.monotonic() + GRACE_SECONDS
+    while not all(_stack(rank, scratch) for rank in alive) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    time.sleep(0.2)  # a stack is written a line at a time
     return "".join(_stack(rank, scratch) for rank in alive)
 
 
