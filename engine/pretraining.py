@@ -21,6 +21,8 @@ def run_strategy(cfg: Config, model: nn.Module, has_weights: bool) -> Start:
         materialise(model, "", cfg.seed)  # a plugin may read or change any weight
     result = build("pretrain", cfg.pretrain, model=model, has_weights=has_weights)
     if isinstance(result, Start):
+        if unknown := {*result.weights, *result.gradient_factors} - model.state_dict().keys():
+            raise UserError(f"pretrain: {cfg.pretrain.type} names '{min(unknown)}', which the model lacks")
         return result
     returned = result[0] if isinstance(result, tuple) and result else result  # VGen's give (model, step)
     if isinstance(returned, nn.Module) and returned is not model:

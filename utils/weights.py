@@ -137,16 +137,17 @@ def compare_state(
     expected, named = model.state_dict(keep_vars=True), own_names(model, state)
     if isinstance(state, RankSet):
         state.require_whole(named, expected)
+    spelt = _spelling(model, state, [*expected, *named]) if named.keys() - state.keys() else {}
     for names in _tied_names(expected):
         if listed := [name for name in names if name in named]:
             named = dict.fromkeys(names, named[listed[0]]) | named
 
     fitting = {n: named[n] for n, tensor in expected.items() if n in named and named[n].shape == tensor.shape}
     misfits = {
-        "missing": [name for name in expected if name not in named],
-        "unexpected": [name for name in named if name not in expected],
+        "missing": [spelt.get(name, name) for name in expected if name not in named],
+        "unexpected": [spelt.get(name, name) for name in named if name not in expected],
         "misshapen": [
-            f"{name} is {list(named[name].shape)} but should be {list(tensor.shape)}"
+            f"{spelt.get(name, name)} is {list(named[name].shape)} but should be {list(tensor.shape)}"
             for name, tensor in expected.items()
             if name in named and name not in fitting
         ],
@@ -157,6 +158,12 @@ def compare_state(
 def own_names(model: nn.Module, named: Mapping[str, T]) -> dict[str, T]:
     """`named` with its keys translated by the model's `rename_foreign`, if it has one."""
     return dict(getattr(model, "rename_foreign", dict)(named))
+
+
+def _spelling(model: nn.Module, state: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, str]:
+    """VGen's form of each of the model's `names`, if `state` is in that form. Its owner knows no other."""
+    ours = getattr(model, "rename_to_vgen", dict)({name: name for name in names})
+    return {name: theirs for theirs, name in ours.items()} if state.keys() <= ours.keys() else {}
 
 
 def list_misfits(misfits: Mapping[str, Sequence[str]]) -> str:

@@ -1,5 +1,6 @@
 """Data sets written for VGen: one object per clip shape, indexed like a list."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from ...utils.errors import Unfit, Unreadable, UserError
 from ...utils.interfaces.data import Bucket, Dataset, Pool, pools_of, row_name, slot_buckets
 from ...utils.registry import DATASETS
 from .reference import CLIP_SIZE, Deviation, Mean, Size, View
+
+log = logging.getLogger(__name__)
 
 
 @DATASETS.register_class()
@@ -77,6 +80,9 @@ class VGenDataset:
         part = int(row >= self._starts[1])
         return row_name(self._parts[part], row - self._starts[part])
 
+    def fingerprint(self) -> str:
+        return " ".join(str(getattr(part, "fingerprint", part.__len__)()) for part in self._parts)
+
     def close(self) -> None:
         for part in self._parts:
             if hasattr(part, "close"):
@@ -94,17 +100,18 @@ class _Indexed:
     ) -> None:
         self._type, self._references = spec["type"], references
         target = DATASETS.target(spec)
-        self._items = {}
+        self._items, overruled = {}, set()
         for bucket in buckets:
-            size = (bucket.width, bucket.height)
-            offered = {"transforms": View(size), "vit_transforms": view}
-            runtime: dict[str, Any] = offered | {"resolution": list(size), "vit_resolution": list(view.size)}
-            if not is_image:
-                fps = int(bucket.fps) if bucket.fps.is_integer() else bucket.fps
-                runtime |= {"max_frames": bucket.frames, "sample_fps": fps}
-            if not takes_any_name(target):
-                runtime = {key: value for key, value in runtime.items() if key in named_parameters(target)}
+            size, fps = (bucket.width, bucket.height), bucket.fps
+            timing = {"max_frames": bucket.frames, "sample_fps": int(fps) if fps.is_integer() else fps}
+            framing = {"resolution": list(size), "vit_resolution": list(view.size)}
+            offered: dict[str, Any] = {"transforms": View(size), "vit_transforms": view, **framing, **timing}
+            unnamed = offered.keys() - (timing if is_image else ()) if takes_any_name(target) else ()
+            runtime = {key: offered[key] for key in offered if key in (*unnamed, *named_parameters(target))}
+            overruled |= {key for key, value in runtime.items() if spec.get(key, value) != value}
             self._items[bucket] = DATASETS.build(spec, **runtime)
+        if overruled:
+            log.warning("%s takes %s from the slots, not its spec", self._type, ", ".join(sorted(overruled)))
 
     def __len__(self) -> int:
         return max(map(len, self._items.values()))

@@ -89,9 +89,10 @@ class SpatialTransformer(nn.Module):
         super().__init__()
         self.norm = GroupNorm(channels, ENTRY_NORM_EPS)
         self.proj_in = nn.Linear(channels, channels)
-        self.norm1, self.attn1 = nn.LayerNorm(channels), Attention(channels, head_dim)
-        self.norm2, self.attn2 = nn.LayerNorm(channels), Attention(channels, head_dim, context_dim)
-        self.norm3, self.ff = nn.LayerNorm(channels), FeedForward(channels)
+        # In VGen's order, by which its per-rank EMA files share the tensors out.
+        self.attn1, self.ff = Attention(channels, head_dim), FeedForward(channels)
+        self.attn2 = Attention(channels, head_dim, context_dim)
+        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(channels) for _ in range(3))
         self.proj_out = ZeroLinear(channels, channels)
 
     def forward(self, x: Tensor, text: Tensor, text_mask: Tensor | None) -> Tensor:
@@ -111,9 +112,9 @@ class TemporalTransformer(nn.Module):
         super().__init__()
         self.norm = GroupNorm(channels, ENTRY_NORM_EPS)
         self.proj_in = PointwiseConv(channels, dim)
-        self.norm1, self.attn1 = nn.LayerNorm(dim), TemporalAttention(dim, head_dim)
-        self.norm2, self.attn2 = nn.LayerNorm(dim), TemporalAttention(dim, head_dim)
-        self.norm3, self.ff = nn.LayerNorm(dim), FeedForward(dim)
+        self.attn1, self.ff = TemporalAttention(dim, head_dim), FeedForward(dim)
+        self.attn2 = TemporalAttention(dim, head_dim)
+        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(dim) for _ in range(3))
         self.proj_out = ZeroPointwiseConv(dim, channels)
 
     def forward(self, x: Tensor, batch: int) -> Tensor:

@@ -49,6 +49,7 @@ SECTIONS: dict[str, tuple[Registry, tuple[str, ...]]] = {
     "visual_train": (VISUAL, ("VisualTrainTextImageToVideo",)),
 }
 OURS = frozenset(Recipe.model_fields.keys() - vgen.Keys.model_fields.keys())
+TASK_TYPE = "train_t2v_entrance"
 FSDP_CLIP_VALUE = 0.05
 
 
@@ -105,9 +106,18 @@ class _Translation:
 
     def __init__(self, given: Spec, ours: Spec) -> None:
         self.given, self.ours = given, ours
+        if (kind := given.get("TASK_TYPE")) not in (None, TASK_TYPE):
+            raise UserError(f"TASK_TYPE: only {TASK_TYPE} can be translated, got {kind!r}")
+        for key in ("resolution", "vit_resolution"):  # the top level decides, if it has them
+            sizes = (_at(given, f"{section}.{key}") for section in ("vid_dataset", "img_dataset"))
+            given = ({key: size} if (size := next(filter(None, sizes), None)) else {}) | given
         self.keys = _checked(vgen.Keys, given, "", beside=[*OURS, "_BASE"])
         self._idle: list[str] = []
         self._ignore("ENABLE", "DATASET", "use_zero_infer")
+        if not self.keys.use_ema:
+            self._ignore("ema_decay")
+        if _at(given, "Pretrain.fix_weight") and self._is_stock("Pretrain"):
+            self._ignore("Pretrain.grad_scale")
 
     def config(self, name: str) -> Spec:
         keys = self.keys
@@ -282,7 +292,7 @@ class _Translation:
                 self._ignore(f"{key}.get_first_frame")
             if not reads_references or section.vit_resolution != self.keys.vit_resolution:
                 self._ignore(f"{key}.vit_resolution")
-            if section.resolution != self.keys.resolution:  # the top level decides, as in VGen
+            if section.resolution != self.keys.resolution:
                 self._ignore(f"{key}.resolution")
 
         if len(lists) < len(sections):

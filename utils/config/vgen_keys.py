@@ -52,7 +52,7 @@ Paths = Annotated[list[FilePath], _listed]
 class Keys(Section):
     """The top level. `Diffusion`, `UNet` and the other sections are checked once their type is known."""
 
-    TASK_TYPE: Literal["train_t2v_entrance"]
+    TASK_TYPE: str
     ENABLE: Any = None
     DATASET: Any = None
     use_zero_infer: Any = None
