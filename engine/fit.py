@@ -86,7 +86,7 @@ def _fit_config(cfg: Config, folder: Path, temporal_compression: int) -> Config:
     train = {"steps": settings.fit_steps, "epochs": None, "clip_norm": 1.0, "clip_value": None}
     return Config(
         cfg
-        | dict.fromkeys(("model", "embedder", "diffusion", "pretrain", "init_from"))
+        | dict.fromkeys(("model", "embedder", "diffusion", "pretrain", "init_from", "lora"))
         | {
             "run_dir": str(folder),
             "resume": "auto",

@@ -14,7 +14,7 @@ from ..utils.errors import RunError, UserError
 from ..utils.interfaces.data import Dataset
 from ..utils.logs import file_logging
 from ..utils.registry import ENGINE
-from ..utils.weights import read_state
+from ..utils.weights import diffusers_files, read_state
 from .assembly import Parts, assemble, rehearse
 from .checkpoint.locate import open_stored
 from .checkpoint.resume import find_checkpoint, settle_accumulation
@@ -25,6 +25,7 @@ from .data.order import SampleOrder, Slots
 from .data.rejects import Rejects
 from .data.splits import open_splits
 from .fit import encoder_changes, fit_auto_encoder
+from .lora import target_layers
 from .parallel import shard_count
 from .run_folder import lock_run
 from .session import build_trainer
@@ -54,6 +55,8 @@ def train(cfg: Config, world: World) -> None:
             log.info("Stopped while fitting the autoencoder. The same command continues")
             return
         trainer = build_trainer(cfg, world, *prepared)
+        if isinstance(prepared.start, dict):
+            prepared.start.clear()  # or each rank would keep init_from's whole weights to the end
         trainer.run()
         if trainer.step < trainer.total_steps:
             log.info("Stopped and saved at step %d. The same command continues", trainer.step)
@@ -94,6 +97,8 @@ def _prepare(cfg: Config, world: World) -> Iterator[Prepared | None]:
         _check_validation(cfg, datasets)
         rehearse(cfg, checkpoint)
         parts = assemble(cfg, world.device, checkpoint)
+        if cfg.lora and cfg.pretrain is None:  # a strategy may add layers
+            target_layers(parts.task.model, cfg.lora.targets)
         if world.is_main:
             stack.enter_context(file_logging(run_dir / "log.txt"))
 
@@ -114,7 +119,7 @@ def _initial_weights(cfg: Config) -> Stored | Mapping[str, Tensor] | None:
     path = Path(cfg.init_from)
     if not path.exists():
         raise UserError(f"init_from: no such file or folder: {path}")
-    return read_state(path) if path.is_file() else open_stored(path)
+    return read_state(path) if path.is_file() or diffusers_files(path) else open_stored(path)
 
 
 def _check_validation(cfg: Config, datasets: Mapping[str, Dataset]) -> None:

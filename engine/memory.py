@@ -43,7 +43,8 @@ def estimate_memory(cfg: Config, parts: Parts, size: int, shards: int, activatio
     }
     # The two never exist at the same time.
     device |= {"activations": passes} if passes >= whole_copy else {"whole model for previews": whole_copy}
-    return Estimate(device, {"copy of a checkpoint": (weights + moments + average) / slices})
+    saved = _bytes(model.state_dict().values())
+    return Estimate(device, {"copy of a checkpoint": (saved + moments + average) / slices})
 
 
 def _gathered(model: nn.Module) -> int:

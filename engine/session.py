@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..utils.config import Config
 from ..utils.config.specs import build
 from ..utils.interfaces.data import Dataset
+from ..utils.interfaces.training import Start
 from ..utils.weights import match_state
 from .assembly import Parts
 from .checkpoint.resume import announce, set_aside_later
@@ -23,6 +24,7 @@ from .data.splits import fingerprint
 from .hooks.evaluation import Evaluation
 from .hooks.metrics import MetricsWriter, ProgressBar
 from .hooks.previews import Previews
+from .lora import adapt
 from .parallel import ParallelModel
 from .pretraining import run_strategy
 from .run_folder import write_config
@@ -44,9 +46,7 @@ def build_trainer(
 ) -> Trainer:
     """A trainer that is ready to run. `start` is a checkpoint to continue, or weights to begin from."""
     task, read = parts.task, datasets
-    weights, factors = run_strategy(cfg, task.model, has_weights=start is not None)
-    if isinstance(start, Mapping):
-        weights = match_state(task.model, start, f"init_from: {cfg.init_from}")
+    weights, factors = _prepare_model(cfg, task.model, start)
     model = ParallelModel(task.model, cfg, world)
     assign_weights(model.module, weights)
     if cfg.data.cache:  # the task fetches the encoders when the cache lacks something
@@ -77,6 +77,17 @@ def build_trainer(
         *(world.size, world.device.type, world.size * cfg.train.grad_accum),
     )
     return trainer
+
+
+def _prepare_model(cfg: Config, model: nn.Module, start: Checkpoint | Mapping[str, Tensor] | None) -> Start:
+    """Change the model as `lora` or `pretrain` ask, and return what is to be applied once it is sharded."""
+    if cfg.lora:
+        adapt(model, cfg, start)
+        return Start()
+    begun = run_strategy(cfg, model, has_weights=start is not None)
+    if isinstance(start, Mapping):
+        return begun._replace(weights=match_state(model, start, f"init_from: {cfg.init_from}"))
+    return begun
 
 
 def _configured_hooks(cfg: Config) -> dict[str, Any]:

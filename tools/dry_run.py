@@ -10,6 +10,7 @@ from .. import modules  # noqa: F401  (registers the built-in components)
 from ..engine.assembly import Parts, assemble
 from ..engine.data.order import Slots
 from ..engine.launch import planned_layout
+from ..engine.lora import add_adapters, trained_parameters
 from ..engine.memory import activation_bytes, estimate_memory
 from ..engine.parallel import shard_count
 from ..engine.world import choose_device
@@ -26,6 +27,8 @@ def dry_run(cfg: str, overrides: Sequence[str]) -> None:
     try:
         with torch.device("meta"):
             parts = assemble(config, torch.device("meta"))
+            if config.lora:
+                add_adapters(parts.task.model, config.lora, config.seed)
     except RuntimeError as error:
         if "meta tensor" not in str(error):
             raise
@@ -35,6 +38,8 @@ def dry_run(cfg: str, overrides: Sequence[str]) -> None:
     print(dump_config(config))
     print(*_slot_plan(config, size), "", sep="\n")
     print(*_memory(config, parts, size, shards), "", sep="\n")
+    if config.lora:
+        print(f"trained by LoRA: {trained_parameters(model)}")
     print(f"parameters: {sum(p.numel() for p in model.parameters())}")
 
 

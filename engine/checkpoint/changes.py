@@ -31,7 +31,7 @@ def config_changes(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[Ch
 def breaks_resume(change: Change, cfg: Mapping[str, Any]) -> bool:
     section, _, argument = change.key.partition(".")
     if section not in _FIXED:
-        return change.key in _FIXED_TYPES
+        return section == "lora" or change.key in _FIXED_TYPES
     if argument in ("", "type"):
         return True
     selector = SELECTORS[section]

@@ -102,6 +102,15 @@ class Stored(ABC):
 
     def weights(self, kind: Weights | None = None) -> dict[str, Tensor]:
         """The model's whole state dict."""
+        if self.info.get("lora_base"):
+            raise UserError(
+                f"{self.folder}: holds only LoRA adapters. `cineloom export` merges them into their base; "
+                "give that export instead"
+            )
+        return self.trained_weights(kind)
+
+    def trained_weights(self, kind: Weights | None = None) -> dict[str, Tensor]:
+        """The whole state dict, or of a LoRA run all but the base's parameters."""
         if kind is not None and kind not in self.kinds:
             raise UserError(f"{self.folder}: has no '{kind}' weights, only '{self.kinds[0]}'")
         return self._read_weights(kind or self.kinds[0])

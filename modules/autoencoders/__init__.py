@@ -1,5 +1,5 @@
 """Autoencoders, and their posteriors."""
 
-from . import kl, posteriors
+from . import kl, posteriors, wan
 
-__all__ = ["kl", "posteriors"]
+__all__ = ["kl", "posteriors", "wan"]

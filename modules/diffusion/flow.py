@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -11,6 +11,7 @@ from torch import Tensor
 from ...utils.errors import UserError
 from ...utils.interfaces.components import Denoise
 from ...utils.registry import DIFFUSION
+from ..hub import library_class
 
 TIME_SCALE = 1000  # the denoiser sees `t = 1000 * sigma`, the range that timestep embeddings are made for
 
@@ -79,6 +80,10 @@ class FlowMatching:
     def shifted(self, sigma: Tensor) -> Tensor:
         """Esser et al. 2024, equation 23. It keeps 0 and 1 in place."""
         return self.shift * sigma / (1 + (self.shift - 1) * sigma)
+
+    def to_diffusers(self) -> dict[str, Any]:
+        scheduler = library_class("diffusers", "FlowMatchEulerDiscreteScheduler")
+        return {"scheduler": scheduler(num_train_timesteps=TIME_SCALE, shift=self.shift)}
 
     def _draw_levels(self, count: int, device: torch.device) -> Tensor:
         if self.timesteps == "uniform":

@@ -8,6 +8,7 @@ from ...modules.hub import library_class
 from ...utils.errors import NoCounterpart
 from ...utils.interfaces.components import StockPipeline
 from ..pipeline import Pipeline
+from .adapters import write_adapters
 
 log = logging.getLogger(__name__)
 
@@ -15,11 +16,14 @@ log = logging.getLogger(__name__)
 def write(pipeline: Pipeline, folder: Path) -> None:
     stock: StockPipeline | None = getattr(pipeline.model, "stock_pipeline", None)
     parts, obstacles = _counterparts("model", pipeline.model), []
+    if pipeline.adapters:
+        write_adapters(pipeline, parts, folder)
     for key, component in _other_components(pipeline).items():
         try:
             parts |= _counterparts(key, component)
         except NoCounterpart as obstacle:
             obstacles.append(str(obstacle))
+    _set_default_size(pipeline, parts)
 
     if stock is not None and not (obstacles := obstacles or _misfits(stock, parts)):
         library_class("diffusers", stock.name)(**parts, **stock.options).save_pretrained(folder)
@@ -40,6 +44,13 @@ def _counterparts(key: str, component: Any) -> dict[str, Any]:
     if not hasattr(component, "to_diffusers"):
         raise NoCounterpart(f"{key}: {type(component).__name__} has no counterpart in diffusers")
     return dict(component.to_diffusers())
+
+
+def _set_default_size(pipeline: Pipeline, parts: dict[str, Any]) -> None:
+    """Stock pipelines take their default size from the UNet. It is a square, of the run's shorter side."""
+    if "unet" in parts:
+        compression = getattr(pipeline.frozen.modules.get("auto_encoder"), "spatial_compression", 1)
+        parts["unet"].register_to_config(sample_size=min(pipeline.cfg.data.resolution) // compression)
 
 
 def _misfits(stock: StockPipeline, parts: dict[str, Any]) -> list[str]:

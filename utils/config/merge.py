@@ -84,12 +84,14 @@ def merge(old: Mapping[str, Any], new: Mapping[str, Any], section: str = "") -> 
 
 
 def _following_model(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """`old`, in which the encoders that came from the model's pipeline come from its new one."""
+    """`old`, in which the encoders that came from a pipeline follow the model to another one."""
 
     def source(content: Mapping[str, Any], key: str) -> Any:
         return content[key].get("pretrained") if isinstance(content.get(key), dict) else None
 
     before, after = source(old, "model"), source(new, "model")
+    if not before and source(old, "auto_encoder") == source(old, "embedder"):  # both of one pipeline
+        before = source(old, "embedder")
     if not before or not after or not isinstance(after, str):
         return dict(old)
     path = Path(after).expanduser()

@@ -190,7 +190,7 @@ class Lora(Section):
     dropout: Annotated[Share, Field(lt=1)] = 0
     """Dropout on the adapters' inputs."""
     targets: Annotated[list[str], Field(min_length=1), BeforeValidator(_as_list)] | None = None
-    """Parts of layer names, such as `to_q` or `blocks.*.ffn`. Unset, the attention projections."""
+    """Parts of names or classes, such as `to_q` or `TemporalAttention`. Unset, the attention projections."""
 
     @model_validator(mode="after")
     def _alpha_follows_rank(self) -> Self:

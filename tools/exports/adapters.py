@@ -1,0 +1,35 @@
+"""LoRA adapters as diffusers' `load_lora_weights` reads them."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from ...engine.frozen import for_saving
+from ...engine.lora import DOWN, UP, adapted_layers
+from ..pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+FILE = "pytorch_lora_weights.safetensors"
+
+
+def write_adapters(pipeline: Pipeline, parts: Mapping[str, Any], folder: Path) -> None:
+    """`parts` are the model's counterparts in diffusers, by their names in a pipeline."""
+    paths = {id(module): path for path, module in pipeline.model.named_modules()}
+    prefixes = {f"{paths[id(part)]}.": name for name, part in parts.items() if id(part) in paths}
+    tensors = {}
+    for layer in adapted_layers(pipeline.adapters):
+        prefix = next(filter(layer.startswith, prefixes), None)
+        if prefix is None:
+            log.warning("The adapters are exported merged only, since diffusers has other layer names")
+            return
+        name = f"{prefixes[prefix]}.{layer.removeprefix(prefix)}"
+        down, up = pipeline.adapters[layer + DOWN], pipeline.adapters[layer + UP]
+        tensors[f"{name}.lora_A.weight"] = down
+        # A file without an alpha has a scale of 1, so this holds for readers that ignore metadata too.
+        tensors[f"{name}.lora_B.weight"] = up * (pipeline.cfg.lora.alpha / len(down))
+    save_file(for_saving(tensors), folder / FILE, metadata={"format": "pt"})
+    log.info("The exported model has the adapters merged in. %s has them alone, for the base model", FILE)
