@@ -43,6 +43,6 @@ optimizer: {type: AdamW, lr: 2e-3, betas: [0.9, 0.99]}
 schedule: {type: constant, warmup_steps: 100}
 ema: {decay: 0.995}
 
-train: {steps: 4000, clip_norm: 1}
+train: {steps: 6000, clip_norm: 1}
 checkpoint: {every: 1000}
 preview: {every: 1000}
