@@ -130,6 +130,22 @@ def test_our_keys_in_the_file_beat_vgens_and_an_override_beats_both():
     assert load_config(mixed, ["num_steps", "3"]).train.steps == 3
 
 
+def test_values_are_read_as_people_type_them():
+    cfg = load_config(BARE | {"lr": "0.00003", "data": {"cache": "AUTO"}, "resume": "None"})
+    assert (cfg.optimizer.lr, cfg.data.cache, cfg.resume) == (3e-5, "auto", "none")
+
+
+def test_a_pasted_no_break_space_is_named(config):
+    config.write_text("TASK_TYPE: train_t2v_entrance\nlr:\xa01e-4\nseed: 1\n", encoding="utf-8")
+    with pytest.raises(UserError, match="Line 2 has a no-break space"):
+        load_config(config)
+
+
+def test_a_data_sets_resolution_counts_where_the_top_level_has_none():
+    videos = {"data_list": ["a.txt"], "data_dir_list": ["a"], "resolution": [64, 32]}
+    assert load_config(BARE | {"vid_dataset": videos}).data.resolution == [64, 32]
+
+
 def test_debug_means_one_process():
     assert [load_config(BARE | {"debug": debug}).parallel.nproc for debug in (True, False)] == [1, "auto"]
 

@@ -98,6 +98,9 @@ def parse_yaml(text: str, source: str) -> Any:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "'\\t'" in problem:
             problem = "YAML takes spaces here, not tabs"
+        elif pasted := re.search(r"^[^#\n]*?[:,-]\xa0|^ *\xa0", text, re.MULTILINE):
+            number = text.count("\n", 0, pasted.start()) + 1
+            problem += f". Line {number} has a no-break space, which YAML does not take for a space"
         raise UserError(f"{source}{line}: {problem}") from None
     except (
         yaml.YAMLError,

@@ -1,5 +1,6 @@
 """Every config key outside the component specs, with its default and its meaning."""
 
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -41,8 +42,19 @@ def _off_means(off: Any) -> BeforeValidator:
     return BeforeValidator(lambda value: off if value is False or value == "no" else value)
 
 
+def _keywords(*words: str) -> BeforeValidator:
+    """Where a path may stand too, `Auto` is the keyword and not a folder; `./Auto` is the folder."""
+
+    def keyword(value: Any) -> Any:
+        word = unicodedata.normalize("NFKC", value).strip().rstrip(".").lower() if type(value) is str else ""
+        return word if word in words else value
+
+    return BeforeValidator(keyword)
+
+
 Count = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
 Size = Annotated[int, Field(gt=0), BeforeValidator(_not_bool)]
+Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
 Every = Annotated[Count | Literal["epoch"], _off_means(0)]
@@ -114,7 +126,9 @@ class Data(Section):
     """Seconds after which a file that is being read counts as hanging."""
     max_failure_rate: Share = 0.5
     """The run stops when more than this share of the samples is unreadable."""
-    cache: Annotated[Literal[False, "auto"] | FilePath, Field(union_mode="left_to_right")] = False
+    cache: Annotated[
+        Literal[False, "auto"] | FilePath, Field(union_mode="left_to_right"), _keywords("auto")
+    ] = False
     """The folder for cached latents and text embeddings; `auto` is `run_dir/cache`."""
     cache_limit_gb: Positive = 100
     """The cache stops growing at this size."""
@@ -200,7 +214,7 @@ class Lora(Section):
 
 class Checkpoint(Section):
     every: Every | list[Every] = 1000
-    """Steps between checkpoints, or several such intervals, as in `[1000, epoch]`. The last step is always saved."""
+    """Steps between checkpoints, or a list such as `[1000, epoch]`. The last step is always saved."""
     keep: Count = 3
     """How many checkpoints to keep, beside the best. 0 keeps all."""
     best: str | None = None
@@ -260,6 +274,7 @@ class Recipe(Section):
         Literal["auto", "none"] | FilePath,
         Field(union_mode="left_to_right"),
         BeforeValidator(lambda v: "auto" if v is True else "none" if v is None or v is False else v),
+        _keywords("auto", "none"),
     ] = "auto"
     """Continue `run_dir`, insist on a fresh start, or continue from a checkpoint folder."""
     init_from: FilePath | None = None

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from .schema import Count, Every, FilePath, Positive, Section, Share, Size, Spec
+from .schema import Amount, Count, Every, FilePath, Positive, Section, Share, Size, Spec
 
 NEGATIVE_PROMPT = (
     "Distorted, discontinuous, Ugly, blurry, low resolution, motionless, static, disfigured, "
@@ -43,7 +43,6 @@ def _is_half(values: tuple[float, ...]) -> tuple[float, ...]:
 
 
 _listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-Amount = Annotated[float, Field(ge=0, strict=True)]
 Halves = Annotated[tuple[float, float, float], AfterValidator(_is_half)]
 Resolution = Annotated[tuple[Size, Size], BeforeValidator(lambda v: [v, v] if isinstance(v, int) else v)]
 Paths = Annotated[list[FilePath], _listed]
