@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ...utils.config.vgen_keys import CLIP_MEAN, CLIP_STD
+from ...utils.config.vgen.keys import CLIP_MEAN, CLIP_STD
 from ...utils.errors import UserError
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import DATASETS

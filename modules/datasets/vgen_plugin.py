@@ -9,7 +9,7 @@ import torch
 
 from ...utils.arguments import named_parameters, takes_any_name
 from ...utils.config import Config
-from ...utils.config.vgen_keys import CLIP_MEAN, CLIP_STD
+from ...utils.config.vgen.keys import CLIP_MEAN, CLIP_STD
 from ...utils.errors import Unfit, Unreadable, UserError
 from ...utils.interfaces.data import Bucket, Dataset, Pool, pools_of, row_name, slot_buckets
 from ...utils.registry import DATASETS

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from .schema import Amount, Count, Every, FilePath, Positive, Section, Share, Size, Spec
+from ..schema import Amount, Count, Every, FilePath, Positive, Section, Share, Size, Spec
 
 NEGATIVE_PROMPT = (
     "Distorted, discontinuous, Ugly, blurry, low resolution, motionless, static, disfigured, "

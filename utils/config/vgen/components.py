@@ -1,0 +1,86 @@
+"""From VGen's sections to the specs of the model, the encoders, the diffusion and the previews."""
+
+from ...errors import UserError
+from ..schema import Spec
+from ..specs import SELECTORS
+from . import keys as vgen
+from .file import VGenFile, checked, is_only_ours
+
+
+def model_spec(file: VGenFile) -> tuple[Spec, bool]:
+    """The model's spec, and whether the engine recomputes its activations."""
+    wanted = file.keys.UNet.get("use_checkpoint", file.keys.use_checkpoint)
+    if not isinstance(wanted, bool):
+        raise UserError(f"UNet.use_checkpoint: should be true or false, got {wanted!r}")
+    if not file.is_stock("UNet"):  # a VGen model does its own recomputing
+        spec = file.component("UNet", vgen.UNET | {"use_checkpoint": wanted})
+        return spec, wanted and is_only_ours("UNet", spec["type"])
+    file.ignore(*(f"UNet.{key}" for key in vgen.IDLE_UNET_KEYS))
+    widths = SELECTORS["model"].offered  # these follow from the encoders
+    defaults = {key: value for key, value in vgen.UNET.items() if key not in widths}
+    return file.component("UNet", defaults, ["use_checkpoint", *vgen.IDLE_UNET_KEYS]), wanted
+
+
+def embedder_spec(file: VGenFile) -> Spec:
+    if not file.is_stock("embedder"):
+        return file.component("embedder", vgen.EMBEDDER)
+    file.ignore("embedder.vit_resolution")  # the image tower has its own size
+    return file.component("embedder", vgen.EMBEDDER, ["vit_resolution"])
+
+
+def auto_encoder_spec(file: VGenFile) -> Spec | None:
+    keys, section = file.keys, file.keys.auto_encoder
+    if section is None or not file.is_stock("auto_encoder"):
+        file.ignore("scale_factor", "chunk_size", "decoder_bs")
+        defaults = vgen.AUTO_ENCODER | {"ddconfig": vgen.DdConfig().model_dump(), "embed_dim": 4}
+        return None if section is None else file.component("auto_encoder", defaults)
+    shape = checked(vgen.DdConfig, section.get("ddconfig", {}), "auto_encoder.ddconfig")
+    if section.get("embed_dim", shape.z_channels) != shape.z_channels:
+        raise UserError(f"auto_encoder.embed_dim: should equal ddconfig.z_channels, {shape.z_channels}")
+    file.ignore(*(f"auto_encoder.ddconfig.{k}" for k in ("resolution", "dropout", "video_kernel_size")))
+    arguments = {
+        "latent_channels": shape.z_channels,
+        "block_out_channels": [shape.ch * mult for mult in shape.ch_mult],
+        "layers_per_block": shape.num_res_blocks,
+        "scale_factor": keys.scale_factor,
+        "chunk_size": keys.chunk_size,
+        "decode_chunk_size": keys.decoder_bs,
+    }
+    return file.component("auto_encoder", vgen.AUTO_ENCODER | arguments, ["ddconfig", "embed_dim"])
+
+
+def diffusion_spec(file: VGenFile) -> Spec:
+    keys = file.keys
+    if not file.is_stock("Diffusion"):
+        file.ignore("use_div_loss", "opti_timesteps", "ddim_timesteps")
+        return file.component("Diffusion", vgen.Ddim().model_dump(exclude={"type"}, exclude_none=True))
+    ddim = checked(vgen.Ddim, keys.Diffusion, "Diffusion")
+    unused = {"init_beta", "last_beta"} if ddim.schedule == "cosine" else {"cosine_s"}
+    file.ignore(*(f"Diffusion.schedule_param.{key}" for key in sorted(unused)))
+    if keys.use_div_loss and ddim.mean_type != "eps":
+        file.ignore("use_div_loss")
+    if keys.ddim_timesteps not in (None, ddim.ddim_timesteps):
+        file.ignore("Diffusion.ddim_timesteps")
+    return {
+        "type": "GaussianDiffusion",
+        **ddim.model_dump(exclude={"type", "schedule_param", "ddim_timesteps"}),
+        **ddim.schedule_param.model_dump(exclude=unused),
+        "opti_timesteps": keys.opti_timesteps,
+        "use_div_loss": keys.use_div_loss and ddim.mean_type == "eps",
+        "sample_steps": keys.ddim_timesteps or ddim.ddim_timesteps,
+    }
+
+
+def preview_spec(file: VGenFile) -> Spec:
+    if not file.is_stock("visual_train"):
+        file.ignore("noise_strength")
+        return file.component("visual_train", {})
+    visual = checked(vgen.Visual, file.keys.visual_train, "visual_train")
+    if not visual.use_offset_noise:
+        file.ignore("noise_strength")
+    return {
+        "type": "SideBySide",
+        "guide_scale": visual.guide_scale,
+        "noise_offset": file.keys.noise_strength if visual.use_offset_noise else 0.0,
+        "inputs": visual.partial_keys or None,
+    }
