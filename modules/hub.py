@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..utils.errors import UserError
-from ..utils.weights import first_few, on_meta
+from ..utils.weights import first_few, on_meta, published_files, variant_of
 
 CONFIG = "config.json"
 
@@ -77,10 +77,8 @@ class Published(NamedTuple):
 
     def _variant(self) -> str | None:
         """Such as fp16, where a folder has only `model.fp16.safetensors`."""
-        folder = Path(self.name, self.subfolder)
-        files = [file for suffix in ("safetensors", "bin") for file in folder.glob(f"*model*.{suffix}")]
-        variants = {file.stem.partition(".")[2].partition("-")[0] for file in files}
-        return min(variants, default="") or None
+        files = published_files(Path(self.name, self.subfolder), "*model")
+        return (variant_of(files[0]) or None) if files else None
 
 
 def find(key: str, name: str, subfolder: str) -> Published | None:
@@ -93,6 +91,8 @@ def find(key: str, name: str, subfolder: str) -> Published | None:
         return None
     if not is_local:
         _require_hub_name(key, name)
+    elif Path(name).name == subfolder and Path(name).with_name("model_index.json").is_file():
+        name = str(Path(name).parent)  # the pipeline's other parts say how this one was trained
     failure: Exception | None = None
     for place in (subfolder, ""):
         try:

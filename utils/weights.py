@@ -38,7 +38,7 @@ def read_state(path: Path) -> dict[str, Tensor]:
 
 
 def diffusers_files(path: Path) -> list[Path]:
-    """The weights of the network in a diffusers folder, or of a pipeline's denoiser. Other paths have none."""
+    """The weights of a diffusers folder's network, or of a pipeline's denoiser. Other paths have none."""
     found = (published_files(path / part, "diffusion_pytorch_model") for part in ("unet", "transformer", ""))
     return next(filter(None, found), [])
 

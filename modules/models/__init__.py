@@ -2,7 +2,8 @@
 
 from .unet2d import UNet2D
 from .unet3d import UNet3D
+from .unet_modelscope import ModelScopeUNet
 from .video_dit import VideoDiT
 from .wan import WanTransformer
 
-__all__ = ["UNet2D", "UNet3D", "VideoDiT", "WanTransformer"]
+__all__ = ["ModelScopeUNet", "UNet2D", "UNet3D", "VideoDiT", "WanTransformer"]

@@ -72,7 +72,8 @@ class UNet2D(DiffusersNetwork):
             raise UserError(f"{source}: takes further conditions ({extra}); UNet2D gives it text alone")
         if source is not None:
             require_widths(source, config, in_dim, context_dim)
-        multiple = 2 ** (len(config.block_out_channels) - 1)
+        is_assumed = pretrained and source is None and not network_config  # a hub name, on the meta device
+        multiple = 1 if is_assumed else 2 ** (len(config.block_out_channels) - 1)
         super().__init__(network, config.in_channels, config.cross_attention_dim, multiple)
         self.trained_schedule = TrainedSchedule.of(source) if keep_schedule else None
 

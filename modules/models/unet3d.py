@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,10 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ...utils.errors import UserError
+from ...utils.interfaces.components import StockPipeline
 from ...utils.registry import MODEL
+from ..hub import library_class
+from . import unet_diffusers
 from .denoiser import Denoiser, DropoutRate
 from .layers import ZeroLinear, sinusoidal_features
 from .unet_attention import SpatialTransformer, TemporalTransformer
@@ -39,6 +42,10 @@ class UNet3D(Denoiser):
         y_dim: accepted because VGen's configs have it; unused there too.
     """
 
+    stock_pipeline = StockPipeline(
+        "TextToVideoSDPipeline", parts={"vae": ("AutoencoderKL",), "text_encoder": ("CLIPTextModel",)}
+    )
+
     def __init__(
         self,
         in_dim: PositiveInt = 4,
@@ -59,7 +66,10 @@ class UNet3D(Denoiser):
         if dim % NORM_GROUPS:
             raise UserError(f"model.dim: should be a multiple of the {NORM_GROUPS} norm groups, got {dim}")
         attention_levels = levels_of(attn_scales)
-        self.dim = dim
+        self.dim, self.dim_mult, self.out_dim = dim, dim_mult, out_dim or in_dim
+        self.head_dim, self.num_heads, self.temporal_attention = head_dim, num_heads, temporal_attention
+        has_attention = tuple(level in attention_levels for level in range(len(dim_mult)))
+        self.outline = unet_diffusers.Outline(has_attention, num_res_blocks)
         time_dim = 4 * dim
 
         def transformers(channels: int) -> list[nn.Module]:
@@ -107,7 +117,7 @@ class UNet3D(Denoiser):
                 width = dim * mult
             if level > 0:
                 block.append(Upsample(width))
-        self.out = NormConv(ZeroConv2d(width, out_dim or in_dim, 3, padding=1))
+        self.out = NormConv(ZeroConv2d(width, self.out_dim, 3, padding=1))
 
     def repeated_blocks(self) -> list[nn.Module]:
         return [*self.input_blocks, self.middle_block, *self.output_blocks]
@@ -137,15 +147,27 @@ class UNet3D(Denoiser):
         out: Tensor = rearrange(self.out(h), "(b t) c h w -> b c t h w", b=len(x))
         return out.clone(memory_format=torch.contiguous_format)  # FSDP warns of outputs that are views
 
-    @staticmethod
-    def rename_foreign(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A state dict from VGen under our names. One of ours comes back unchanged."""
+    def rename_foreign(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A state dict from VGen or diffusers under our names. One of ours comes back unchanged."""
+        if unet_diffusers.is_diffusers_state(state):
+            unet_diffusers.require_heads(state, self.head_dim)
+            return unet_diffusers.from_diffusers_state(state)
         return {from_vgen_name(name): tensor for name, tensor in state.items()}
 
     @staticmethod
     def rename_to_vgen(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """One of our state dicts under VGen's names."""
         return {to_vgen_name(name): tensor for name, tensor in state.items()}
+
+    def to_diffusers(self) -> dict[str, Any]:
+        """A UNet3DConditionModel that shares this model's tensors."""
+        network_class = library_class("diffusers", "UNet3DConditionModel")
+        with torch.device("meta"):
+            network = network_class(**unet_diffusers.to_diffusers_config(self))
+        network.load_state_dict(
+            unet_diffusers.to_diffusers_state(self.state_dict(), self.outline), assign=True
+        )
+        return {"unet": network.eval()}
 
 
 class Stage(nn.Sequential):

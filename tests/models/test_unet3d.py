@@ -54,14 +54,14 @@ def test_names_and_shapes_translate_to_vgens_and_back(full_size, outside_data):
     shapes = json.loads((outside_data / "vgen" / "unet_1.4b_shapes.json").read_text())
     exported = UNet3D.rename_to_vgen(full_size.state_dict())
     assert {name: list(tensor.shape) for name, tensor in exported.items()} == shapes
-    assert list(UNet3D.rename_foreign(exported)) == list(full_size.state_dict())
+    assert list(full_size.rename_foreign(exported)) == list(full_size.state_dict())
 
 
 def test_renaming_keeps_our_names_and_inverts_the_export(full_size):
     state = full_size.state_dict()
     exported = UNet3D.rename_to_vgen(state)
     assert "input_blocks.1.0.temopral_conv.conv2.3.weight" in exported
-    assert list(UNet3D.rename_foreign(state)) == list(UNet3D.rename_foreign(exported)) == list(state)
+    assert list(full_size.rename_foreign(state)) == list(full_size.rename_foreign(exported)) == list(state)
 
 
 @pytest.mark.parametrize("frames", [1, 2, 5])
