@@ -3,6 +3,7 @@
     python benchmarks/learning.py                      # the default recipe on its own sample set
     python benchmarks/learning.py --data other         # on other shapes, colours and words, by data.path
     python benchmarks/learning.py --cfg t2v_unet
+    python benchmarks/learning.py --cfg t2i_small      # images have a colour, and no direction
 
 The time is that of the whole `train` command: start-up, data, autoencoder, training and previews.
 """
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from cineloom import read_clip
 from cineloom.modules.datasets import moving_shapes
@@ -92,6 +94,8 @@ def observe(clip: np.ndarray, words: Vocabulary) -> tuple[str | None, str | None
         return None, None
     seen = np.median(pixels[shape], axis=0)
     colour = min(words.colours, key=lambda name: float(np.linalg.norm(seen - words.colours[name])))
+    if len(clip) == 1:
+        return colour, None
 
     centres = np.array([np.argwhere(mask).mean(axis=0)[::-1] for mask in shape])
     travel = np.polyfit(np.linspace(0, 1, len(centres)), centres, 1)[0]
@@ -105,10 +109,17 @@ def score(
 ) -> dict[str, float]:
     """The shares of clips that have their prompt's colour, and its direction."""
     seen = [observe(clip, words) for clip in clips]
-    return {
+    shares = {
         "colour": float(np.mean([found[0] == wish[1] for found, wish in zip(seen, asked, strict=True)])),
         "direction": float(np.mean([found[1] == wish[3] for found, wish in zip(seen, asked, strict=True)])),
     }
+    return shares if len(clips[0]) > 1 else {"colour": shares["colour"]}
+
+
+def read_sample(path: Path) -> np.ndarray:
+    return (
+        np.asarray(Image.open(path).convert("RGB"))[None] if path.suffix == ".png" else read_clip(path, 8, 8)
+    )
 
 
 def cineloom(*arguments: object) -> None:
@@ -140,7 +151,7 @@ def main() -> None:
         asked = words.captions() * options.repeats
         (folder / "prompts.txt").write_text("".join(f"{caption}\n" for caption, *_ in asked))
         cineloom("sample", folder / "run", "--prompts", folder / "prompts.txt", "--out", folder / "clips")
-        clips = [read_clip(path, 8, 8) for path in sorted((folder / "clips").glob("*.mp4"))]
+        clips = [read_sample(path) for path in sorted((folder / "clips").glob("[0-9]*"))]
     print(json.dumps({"minutes": round(minutes, 2), "clips": len(clips)} | score(clips, asked, words)))
 
 

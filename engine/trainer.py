@@ -74,7 +74,7 @@ class Trainer:
                     improved = self._track_best()
                 saver.poll()
                 wanted = improved or self.stopping or self.step == self.total_steps
-                if self.step > saved_step and (wanted or self.due(self.cfg.checkpoint.every)):
+                if self.step > saved_step and (wanted or self._checkpoint_due()):
                     saver.wait()
                     saver.save(self._state.snapshot(self.progress, self.total_steps))
                     saved_step = self.step
@@ -98,6 +98,10 @@ class Trainer:
 
     def inference_model(self) -> AbstractContextManager[nn.Module]:
         return self._updater.model.inference_copy(self._updater.ema.weights if self._updater.ema else {})
+
+    def _checkpoint_due(self) -> bool:
+        every = self.cfg.checkpoint.every
+        return any(map(self.due, every if isinstance(every, list) else [every]))
 
     def _update(self, micro_batches: Iterator[MicroBatch]) -> bool:
         """Try one update, and say whether it was made."""
