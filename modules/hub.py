@@ -152,10 +152,10 @@ def _download(name: str, subfolder: str, file: str) -> Path:
 
 def _not_downloaded(key: str, name: str, error: Exception) -> UserError:
     return UserError(
-        f"{key}: '{name}' is no folder here, and cannot be downloaded ({_cause(error)}). "
+        f"{key}: '{name}' is no folder here, and cannot be downloaded ({_cause(error.__cause__ or error)}). "
         f"Fetch it elsewhere with `hf download {name} --local-dir FOLDER`, and set {key}=FOLDER"
     )
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__

@@ -165,7 +165,7 @@ def _open_file(path: Path, arguments: dict[str, Any]) -> tuple[Any, dict[str, Te
     source = f"auto_encoder.pretrained: {path}"
     with torch.device("cpu"):  # the file is mapped, so a dry run can afford to look at its shapes
         state = read_state(path)
-    measured = {name: state.pop(name) for name in ("scale", "shift") if name in state}
+    measured: dict[str, Tensor] = {name: state.pop(name) for name in ("scale", "shift") if name in state}
     if (original := ldm.autoencoder_state(state)) is not None:
         network = _build(arguments | ldm.architecture(original, source))
         state = ldm.to_diffusers_names(original, network.config)

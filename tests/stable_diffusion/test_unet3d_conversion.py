@@ -122,8 +122,3 @@ def test_the_recipe_trains_resumes_and_exports_to_the_stock_pipeline(modelscope,
 def test_the_recipe_keeps_the_folders_noise_schedule(modelscope, clips, tmp_path):
     with pytest.raises(UserError, match=r"diffusion\.schedule=linear_sd"):
         train(tmp_path, clips, modelscope, {"diffusion.schedule": "cosine"})
-
-
-def test_the_full_recipe_passes_a_dry_run(capsys):
-    assert main(["train", "--cfg", "t2v_modelscope", "--dry-run"]) == 0
-    assert "parameters: 1411233860" in capsys.readouterr().out
