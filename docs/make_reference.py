@@ -41,8 +41,10 @@ def components(selector: Selector) -> Iterator[str]:
             yield f"### `{selector.registry.key}`: {' or '.join(aliases)}"
             if target.__doc__:
                 yield f"```text\n{inspect.cleandoc(target.__doc__)}\n```"
-            if taken:
-                yield "Defaults: " + ", ".join(f"{p.name} {as_code(p.default)}" for p in taken) + "."
+            if required := [p.name for p in taken if p.default is p.empty]:
+                yield f"Required: {', '.join(required)}."
+            if optional := [p for p in taken if p.default is not p.empty]:
+                yield "Defaults: " + ", ".join(f"{p.name} {as_code(p.default)}" for p in optional) + "."
 
 
 def reference() -> str:

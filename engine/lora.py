@@ -38,6 +38,10 @@ def adapt(model: nn.Module, cfg: Config, start: Stored | Mapping[str, Tensor] | 
         for key in ("init_from", "pretrain"):  # a resume need not repeat them, and later checkpoints do
             cfg[key] = cfg[key] or start.config.get(key)
     model.lora_base = _build_base(model, cfg, start)  # type: ignore[assignment]
+    if _origin(cfg)[0] == "seed":
+        log.warning(
+            "LoRA may be adapting random weights: there is no model.pretrained, init_from or pretrain"
+        )
     add_adapters(model, cfg.lora, cfg.seed)
     log.info("LoRA of rank %d trains %s parameters", cfg.lora.rank, f"{trained_parameters(model):,}")
 
@@ -59,7 +63,7 @@ def merge_adapters(base: nn.Module, adapters: Mapping[str, Tensor], alpha: float
     """Add `alpha / rank * B @ A` to the weight of each adapted layer."""
     for layer in adapted_layers(adapters):
         weight, down, up = base.get_parameter(f"{layer}.weight"), adapters[layer + DOWN], adapters[layer + UP]
-        weight += (up.flatten(1) @ down.flatten(1)).view(weight.shape) * (alpha / len(down))
+        weight.add_((up.flatten(1) @ down.flatten(1)).view(weight.shape), alpha=alpha / len(down))
 
 
 def adapted_layers(adapters: Mapping[str, Tensor]) -> list[str]:

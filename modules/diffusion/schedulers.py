@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 PREDICTION_TYPES = {"eps": "epsilon", "x0": "sample", "v": "v_prediction"}
 SCHEDULES = {"scaled_linear": "linear_sd", "linear": "linear", "squaredcos_cap_v2": "cosine"}
+#: What `to_scheduler` gives, and all that the pipelines of UNets can drive.
+SCHEDULER_CLASSES = ("DDPMScheduler", "DDIMScheduler", "DPMSolverMultistepScheduler")
 LAST_BETA = 1 - 2**-24  # the largest float32 below 1; solvers take the logarithm of what is left
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...utils.errors import UserError
 from ...utils.interfaces.components import StockPipeline
 from ...utils.registry import MODEL
-from ..diffusion.schedulers import TrainedSchedule
+from ..diffusion.schedulers import SCHEDULER_CLASSES, TrainedSchedule
 from .diffusers_network import DiffusersNetwork, require_widths
 
 #: Settings of SDXL and others, with which the network asks for more than a timestep and text.
@@ -33,7 +33,7 @@ class UNet2D(DiffusersNetwork):
     adjustable: ClassVar[tuple[str, ...]] = ("keep_schedule",)
     stock_pipeline = StockPipeline(
         "StableDiffusionPipeline",
-        parts={"vae": ("AutoencoderKL",), "text_encoder": ("CLIPTextModel",)},
+        parts={"vae": ("AutoencoderKL",), "text_encoder": ("CLIPTextModel",), "scheduler": SCHEDULER_CLASSES},
         options={"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False},
     )
     max_frames = 1

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ...utils.errors import UserError
 from ...utils.interfaces.components import StockPipeline
 from ...utils.registry import MODEL
+from ..diffusion.schedulers import SCHEDULER_CLASSES
 from ..hub import library_class
 from . import unet_diffusers
 from .denoiser import Denoiser, DropoutRate
@@ -43,7 +44,8 @@ class UNet3D(Denoiser):
     """
 
     stock_pipeline = StockPipeline(
-        "TextToVideoSDPipeline", parts={"vae": ("AutoencoderKL",), "text_encoder": ("CLIPTextModel",)}
+        "TextToVideoSDPipeline",
+        parts={"vae": ("AutoencoderKL",), "text_encoder": ("CLIPTextModel",), "scheduler": SCHEDULER_CLASSES},
     )
 
     def __init__(

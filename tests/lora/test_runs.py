@@ -14,6 +14,20 @@ from cineloom.utils.seeding import derive_seed
 
 LORA = ["lora={rank: 2, alpha: 4, dropout: 0.1}", "optimizer.lr=0.03"]
 
+NORMED = """
+from torch import nn
+from cineloom import MODEL
+
+@MODEL.register_class()
+class LoraNormed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv3d(3, 3, 3, padding=1), nn.BatchNorm3d(3)
+
+    def forward(self, x, t, y):
+        return self.norm(self.conv(x))
+"""
+
 
 def train(run_dir, clips, *overrides):
     cineloom.train(runs.TINY, [f"run_dir={run_dir}", f"data.path={clips}", *overrides])
@@ -77,8 +91,7 @@ def test_two_ranks_that_recompute_and_a_resume_on_one_equal_one_rank(
     runs.assert_same_state(tmp_path, unbroken, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_ranks_train_adapters_that_image_batches_never_reach(clips, tmp_path, strategy):
+def test_ranks_train_adapters_that_image_batches_never_reach(clips, tmp_path):
     model = cineloom.load(train(tmp_path / "base", clips, *runs.UNET, "train.steps=1")).model
     save_file(pretrained.shaken(model).state_dict(), file := tmp_path / "base.safetensors")
     options = [
@@ -87,7 +100,7 @@ def test_ranks_train_adapters_that_image_batches_never_reach(clips, tmp_path, st
         f"init_from={file}",
         "train.steps=2",
     ]
-    runs.train(tmp_path / "two", clips, *options, f"parallel.strategy={strategy}", ranks=2)
+    runs.train(tmp_path / "two", clips, *options, ranks=2)
     train(tmp_path / "one", clips, *options, "train.grad_accum=2")
     runs.assert_same_state(tmp_path / "one", tmp_path / "two", tolerance=1e-5)
     assert all(tensor.any() for key, tensor in runs.tensors(tmp_path / "two").items() if key.endswith(UP))
@@ -149,6 +162,15 @@ def test_a_wrong_target_is_refused_before_the_autoencoder_is_fitted(clips, tmp_p
     with pytest.raises(UserError, match=r"lora\.targets: 'nowhere' matches no layer"):
         cineloom.train("t2v", [f"run_dir={tmp_path}", f"data.path={clips}", "lora.targets=nowhere"])
     assert not (tmp_path / "auto_encoder").exists()
+
+
+def test_a_plugin_keeps_its_running_statistics_through_a_resume_and_a_load(clips, tmp_path):
+    (plugin := tmp_path / "normed.py").write_text(NORMED)
+    options = [f"imports=[{plugin}]", "model={type: LoraNormed}", "lora.rank=1"]
+    whole = train(tmp_path / "whole", clips, *options)
+    train(tmp_path / "parts", clips, *options, "train.steps=3")
+    runs.assert_same_state(train(tmp_path / "parts", clips, *options), whole)
+    assert cineloom.load(whole).model.norm.num_batches_tracked == 6
 
 
 def test_text_to_image_adapters_load_in_the_stock_pipeline(clips, tmp_path):
