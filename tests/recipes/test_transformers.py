@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import jobs, runs
+from support import jobs, pretrained, runs
 
 import cineloom
 
@@ -101,3 +101,22 @@ def test_padding_does_not_reach_the_prediction():
         model(x, t, torch.tensor([ids])[..., None], y_mask=mask) for ids in ([1, 2, 0], [1, 2, 5], [2, 1, 0])
     )
     assert torch.equal(one, padded) and not torch.allclose(one, other)
+
+
+def test_the_base_recipe_trains_with_pretrained_encoders(tmp_path, clips):
+    pretrained.vae().save_pretrained(tmp_path / "vae")
+    settings = {
+        "run_dir": tmp_path / "run",
+        "device": "cpu",
+        "auto_encoder.pretrained": tmp_path / "vae",
+        "embedder.pretrained": pretrained.write_t5(tmp_path / "t5"),
+        "model": {"dim": 24, "depth": 1, "num_heads": 2},
+        "data": {"path": clips, "val_path": clips, "resolution": [8, 8], "num_workers": 0},
+        "data.frame_lens": [1, 4, 4, 4],
+        "data.batch_sizes": {1: 4, 4: 2},
+        "diffusion.sample_steps": 2,
+        "train.steps": 4,
+    }
+    run = cineloom.train("t2v_base", settings)
+    assert runs.metrics(run)[-1].keys() >= {"loss", "val_loss"}
+    assert cineloom.load(run).generate("a clip").shape == (1, 4, 8, 8, 3)

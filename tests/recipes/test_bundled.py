@@ -1,0 +1,30 @@
+import re
+
+import pytest
+
+from cineloom.tools.cli import main
+from cineloom.utils.config.merge import RECIPES
+
+#: The least and the most parameters of each recipe, in millions.
+SIZES = {
+    "t2i": (800, 900),
+    "t2i_small": (0.1, 5),
+    "t2v": (0.9, 1.1),
+    "t2v_1.4b": (1411.23386, 1411.23386),
+    "t2v_base": (140, 160),
+    "t2v_dit_1b": (900, 1100),
+    "t2v_flow": (0.9, 1.1),
+    "t2v_modelscope": (1411.23386, 1411.23386),
+    "t2v_unet": (1, 5),
+    "wan_lora": (1, 1500),
+}
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
+def test_every_recipe_passes_a_dry_run_without_a_connection(recipe, capsys, monkeypatch):
+    monkeypatch.setattr("socket.getaddrinfo", lambda *_, **__: pytest.fail("a dry run went online"))
+    assert main(["train", "--cfg", recipe, "--dry-run"]) == 0
+    plan = capsys.readouterr().out
+    least, most = SIZES[recipe]
+    assert least <= int(re.search(r"^parameters: (\d+)$", plan, re.M)[1]) / 1e6 <= most
+    assert "without activations" not in plan

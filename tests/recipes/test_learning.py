@@ -1,0 +1,50 @@
+"""A short form of benchmarks/learning.py."""
+
+import runpy
+
+import numpy as np
+import pytest
+from support import jobs, runs
+
+import cineloom
+from cineloom.modules.datasets.moving_shapes import write_sample_set
+
+benchmark = runpy.run_path(str(jobs.ROOT / "benchmarks/learning.py"))
+SAMPLE, observe, score = (benchmark[name] for name in ("SAMPLE", "observe", "score"))
+
+
+@pytest.fixture(scope="module")
+def sample_set(tmp_path_factory):
+    return write_sample_set(tmp_path_factory.mktemp("shapes") / "set")
+
+
+def test_the_measure_reads_real_clips_and_gives_a_still_one_no_direction(sample_set):
+    for _, colour, shape, direction in SAMPLE.captions():
+        clip = cineloom.read_clip(sample_set / f"{colour}_{shape}_{direction}_00.mp4", 8, 8, size=(32, 32))
+        assert observe(clip, SAMPLE) == (colour, direction)
+    assert observe(np.stack([clip[0]] * 8), SAMPLE) == (colour, None)
+    assert observe(np.zeros_like(clip), SAMPLE) == (None, None)
+
+
+def test_the_default_recipe_learns_colour_and_direction(sample_set, tmp_path):
+    asked = [
+        wish for wish in SAMPLE.captions() if wish[1] in ("red", "blue") and wish[3] in ("left", "right")
+    ]
+    lines = [
+        f"{path}|||{text}" for text, *words in asked for path in sample_set.glob("_".join(words) + "_*.mp4")
+    ]
+    (tmp_path / "list.txt").write_text("\n".join(sorted(lines)))
+    short = {"auto_encoder.fit_steps": 250, "train.steps": 1000, "ema.decay": 0.98, "preview.every": 0}
+    run = cineloom.train("t2v", short | {"run_dir": tmp_path / "run", "data.path": tmp_path / "list.txt"})
+
+    losses = runs.losses(run)
+    assert np.mean(losses[-10:]) < 0.6 * losses[0]
+    shares = score(cineloom.load(run).generate([text for text, *_ in asked * 4]), asked * 4, SAMPLE)
+    assert min(shares.values()) >= 0.85, shares  # guessing between the two of each gives 0.5
+
+
+def test_without_data_the_default_recipe_writes_its_own_and_previews_it(tmp_path):
+    run = cineloom.train("t2v", {"run_dir": tmp_path, "auto_encoder.fit_steps": 2, "train.steps": 2})
+    assert len(list((run / "sample_data").glob("*.mp4"))) == 576
+    assert (run / "samples/step_00000002/0000.mp4").is_file()
+    assert cineloom.load(run).generate("a red circle moving left", steps=2).shape == (1, 8, 32, 32, 3)
