@@ -35,9 +35,15 @@ def fit_auto_encoder(
     folder = Path(cfg.run_dir, "auto_encoder")
     fitted = folder / "weights.safetensors"
     if world.on_main(fitted.exists):
-        if changes := encoder_changes(read_yaml(folder / CONFIG), cfg, "auto_encoder"):
+        stored = read_yaml(folder / CONFIG)
+        if changes := encoder_changes(stored, cfg, "auto_encoder"):
             raise UserError(f"{folder} holds another autoencoder ({changes}). Choose another run_dir")
         log.info("Using the autoencoder that was fitted into %s", folder)
+        for change in config_changes(
+            {"auto_encoder": stored["auto_encoder"]}, {"auto_encoder": cfg.auto_encoder}
+        ):
+            if change.key.startswith("auto_encoder.fit_"):
+                log.warning("%s has no effect: delete that folder to fit again", change)
         return fitted
 
     fit = _fit_config(cfg, folder, temporal_compression)

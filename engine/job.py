@@ -14,19 +14,19 @@ from ..utils.errors import RunError, UserError
 from ..utils.interfaces.data import Dataset
 from ..utils.logs import file_logging
 from ..utils.registry import ENGINE
-from ..utils.weights import diffusers_files, read_state
+from ..utils.weights import diffusers_files, match_state, read_state
 from .assembly import Parts, assemble, rehearse
 from .checkpoint.locate import open_stored
 from .checkpoint.resume import find_checkpoint, settle_accumulation
 from .checkpoint.stored import Checkpoint, Stored, frozen_file
-from .data.caching import fill_cache, open_cache, through_cache
+from .data.caching import fill_cache, open_cache, settle_cache, through_cache
 from .data.loader import require_fillable
 from .data.order import SampleOrder, Slots
 from .data.rejects import Rejects
 from .data.splits import open_splits
 from .fit import encoder_changes, fit_auto_encoder
-from .lora import target_layers
 from .parallel import shard_count
+from .preflight import check_hooks, check_task, check_validation, unreadable_rows
 from .run_folder import lock_run
 from .session import build_trainer
 from .signals import stop_requested
@@ -57,8 +57,11 @@ def train(cfg: Config, world: World) -> None:
         trainer = build_trainer(cfg, world, *prepared)
         if isinstance(prepared.start, dict):
             prepared.start.clear()  # or each rank would keep init_from's whole weights to the end
+        first_step = trainer.step
         trainer.run()
-        if trainer.step < trainer.total_steps:
+        if trainer.step == first_step >= trainer.total_steps:
+            log.info("Nothing to train: %s is finished, at step %d", cfg.run_dir, trainer.step)
+        elif trainer.step < trainer.total_steps:
             log.info("Stopped and saved at step %d. The same command continues", trainer.step)
         else:
             log.info("Finished at step %d. The run is in %s", trainer.step, cfg.run_dir)
@@ -70,6 +73,8 @@ def cache(cfg: Config, world: World) -> None:
     if not cfg.data.cache:
         raise UserError("data.cache: is off; set it to auto or to a folder")
     with _prepare(cfg, world) as prepared:
+        if not cfg.data.cache:
+            raise UserError("data.cache: this task and data set have nothing to cache")
         if prepared is not None:
             store = open_cache(cfg, prepared.parts, world)
             datasets = through_cache(prepared.parts.task, prepared.datasets, store, cfg, world)
@@ -94,22 +99,27 @@ def _prepare(cfg: Config, world: World) -> Iterator[Prepared | None]:
         datasets = stack.enter_context(open_splits(cfg, world, "val"))
         order = SampleOrder(datasets["train"], Slots(cfg.data), cfg.seed)
         world.on_main(lambda: require_fillable(datasets["train"], order))
-        _check_validation(cfg, datasets)
+        check_validation(cfg, datasets)
+        check_hooks(cfg)
         rehearse(cfg, checkpoint)
         parts = assemble(cfg, world.device, checkpoint)
-        if cfg.lora and cfg.pretrain is None:  # a strategy may add layers
-            target_layers(parts.task.model, cfg.lora.targets)
+        check_task(cfg, parts.task)
+        settle_cache(cfg, parts.task, datasets["train"])
+        start = checkpoint or (source.weights() if isinstance(source, Stored) else source)
+        if isinstance(start, Mapping) and not cfg.lora and cfg.pretrain is None:  # those change the model
+            match_state(parts.task.model, start, f"init_from: {cfg.init_from}")
         if world.is_main:
             stack.enter_context(file_logging(run_dir / "log.txt"))
 
         rejects = Rejects(run_dir, cfg.data.max_failure_rate, world)
+        if checkpoint is None and "val" in datasets and not (cfg.eval.every or cfg.data.val_path):
+            rejects.note(world.on_main(lambda: unreadable_rows(cfg, datasets["val"])))
         if checkpoint is not None:
             parts.frozen.restore(checkpoint)
         elif not _start_encoders(cfg, parts, source, datasets["train"], rejects, world):
             yield None
             return
         settle_accumulation(cfg, checkpoint, world)
-        start = checkpoint or (source.weights() if isinstance(source, Stored) else source)
         yield Prepared(parts, datasets, rejects, start)
 
 
@@ -120,14 +130,6 @@ def _initial_weights(cfg: Config) -> Stored | Mapping[str, Tensor] | None:
     if not path.exists():
         raise UserError(f"init_from: no such file or folder: {path}")
     return read_state(path) if path.is_file() or diffusers_files(path) else open_stored(path)
-
-
-def _check_validation(cfg: Config, datasets: Mapping[str, Dataset]) -> None:
-    if cfg.eval.every and "val" not in datasets:
-        advice = "there are no validation rows; give data.val_path or data.val_fraction"
-        if cfg.checkpoint.best:
-            raise UserError(f"checkpoint.best: {advice}")
-        log.warning("Nothing is evaluated, since %s", advice)
 
 
 def _start_encoders(

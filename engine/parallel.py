@@ -1,12 +1,15 @@
 """DDP, FSDP and hybrid sharding behind one interface, with the same optimisation under all three."""
 
 import copy
+import io
 import logging
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -26,6 +29,8 @@ from .shards import local, whole
 from .world import World
 
 log = logging.getLogger(__name__)
+
+_UNCOPYABLE = (io.IOBase, ModuleType, type(threading.Lock()), type(threading.RLock()))
 
 
 def shard_count(parallel: Config, size: int, local_size: int) -> int:
@@ -48,11 +53,7 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
 
 def recompute_activations(model: nn.Module) -> None:
     """Have each block recomputed in the backward pass. No tensor changes its name."""
-    blocks = repeated_blocks(model)
-    if not blocks:
-        name = type(model).__name__
-        raise UserError(f"train.activation_checkpointing: {name} needs a repeated_blocks() method for this")
-    for block in blocks:
+    for block in repeated_blocks(model):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
@@ -183,6 +184,11 @@ def _copy_with(module: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
         id(old): nn.Parameter(tensors[name], False) if isinstance(old, nn.Parameter) else tensors[name]
         for name, old in _tensors(module).items()
     }
+    for value in (value for part in module.modules() for value in vars(part).values()):
+        if isinstance(value, Tensor) and not value.is_leaf:  # as `weight_norm` leaves behind
+            memo[id(value)] = value.detach()
+        elif isinstance(value, _UNCOPYABLE):
+            memo[id(value)] = value
     return copy.deepcopy(module, memo)
 
 

@@ -18,7 +18,7 @@ from ..utils.files import make_folder, write_text
 
 log = logging.getLogger(__name__)
 
-CONFIG = "config.yaml"
+CONFIG, METRICS = "config.yaml", "metrics.jsonl"
 CONFIG_HEADER = "# The resolved config of a Cineloom run.\n"
 LOCK = ".lock"
 LOCK_WAIT_SECONDS = 3.0  # the ranks of a job that was just killed need a moment to go

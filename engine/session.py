@@ -14,7 +14,7 @@ from ..utils.interfaces.data import Dataset
 from ..utils.interfaces.training import Start
 from ..utils.weights import match_state
 from .assembly import Parts
-from .checkpoint.resume import announce, set_aside_later
+from .checkpoint.resume import announce, require_same_finished_run, set_aside_later
 from .checkpoint.stored import Checkpoint
 from .data.caching import open_cache, through_cache
 from .data.loader import MicroBatches
@@ -65,8 +65,11 @@ def build_trainer(
 
     checkpoint = start if isinstance(start, Checkpoint) else None
     if checkpoint:
-        announce(cfg, checkpoint, fingerprint(datasets["train"]))
         trainer.restore(checkpoint)
+        if trainer.step >= trainer.total_steps:
+            require_same_finished_run(cfg, checkpoint, fingerprint(datasets["train"]))
+            return trainer
+        announce(cfg, checkpoint, fingerprint(datasets["train"]))
     world.gather(None)  # every rank has read the checkpoint, and none has failed
     if world.is_main:
         set_aside_later(Path(cfg.run_dir), checkpoint)

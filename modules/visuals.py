@@ -1,5 +1,6 @@
 """What previews show."""
 
+import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, Literal
 
@@ -7,10 +8,11 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from ..utils.errors import UserError
 from ..utils.interfaces.training import Picture
 from ..utils.registry import VISUAL
 from ..utils.seeding import derive_seed
+
+log = logging.getLogger(__name__)
 
 Input = Literal["y", "fps"]
 
@@ -40,7 +42,8 @@ class SideBySide:
         inputs: Annotated[list[list[Input]], Field(min_length=1)] | None = None,
     ) -> None:
         if not (hasattr(task, "generate") and hasattr(task, "reconstruct")):
-            raise UserError("preview.type: SideBySide needs a diffusion task; set preview.every=0")
+            log.warning("There are no previews, since SideBySide needs a diffusion task")
+            prompts, count = (), 0
         self._task, self._prompts, self._examples = task, prompts, examples
         self._seed, self._count = seed, count
         self._inputs = inputs or [["y", "fps"]]

@@ -116,5 +116,5 @@ def test_installed_from_git_a_plugins_model_trains_in_spawned_ranks(source, clip
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     result = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
-    assert runs.latest(work / "runs/mine").weights()["net.0.weight"].shape == (5, 3, 1, 1, 1)
-    assert runs.latest(work / "runs/mine").info["world_size"] == 2
+    assert runs.latest(work / f"runs/mine-{clips.name}").weights()["net.0.weight"].shape == (5, 3, 1, 1, 1)
+    assert runs.latest(work / f"runs/mine-{clips.name}").info["world_size"] == 2

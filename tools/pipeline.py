@@ -14,6 +14,7 @@ from torch import nn
 from .. import modules  # noqa: F401  (registers the built-in components)
 from ..engine.assembly import assemble
 from ..engine.checkpoint.locate import open_stored, read_weights
+from ..engine.checkpoint.snapshot import load_own_state
 from ..engine.checkpoint.stored import Stored, Weights
 from ..engine.lora import load_merged
 from ..engine.precision import autocast
@@ -40,7 +41,7 @@ class Pipeline:
             self.task, self.frozen = assemble(self.cfg, self.device, stored)
         self.frozen.restore(stored)
         if "task" in stored.state:
-            self.task.load_state_dict(stored.state["task"])  # type: ignore[attr-defined]
+            load_own_state(self.task, stored.state["task"])
         self.model: nn.Module = self.task.model
         self.adapters: dict[str, torch.Tensor] = {}  # of a LoRA checkpoint; `model` has them merged in
         if stored.info.get("lora_base"):

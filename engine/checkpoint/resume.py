@@ -6,7 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from ...utils.config import Config
+from ...utils.config.parse import read_yaml
 from ...utils.errors import UserError
+from ..run_folder import CONFIG, METRICS
 from ..world import World
 from .changes import breaks_resume, config_changes
 from .stored import Checkpoint, Damaged, list_checkpoints, newest_whole
@@ -18,6 +20,8 @@ def find_checkpoint(cfg: Config, world: World) -> Checkpoint | None:
     """The checked checkpoint to continue from, if any. Nothing is written."""
     run_dir, verify = Path(cfg.run_dir), partial(_verify, world=world)
     existing = world.on_main(lambda: list_checkpoints(run_dir))
+    if not existing:
+        world.on_main(lambda: _protect_records(cfg, run_dir))
     if cfg.resume in ("auto", "none") and not existing:
         return None
     if cfg.resume == "none":
@@ -40,6 +44,36 @@ def find_checkpoint(cfg: Config, world: World) -> Checkpoint | None:
             + "\nUndo them, or choose another run_dir"
         )
     return checkpoint
+
+
+def _protect_records(cfg: Config, run_dir: Path) -> None:
+    """A run that died before its first checkpoint may start again. No other may replace its records."""
+    metrics = run_dir / METRICS
+    if not metrics.is_file() or not metrics.stat().st_size:
+        return
+    if not (run_dir / CONFIG).is_file():
+        raise UserError(f"run_dir: {run_dir} has a {METRICS} that no run wrote. Choose another folder")
+    if other := [c for c in config_changes(read_yaml(run_dir / CONFIG), cfg) if breaks_resume(c, cfg)]:
+        raise UserError(
+            f"run_dir: {run_dir} holds another model's records ({other[0]}). Choose another"
+        )
+
+
+def require_same_finished_run(cfg: Config, checkpoint: Checkpoint, fingerprint: str) -> None:
+    """Running a finished job again is fine. Asking it for something else must not look like success."""
+    step = checkpoint.info["progress"]["step"]
+    if cfg.resume != "auto":
+        raise UserError(
+            f"resume: {checkpoint.folder} is at step {step}, so nothing is left. Raise train.steps"
+        )
+    is_fit = cfg.task.type == "auto_encoder"  # it is never repeated, whatever the data
+    if not is_fit and (checkpoint.info["listing"] != fingerprint or checkpoint.config["seed"] != cfg.seed):
+        raise UserError(
+            f"run_dir: {cfg.run_dir} has finished, at step {step}, and its data listing or seed has changed "
+            "since. Choose another run_dir, or raise train.steps to go on from there"
+        )
+    for change in config_changes(checkpoint.config, cfg):
+        log.info("Without effect on a finished run: %s", change)
 
 
 def _named_checkpoint(path: Path, world: World) -> Checkpoint:
@@ -80,7 +114,10 @@ def settle_accumulation(cfg: Config, checkpoint: Checkpoint | None, world: World
 def announce(cfg: Config, checkpoint: Checkpoint, fingerprint: str) -> None:
     log.info("Resuming from step %d: %s", checkpoint.info["progress"]["step"], checkpoint.folder)
     for change in config_changes(checkpoint.config, cfg):
-        log.info("Changed since then: %s", change)
+        if change.key.startswith("auto_encoder.fit_"):
+            log.warning("%s has no effect: only a new run_dir fits the autoencoder again", change)
+        else:
+            log.info("Changed since then: %s", change)
     if checkpoint.info["listing"] != fingerprint:
         log.warning("The data listing has changed since the checkpoint, and with it the order of the samples")
 

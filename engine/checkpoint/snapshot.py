@@ -53,7 +53,7 @@ class RunState:
 
     def own_states(self) -> dict[str, Any]:
         """What the task and the hooks keep. It is read back at once, so that no resume fails on it."""
-        states = {name: owner.state_dict() for name, owner in self._owners().items()}
+        states = {name: self._state_of(name, owner) for name, owner in self._owners().items()}
         for name, state in states.items():
             try:
                 torch.load(io.BytesIO(_pack(state)), map_location="cpu", weights_only=True)
@@ -70,7 +70,7 @@ class RunState:
             self.updater.scale = LossScale(**checkpoint.info["loss_scale"])
         for name, owner in self._owners().items():
             if name in checkpoint.state:
-                owner.load_state_dict(checkpoint.state[name])
+                load_own_state(owner, checkpoint.state[name])
         progress = Progress(**checkpoint.info["progress"])
         if any(checkpoint.config["checkpoint"][k] != self.cfg.checkpoint[k] for k in ("best", "best_mode")):
             progress.best_score = progress.best_step = None
@@ -90,7 +90,27 @@ class RunState:
 
     def _owners(self) -> dict[str, Any]:
         owners = {"task": self.updater.task} | {f"hook {name}": hook for name, hook in self.hooks.items()}
-        return {n: o for n, o in owners.items() if hasattr(o, "state_dict") and not isinstance(o, nn.Module)}
+        return {name: owner for name, owner in owners.items() if hasattr(owner, "state_dict")}
+
+    def _state_of(self, name: str, owner: Any) -> Any:
+        if not hasattr(owner, "load_state_dict"):
+            raise UserError(f"{name}: has state_dict(), so a resume needs its load_state_dict(state)")
+        if not _has_module_state(owner):
+            return owner.state_dict()
+        stored_apart = {self.updater.model.module, *self.frozen.modules.values()}
+        paths = owner.named_modules(remove_duplicate=False)
+        prefixes = tuple(path and f"{path}." for path, module in paths if module in stored_apart)
+        return {key: value for key, value in owner.state_dict().items() if not key.startswith(prefixes)}
+
+
+def load_own_state(owner: Any, state: Any) -> None:
+    """Give a task or a hook what it kept."""
+    owner.load_state_dict(state, **({"strict": False} if _has_module_state(owner) else {}))
+
+
+def _has_module_state(owner: object) -> bool:
+    """Whether its state is that of a torch module, which would include the model and the encoders."""
+    return isinstance(owner, nn.Module) and type(owner).state_dict is nn.Module.state_dict
 
 
 def _pack(state: object) -> bytes:

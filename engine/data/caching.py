@@ -28,9 +28,17 @@ from .workers import in_workers
 log = logging.getLogger(__name__)
 
 
+def settle_cache(cfg: Config, task: Any, dataset: Dataset) -> None:
+    """`auto` caches where that is possible. A folder that cannot be used is a mistake."""
+    if cfg.data.cache and not (hasattr(task, "can_cache") and task.can_cache(dataset)):
+        reason = f"the task '{cfg.task.type}' cannot cache {cfg.data.dataset.type}"
+        if cfg.data.cache != "auto":
+            raise UserError(f"data.cache: {reason}; set data.cache=false")
+        log.info("Nothing is cached, since %s", reason)
+        cfg.data.cache = False
+
+
 def open_cache(cfg: Config, parts: Parts, world: World) -> CacheStore:
-    if not hasattr(parts.task, "cached"):
-        raise UserError(f"data.cache: the task '{cfg.task.type}' has nothing to cache; set data.cache=false")
     folder = Path(cfg.run_dir, "cache") if cfg.data.cache == "auto" else Path(cfg.data.cache)
     encoders = {name: _identity(name, cfg, parts) for name in ENCODERS if cfg[name] is not None}
     return CacheStore(folder, round(cfg.data.cache_limit_gb * 1e9), encoders, world)

@@ -10,11 +10,9 @@ from typing import Any
 from ...utils.files import sync
 from ...utils.interfaces.training import Training
 from ...utils.logs import progress_bar
-from ..run_folder import keep_json_lines
+from ..run_folder import METRICS, keep_json_lines
 
 log = logging.getLogger(__name__)
-
-METRICS = "metrics.jsonl"
 
 
 class MetricsWriter:

@@ -51,7 +51,7 @@ class VGenDataset:
 
         is_image = {bucket: bucket.frames == 1 and image is not None for bucket in slot_buckets(data)}
         self._parts: list[Dataset] = []  # their rows are numbered one part after the other
-        self._part_of: dict[Bucket, int] = {}
+        self._part_of: dict[Bucket, int] = {}  # an autoencoder's fit adds shorter clips, from part 0
         for kind, spec in ((False, video), (True, image)):
             if not (buckets := [bucket for bucket in is_image if is_image[bucket] == kind]):
                 continue
@@ -68,12 +68,12 @@ class VGenDataset:
         return int(self._starts[-1])
 
     def pools(self, bucket: Bucket) -> list[Pool]:
-        part = self._part_of[bucket]
+        part = self._part_of.get(bucket, 0)
         pools = pools_of(self._parts[part], bucket)
         return [pool._replace(rows=np.asarray(pool.rows) + self._starts[part]) for pool in pools]
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Any:
-        part = self._part_of[bucket]
+        part = self._part_of.get(bucket, 0)
         return self._parts[part].load(row - self._starts[part], bucket, rng)
 
     def name(self, row: int) -> str:
@@ -98,32 +98,38 @@ class _Indexed:
     def __init__(
         self, spec: dict[str, Any], buckets: list[Bucket], is_image: bool, view: View, references: bool
     ) -> None:
+        self._spec, self._is_image, self._view = spec, is_image, view
         self._type, self._references = spec["type"], references
-        target = DATASETS.target(spec)
-        self._items, overruled = {}, set()
-        for bucket in buckets:
-            size, fps = (bucket.width, bucket.height), bucket.fps
-            timing = {"max_frames": bucket.frames, "sample_fps": int(fps) if fps.is_integer() else fps}
-            framing = {"resolution": list(size), "vit_resolution": list(view.size)}
-            offered: dict[str, Any] = {"transforms": View(size), "vit_transforms": view, **framing, **timing}
-            unnamed = offered.keys() - (timing if is_image else ()) if takes_any_name(target) else ()
-            runtime = {key: offered[key] for key in offered if key in (*unnamed, *named_parameters(target))}
-            overruled |= {key for key, value in runtime.items() if spec.get(key, value) != value}
-            self._items[bucket] = DATASETS.build(spec, **runtime)
-        if overruled:
+        self._items: dict[Bucket, Any] = {}
+        self._length = max(len(self._items_of(bucket)) for bucket in buckets)
+        if overruled := {k for b in buckets for k, v in self._arguments(b).items() if spec.get(k, v) != v}:
             log.warning("%s takes %s from the slots, not its spec", self._type, ", ".join(sorted(overruled)))
 
+    def _arguments(self, bucket: Bucket) -> dict[str, Any]:
+        target, view = DATASETS.target(self._spec), self._view
+        size, fps = (bucket.width, bucket.height), bucket.fps
+        timing = {"max_frames": bucket.frames, "sample_fps": int(fps) if fps.is_integer() else fps}
+        framing = {"resolution": list(size), "vit_resolution": list(view.size)}
+        offered: dict[str, Any] = {"transforms": View(size), "vit_transforms": view, **framing, **timing}
+        unnamed = offered.keys() - (timing if self._is_image else ()) if takes_any_name(target) else ()
+        return {key: offered[key] for key in offered if key in (*unnamed, *named_parameters(target))}
+
+    def _items_of(self, bucket: Bucket) -> Any:
+        if bucket not in self._items:
+            self._items[bucket] = DATASETS.build(self._spec, **self._arguments(bucket))
+        return self._items[bucket]
+
     def __len__(self) -> int:
-        return max(map(len, self._items.values()))
+        return self._length
 
     def name(self, row: int) -> str:
         return f"item {row} of {self._type}"
 
     def pools(self, bucket: Bucket) -> list[Pool]:
-        return [Pool(bucket, range(len(self._items[bucket])), 1.0)]
+        return [Pool(bucket, range(len(self._items_of(bucket))), 1.0)]
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
-        item = self._items[bucket][row]
+        item = self._items_of(bucket)[row]
         if not isinstance(item, tuple | list) or len(item) != 5:
             raise UserError(f"{self.name(row)}: should be (ref_frame, vit_frame, video, caption, key)")
         ref_frame, vit_frame, video, caption, key = item

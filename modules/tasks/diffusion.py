@@ -77,7 +77,15 @@ class DiffusionTask:
 
     def _denoiser(self, model: nn.Module, text: TextEmbedding, fps: Tensor) -> Denoise:
         conditions = self._conditions(text, fps)
-        return lambda x, t: model(x, t, **conditions)
+
+        def denoise(x: Tensor, t: Tensor) -> Tensor:
+            prediction: Tensor = model(x, t, **conditions)
+            if getattr(prediction, "shape", None) != x.shape:  # the loss would broadcast it in silence
+                found = list(prediction.shape) if torch.is_tensor(prediction) else type(prediction).__name__
+                raise UserError(f"model: should return a tensor like its input, {list(x.shape)}, not {found}")
+            return prediction
+
+        return denoise
 
     def _conditions(self, text: TextEmbedding, fps: Tensor) -> dict[str, Tensor | None]:
         inputs = {"y": text.tokens, "fps": fps, "y_mask": text.mask}
@@ -147,10 +155,11 @@ class DiffusionTask:
     def _decode(self, latents: Tensor, as_float: bool = False) -> Tensor:
         return to_frames(self.encoders.auto_encoder.fetch().decode(latents), as_float)
 
-    def cached(self, dataset: Any, store: CacheStore) -> CachedMedia:
+    def can_cache(self, dataset: object) -> bool:
+        return isinstance(dataset, MediaDataset)
+
+    def cached(self, dataset: MediaDataset, store: CacheStore) -> CachedMedia:
         """`dataset`, read through the cache."""
-        if not isinstance(dataset, MediaDataset):
-            raise UserError("data.cache: works with MediaDataset only; set data.cache=false")
         obstacle = None
         if isinstance(self.auto_encoder, NoAutoEncoder):
             obstacle = "the model trains on pixels"

@@ -1,5 +1,7 @@
 """A user's mistake exits 2 with its cause, before any model is built, and nothing is lost."""
 
+import shutil
+
 import pytest
 from support import jobs, runs
 
@@ -59,6 +61,7 @@ def test_train_refuses_before_building_the_model(tmp_path, clips, override, mess
         (["model.num_heads=5"], "model.num_heads: "),
         (["model.in_dim=4"], "model.in_dim: is 4, but the data gives 3"),
         (["diffusion={mean_type: eps, zero_terminal_snr: true}"], "eps says nothing about x0 at zero SNR"),
+        (["checkpoint.best=val_los", "eval.every=9", "data.val_fraction=0.2"], "Did you mean 'val_loss'?"),
         (["embedder=null"], "embedder: the diffusion task needs one"),
         (["preview={every: 1, steps: 5000}"], "steps"),
     ],
@@ -86,9 +89,25 @@ def test_another_models_run_is_never_overwritten(tmp_path, clips):
     ]:
         assert message in refused("train", *runs.train_arguments(tmp_path, clips, *overrides))
         assert contents(tmp_path) == before
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert "another model's records" in refused("train", *runs.train_arguments(tmp_path, clips, *runs.UNET))
 
 
-def test_a_users_own_config_is_never_overwritten(tmp_path, clips):
-    (tmp_path / "config.yaml").write_text("mine: 1")
-    assert "has a config.yaml that no run wrote" in refused("train", *runs.train_arguments(tmp_path, clips))
-    assert contents(tmp_path) == {tmp_path / "config.yaml": b"mine: 1"}
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl"])
+def test_a_users_own_file_is_never_overwritten(tmp_path, clips, name):
+    (tmp_path / name).write_text("mine: 1")
+    assert f"has a {name} that no run wrote" in refused("train", *runs.train_arguments(tmp_path, clips))
+    assert (tmp_path / name).read_text() == "mine: 1"
+
+
+def test_a_finished_run_does_not_pretend_to_train_on_other_data(tmp_path, clips):
+    run = tmp_path / "run"
+    runs.train(run, clips)
+    config, lines = (run / "config.yaml").read_text(), runs.metrics(run)
+    assert "Nothing to train" in runs.train(run, clips, "train.steps=2", "optimizer.lr=1").err
+    other = runs.write_clips(tmp_path / "other", 2)
+    assert "has finished, at step 6" in refused("train", *runs.train_arguments(run, other))
+    assert "nothing is left" in refused(
+        "train", *runs.train_arguments(tmp_path / "new", clips, f"resume={run}")
+    )
+    assert ((run / "config.yaml").read_text(), runs.metrics(run)) == (config, lines)

@@ -79,6 +79,20 @@ def test_epochs_take_the_place_of_inherited_steps():
     assert (train.steps, train.epochs) == (None, 2)
 
 
+@pytest.mark.parametrize(
+    ("path", "name"), [("/data/dogs", "t2v-dogs"), ("mixed/list.txt", "t2v-mixed-list"), ("s/*.tar", "t2v-s")]
+)
+def test_other_data_by_override_gets_a_run_folder_of_its_own(path, name):
+    assert load_config("t2v", [f"data.path={path}"]).run_dir == str(Path("runs", name).absolute())
+
+
+def test_the_usual_ways_to_switch_something_off_all_work():
+    words = ["data.cache=none", "preview=null", "ema=null", "hooks=null", "train.clip_norm=0"]
+    cfg = load_config("t2v", words)
+    assert not any([cfg.data.cache, cfg.preview.every, cfg.ema.decay, cfg.hooks, cfg.train.clip_norm])
+    assert [load_config("t2v", [f"data.cache={v}"]).data.cache for v in ("true", "null")] == ["auto", False]
+
+
 def test_yamls_no_means_off():
     keys = ["train.precision", "train.activation_checkpointing", "data.cache", "preview.every", "resume"]
     cfg = load_config("t2v", [f"{key}=no" for key in [*keys, "data.dataset.flip"]])
@@ -115,7 +129,7 @@ def test_data_paths_resolve_from_the_working_directory(tmp_path, monkeypatch):
         ("optimizer.lr=.nan", r"^optimizer\.lr: should be a finite number"),
         ("ema.decay=1.5", r"^ema\.decay: should be less than"),
         ("ema=0.9", r"^ema: should be a section"),
-        ("checkpoint.every=epochs", r"^checkpoint\.every: .*'epoch', got 'epochs'"),
+        ("checkpoint.every=epochs", r"^checkpoint\.every: .*'epoch', or should be a list, got 'epochs'"),
         ("checkpoint.best=val_loss", r"checkpoint\.best needs evaluations"),
         ("data.resolution=32", r"^data\.resolution: should be a list"),
         ("data.resolution=[32]", r"^data\.resolution: should have more entries, got \[32\]"),

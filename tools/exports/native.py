@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -51,11 +52,26 @@ def _copy_pretrained(pipeline: Pipeline, folder: Path) -> dict[str, str]:
 
 
 def _copy_plugins(imports: Sequence[str], folder: Path) -> dict[str, str]:
-    files = [name for name in imports if Path(name).is_absolute()]
-    return {
-        n: _copy(Path(n), folder / "plugins" / str(i)).relative_to(folder).as_posix()
-        for i, n in enumerate(files)
-    }
+    """Where each plugin file now lies. What it imported from its own folder lies beside it."""
+    places = {}
+    for number, plugin in enumerate(filter(Path.is_absolute, map(Path, imports))):
+        place = folder / "plugins" / str(number)
+        for source in {plugin, *_imported_from(plugin.parent)}:
+            _copy(source, place)
+        places[str(plugin)] = (place / plugin.name).relative_to(folder).as_posix()
+    return places
+
+
+def _imported_from(folder: Path) -> set[Path]:
+    """The modules and packages in `folder` that this process has imported, apart from Cineloom."""
+    names = {name.partition(".")[0] for name in sys.modules} - {"cineloom", "__main__"}
+    files = [
+        Path(file)
+        for name in names
+        if (file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
+    ]
+    sources = {file.parent if file.name == "__init__.py" else file for file in files}
+    return {source for source in sources if source.parent == folder}
 
 
 def _copy(source: Path, folder: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
@@ -12,11 +13,11 @@ from pydantic import BaseModel, ValidationError
 from ..arguments import describe
 from ..errors import UserError, suggest
 from ..plugins import load_plugins
-from ..registry import DATASETS
+from ..registry import DATASETS, TASK
 from .merge import Overrides, find_recipe, inherit, override, plain, read_recipe
 from .parse import format_yaml
 from .schema import Recipe, Source
-from .specs import find_specs
+from .specs import find_specs, is_built_in
 from .vgen import in_vgen_names, is_vgen, translate
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def load_config(
         path = find_recipe(source, Path())
         name, folder, content = path.stem, path.parent, read_recipe(path)
     if not is_vgen(content):
-        return resolve_config({"run_dir": f"runs/{name}"} | override(content, overrides))
+        return resolve_config({"run_dir": _default_run_dir(name, overrides)} | override(content, overrides))
     content, notices = translate(content, folder, name, overrides)
     try:
         config = resolve_config(content)
@@ -50,6 +51,18 @@ def load_config(
     return config
 
 
+def _default_run_dir(recipe: str, overrides: Overrides) -> str:
+    """One recipe on other data is another run, and must not resume the first."""
+    match override({}, overrides):
+        case {"data": {"path": str(text)}} if text.isprintable():
+            path = Path(text).expanduser().absolute()
+            parts = (
+                [path.parent.name, path.stem] if path.suffix and not path.is_dir() else [path.resolve().name]
+            )
+            return "runs/" + re.sub(r"[^\w.]+", "-", "-".join([recipe, *parts])).strip("-")
+    return f"runs/{recipe}"
+
+
 def resolve_config(content: Mapping[str, Any]) -> Config:
     """Load the plugins, check every key and spec, fill in the defaults, and make paths absolute."""
     try:
@@ -58,7 +71,8 @@ def resolve_config(content: Mapping[str, Any]) -> Config:
         raise UserError(_explain(error, content)) from None
     load_plugins(resolved["imports"])
     dataset = DATASETS.target(resolved["data"]["dataset"])
-    if hasattr(dataset, "__getitem__") and not hasattr(dataset, "load"):  # it was written for VGen
+    takes_clips = is_built_in(TASK.target(resolved["task"]))
+    if takes_clips and hasattr(dataset, "__getitem__") and not hasattr(dataset, "load"):  # written for VGen
         resolved["data"]["dataset"] = {"type": "VGenDataset", "video": resolved["data"]["dataset"]}
     for path, selector, section in find_specs(resolved):
         spec = selector.spec(section)

@@ -104,7 +104,7 @@ def _following_model(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str
 def plain(value: Any) -> Any:
     """A deep copy made of dicts with text keys, lists and scalars."""
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): plain(value[key]) for key in value}  # in an EasyDict, a key can hide `items`
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -132,7 +132,7 @@ def _names(value: Any, key: str) -> list[str]:
 
 
 def _parse_overrides(words: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    remaining = iter([words] if isinstance(words, str) else words)
+    remaining = map(str, [words] if isinstance(words, str) else words or ())
     for word in remaining:
         key, equals, text = word.partition("=")
         if not equals:

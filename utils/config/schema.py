@@ -42,6 +42,11 @@ def _off_means(off: Any) -> BeforeValidator:
     return BeforeValidator(lambda value: off if value is False or value == "no" else value)
 
 
+def _switch(on: Any, off: Any) -> BeforeValidator:
+    """For a key that takes more than true and false, but is also thought of as a switch."""
+    return BeforeValidator(lambda v: on if v is True else off if v in (None, False, "none") else v)
+
+
 def _keywords(*words: str) -> BeforeValidator:
     """Where a path may stand too, `Auto` is the keyword and not a folder; `./Auto` is the folder."""
 
@@ -127,7 +132,10 @@ class Data(Section):
     max_failure_rate: Share = 0.5
     """The run stops when more than this share of the samples is unreadable."""
     cache: Annotated[
-        Literal[False, "auto"] | FilePath, Field(union_mode="left_to_right"), _keywords("auto")
+        Literal[False, "auto"] | FilePath,
+        Field(union_mode="left_to_right"),
+        _switch(on="auto", off=False),
+        _keywords("auto", "none"),
     ] = False
     """The folder for cached latents and text embeddings; `auto` is `run_dir/cache`."""
     cache_limit_gb: Positive = 100
@@ -160,9 +168,9 @@ class Train(Section):
     """Micro-batches per rank and update. Unset, it is 1, or what keeps a resumed run's update the same."""
     precision: Annotated[Literal["fp32", "fp16", "bf16"], _off_means("fp32")] = "fp32"
     """The precision of the forward pass. Weights stay in float32."""
-    clip_norm: Annotated[Positive | None, _off_means(None)] = None
+    clip_norm: Annotated[Positive | None, _switch(on=True, off=None)] = None
     """The largest norm of the whole gradient."""
-    clip_value: Annotated[Positive | None, _off_means(None)] = None
+    clip_value: Annotated[Positive | None, _switch(on=True, off=None)] = None
     """The largest size of one gradient value."""
     activation_checkpointing: Annotated[
         Literal["none", "full"], _off_means("none"), BeforeValidator(lambda v: "full" if v is True else v)
@@ -263,7 +271,7 @@ class AutoEncoder(Section):
 
 class Recipe(Section):
     run_dir: FilePath
-    """The run folder. The default is `runs/` and the recipe's name."""
+    """The run folder. The default is `runs/RECIPE`, plus the data's name if an override gives `data.path`."""
     seed: Count = 0
     """Decides the initial weights, the sample order and every random draw."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
@@ -309,6 +317,11 @@ class Recipe(Section):
     log: Log = Log()
     eval: Eval = Eval()
     preview: Preview = Preview()
+
+    @field_validator("hooks", "ema", "eval", "preview", mode="before")
+    @classmethod
+    def _null_is_off(cls, value: Any, info: ValidationInfo) -> Any:
+        return ([] if info.field_name == "hooks" else {}) if value is None or value is False else value
 
     @model_validator(mode="after")
     def _best_is_measured(self) -> Self:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .. import registry
-from ..arguments import named_parameters
+from ..arguments import named_parameters, takes_any_name
 from ..registry import Registry
 from . import schema
 
@@ -17,7 +17,7 @@ class Selector(NamedTuple):
     reserved: frozenset[str] = frozenset()  # keys that the engine reads, and the component never sees
 
     def spec(self, section: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in section.items() if key not in self.reserved}
+        return {key: section[key] for key in section if key not in self.reserved}
 
     def defaults(self, section: Mapping[str, Any]) -> dict[str, Any]:
         """The component's defaults, as far as YAML can hold them."""
@@ -71,7 +71,10 @@ def find_specs(cfg: Mapping[str, Any]) -> Iterator[tuple[str, Selector, dict[str
 def build(key: str, section: Mapping[str, Any], **offered: Any) -> Any:
     """Build the component that `section`, the value of the config key `key`, selects."""
     selector = SELECTORS[key]
-    return selector.registry.build_offering(selector.spec(section), **offered)
+    spec = selector.spec(section)
+    if key in ("model", "task") and takes_any_name(selector.registry.target(spec)):  # they cannot do without
+        return selector.registry.build(spec, **{n: v for n, v in offered.items() if n not in spec})
+    return selector.registry.build_offering(spec, **offered)
 
 
 def is_built_in(target: Any) -> bool:

@@ -42,7 +42,7 @@ class Task(Protocol):
     - `weight(batch) -> float`, a micro-batch's share in its update, such as its token count;
     - `evaluate(model, batches, world) -> dict[str, float]`, given this rank's validation batches;
     - `state_dict()` and `load_state_dict(state)`, for plain containers and tensors;
-    - `cached(dataset, store)` and `encode(items)`, for `data.cache`;
+    - `can_cache(dataset)`, `cached(dataset, store)` and `encode(items)`, for `data.cache`;
     - `release()`, to free what a preview brought onto the device;
     - `example_inputs(bucket, batch_size) -> (args, kwargs)`, for the memory estimate;
     - `generate(model, prompts, ...)`, for `sample`.

@@ -1,0 +1,66 @@
+"""Mistakes that would otherwise show only after an autoencoder's fit, or hours into the run."""
+
+import itertools
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+from torch.nn.parameter import is_lazy
+
+from ..utils.config import Config
+from ..utils.errors import Unfit, Unreadable, UserError, suggest
+from ..utils.interfaces.data import Dataset, row_name
+from ..utils.interfaces.training import Task
+from ..utils.registry import HOOK
+from .data.loader import Rejection
+from .data.order import SampleOrder, Slots, shuffled_rows
+from .lora import target_layers
+from .parallel import repeated_blocks
+
+log = logging.getLogger(__name__)
+
+HOOK_EVENTS = ("before_train", "after_step", "after_train", "close")
+LOOP_METRICS = ("val_loss", "loss", "grad_norm")
+PROBED_VALIDATION_ROWS = 32
+
+
+def check_validation(cfg: Config, datasets: Mapping[str, Dataset]) -> None:
+    if cfg.eval.every and "val" not in datasets:
+        advice = "there are no validation rows; give data.val_path or data.val_fraction"
+        if cfg.checkpoint.best:
+            raise UserError(f"checkpoint.best: {advice}")
+        log.warning("Nothing is evaluated, since %s", advice)
+
+
+def unreadable_rows(cfg: Config, dataset: Dataset) -> list[Rejection]:
+    """The bad files among the first few rows. In a small set, one that is held out would never be met."""
+    rejections = []
+    for bucket, pools in SampleOrder(dataset, Slots(cfg.data), cfg.seed).pools.items():
+        for row in itertools.islice(shuffled_rows(pools, cfg.seed), PROBED_VALIDATION_ROWS):
+            try:
+                dataset.load(row, bucket, np.random.default_rng(cfg.seed))
+            except Unreadable as error:
+                rejections.append(Rejection(row_name(dataset, row), str(error)))
+            except Unfit:
+                continue  # it is sound, and belongs to other buckets
+    return rejections
+
+
+def check_task(cfg: Config, task: Task) -> None:
+    kind = type(task.model).__name__
+    if lazy := [name for name, parameter in task.model.named_parameters() if is_lazy(parameter)]:
+        raise UserError(f"model: {kind}.{lazy[0]} is lazy. Take in_dim or context_dim as an argument instead")
+    if cfg.train.activation_checkpointing != "none" and not repeated_blocks(task.model):
+        raise UserError(f"train.activation_checkpointing: {kind} needs a repeated_blocks() method for this")
+    if cfg.lora and cfg.pretrain is None:  # a strategy may add layers
+        target_layers(task.model, cfg.lora.targets)
+    best = cfg.checkpoint.best
+    if best and best not in LOOP_METRICS and not cfg.hooks and not hasattr(task, "evaluate"):
+        raise UserError(f"checkpoint.best: the evaluation gives no '{best}'. {suggest(best, LOOP_METRICS)}")
+
+
+def check_hooks(cfg: Config) -> None:
+    for index, spec in enumerate(cfg.hooks):
+        target = HOOK.target(spec)
+        if isinstance(target, type) and not any(hasattr(target, event) for event in HOOK_EVENTS):
+            raise UserError(f"hooks[{index}]: {spec.type} has none of the methods {', '.join(HOOK_EVENTS)}")
