@@ -124,7 +124,7 @@ def _assign(model: nn.Module, state: dict[str, torch.Tensor], source: str) -> No
 
 def _config_of(stored: Stored, overrides: Overrides) -> Config:
     """The stored config, for this machine, and for wherever the folder lies now."""
-    content = stored.config | {"device": "auto"}
+    content: dict[str, Any] = stored.config | {"device": "auto"}
     for name, relative in stored.info.get("pretrained", {}).items():
         content[name] = content[name] | {"pretrained": str(stored.folder.absolute() / relative)}
     copies = {

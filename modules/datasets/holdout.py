@@ -31,10 +31,8 @@ def path_hashes(listing: Listing) -> np.ndarray:
 def names_same_file(listing: Listing, rows: np.ndarray, other: Listing, others: np.ndarray) -> np.ndarray:
     """Which of `rows` name a file that `others` name too. Only rows with equal base names are looked up."""
     theirs = _base_names(other.names.take(others))
-    same: np.ndarray = np.concatenate(
-        [np.asarray(pc.is_in(_base_names(s), theirs)) for s in _slices(listing.names, 2**20)]
-    )
-    same = same[rows]
+    found = [np.asarray(pc.is_in(_base_names(s), theirs)) for s in _slices(listing.names, 2**20)]
+    same = np.asarray(np.concatenate(found)[rows], bool)
     if same.any():
         suspects = np.asarray(pc.is_in(theirs, _base_names(listing.names.take(rows[same]))))
         files = set(_places(other, others[suspects]))

@@ -56,11 +56,10 @@ def _clip(
 
 def _distance(shape: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """About how far each point lies outside the shape."""
-    distance: np.ndarray
     if shape == "circle":
         distance = np.hypot(x, y) - RADIUS
     elif shape == "square":
         distance = np.maximum(np.abs(x), np.abs(y)) - 0.9 * RADIUS
     else:
         distance = np.maximum(y - RADIUS, (2 * np.abs(x) - y - RADIUS) / np.sqrt(5))
-    return distance
+    return np.asarray(distance)

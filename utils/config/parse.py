@@ -65,8 +65,8 @@ _Loader.yaml_implicit_resolvers = {
     for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 for _kind in (_Loader, _Dumper):
-    _kind.add_implicit_resolver(_TAG + "int", _INT, list("-+0123456789"))  # type: ignore[no-untyped-call]
-    _kind.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))  # type: ignore[no-untyped-call]
+    _kind.add_implicit_resolver(_TAG + "int", _INT, list("-+0123456789"))
+    _kind.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
 
 
 def _children(node: Any) -> list[yaml.Node]:

@@ -2,9 +2,7 @@
 
 import math
 import os
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -22,6 +20,7 @@ from av.video.reformatter import (
 )
 
 from ..errors import UserError
+from ..files import replacing
 from .picture import Pixels
 from .types import IMAGE_SUFFIXES
 
@@ -108,14 +107,7 @@ def _rate(fps: float) -> Fraction:
     return Fraction(float(fps)).limit_denominator(1001)
 
 
-@contextmanager
-def _replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A temporary name beside `path`, which becomes `path` if the block succeeds."""
+def _replacing(path: str | os.PathLike[str]) -> AbstractContextManager[Path]:
     target = Path(path).absolute()
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        yield temporary
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+    return replacing(target)
