@@ -28,7 +28,7 @@ model:
   block_out_channels: [64, 64]
   layers_per_block: 1
   attention_levels: [0]
-  num_heads: 2
+  num_heads: 8
   norm_num_groups: 8
 
 diffusion:
@@ -38,12 +38,12 @@ diffusion:
   mean_type: v
   sample_steps: 25
 
-task: {type: diffusion, p_zero: 0.1, guide_scale: 3}
+task: {type: diffusion, p_zero: 0.1, guide_scale: 2}
 
-optimizer: {type: AdamW, lr: 2e-3, betas: [0.9, 0.99], weight_decay: 0.01}
-schedule: {type: constant, warmup_steps: 100}
+optimizer: {type: AdamW, lr: 1.5e-3, betas: [0.9, 0.99], weight_decay: 0.01}
+schedule: {type: constant, warmup_steps: 50}
 ema: {decay: 0.99}
 
-train: {steps: 1000, clip_norm: 1}
+train: {steps: 1700, clip_norm: 1}
 checkpoint: {every: 500}
 preview: {every: 500}
