@@ -1,6 +1,7 @@
 """Builds a config's components through the registries, and joins them into a task."""
 
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -30,9 +31,10 @@ class Parts(NamedTuple):
 def assemble(cfg: Config, device: torch.device, stored: Stored | None = None) -> Parts:
     """`stored` is the checkpoint or export whose weights the model is about to be given."""
     built = {key: _build(key, cfg) for key in (*ENCODERS, "diffusion")}
+    widths = _model_widths(cfg, built, rehearsing=device.type == "meta")
     on_meta = cfg.model is not None and builds_on_meta(_target("model", cfg))
     with torch.device("meta") if on_meta else nullcontext():
-        built["model"] = _build("model", cfg, **_model_widths(cfg, built), **_stored_network(cfg, stored))
+        built["model"] = _build("model", cfg, **widths, **_stored_network(cfg, stored))
     task = _build("task", cfg, **built, buckets=all_buckets(cfg.data), device=device)
     if not isinstance(getattr(task, "model", None), nn.Module) or not hasattr(task, "loss"):
         raise UserError(f"task: {cfg.task.type} needs a torch module as 'model', and loss(model, batch)")
@@ -70,7 +72,7 @@ def _stored_network(cfg: Config, stored: Stored | None) -> dict[str, Any]:
     return {"network_config": config} if config else {}
 
 
-def _model_widths(cfg: Config, built: dict[str, Any]) -> dict[str, int]:
+def _model_widths(cfg: Config, built: dict[str, Any], rehearsing: bool) -> dict[str, int]:
     """The model's arguments that follow from the encoders."""
     channels = getattr(built["auto_encoder"], "latent_channels", None) if built["auto_encoder"] else 3
     offered = {
@@ -78,6 +80,9 @@ def _model_widths(cfg: Config, built: dict[str, Any]) -> dict[str, int]:
         "out_dim": channels,
         "context_dim": getattr(built["embedder"], "dim", None),
     }
+    source = cfg.embedder and cfg.embedder.get("pretrained")
+    if rehearsing and source and not Path(source).exists() and cfg.model and cfg.model.get("context_dim"):
+        del offered["context_dim"]  # a hub model's width is only assumed until it is downloaded
     if vocab_size := getattr(built["embedder"], "vocab_size", None):  # it gives token ids
         if cfg.model is not None and "vocab_size" not in named_parameters(_target("model", cfg)):
             raise UserError(

@@ -49,6 +49,7 @@ class Frozen:
                 source = self.pretrained.get(name, "the config")
                 raise UserError(
                     f"{name}: the weights from {source} are not those that {stored.folder} trained with"
+                    + (f", or {name}.dtype has changed" if "dtype" in stored.config[name] else "")
                 )
 
 

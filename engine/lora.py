@@ -74,7 +74,10 @@ def _build_base(model: nn.Module, cfg: Config, start: Stored | Mapping[str, Tens
     """Apply the seed, `pretrain` and `init_from` in turn, and return the hash of the result."""
     materialise(model, "", cfg.seed)
     seed_globally(derive_seed(cfg.seed, "build", "pretrain"))
-    model.load_state_dict(run_strategy(cfg, model, cfg.init_from is not None).weights, strict=False)
+    begun = run_strategy(cfg, model, cfg.init_from is not None)
+    model.load_state_dict(begun.weights, strict=False)
+    if begun.gradient_factors:
+        log.warning("pretrain scales no gradients under LoRA, which freezes the whole base")
     if cfg.init_from is not None:
         if not Path(cfg.init_from).exists():
             raise UserError(
@@ -96,7 +99,7 @@ def _origin(cfg: Config) -> tuple[str, object]:
     """The config key that has the last word on the base, and its value."""
     origins = {
         "init_from": cfg.init_from,
-        "pretrain": cfg.pretrain and cfg.pretrain.type,
+        "pretrain": cfg.pretrain and cfg.pretrain.get("resume_checkpoint", cfg.pretrain.type),
         "model.pretrained": cfg.model and cfg.model.get("pretrained"),
         "seed": f"seed {cfg.seed}",
     }

@@ -135,9 +135,10 @@ def compare_state(
     Tied tensors may be listed once.
     """
     expected, named = model.state_dict(keep_vars=True), own_names(model, state)
-    if isinstance(state, RankSet):
-        state.require_whole(named, expected)
     spelt = _spelling(model, state, [*expected, *named]) if named.keys() - state.keys() else {}
+    if isinstance(state, RankSet):  # its tensors were dealt out in the model's order, or by name
+        state.require_whole(named, expected)
+        state.require_whole(named, sorted(expected, key=lambda name: spelt.get(name, name)))
     for names in _tied_names(expected):
         if listed := [name for name in names if name in named]:
             named = dict.fromkeys(names, named[listed[0]]) | named

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...utils.errors import UserError
+from ...utils.errors import NoCounterpart, UserError
 from ..hub import Published, library_class, sibling_config
 from .schedules import Table, alpha_bars, quadratic_betas, with_zero_terminal_snr
 
@@ -24,6 +24,8 @@ LAST_BETA = 1 - 2**-24  # the largest float32 below 1; solvers take the logarith
 
 def to_scheduler(diffusion: "GaussianDiffusion") -> Any:
     """The scheduler that samples as `diffusion` does."""
+    if diffusion.rescale_timesteps and diffusion.num_timesteps != 1000:
+        raise NoCounterpart("diffusion.rescale_timesteps: diffusers' schedulers cannot do that")
     settings = _beta_settings(diffusion.alpha_bar) | {
         "num_train_timesteps": diffusion.num_timesteps,
         "prediction_type": PREDICTION_TYPES[diffusion.mean_type],

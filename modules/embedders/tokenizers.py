@@ -14,6 +14,7 @@ from ...utils.errors import UserError
 from ...utils.interfaces.components import TextEmbedding
 from ...utils.registry import EMBEDDER
 from ...utils.weights import on_meta
+from .transformers import VOCABULARY_FILES
 
 
 def _padded(rows: Sequence[Sequence[int]], length: int) -> TextEmbedding:
@@ -80,6 +81,9 @@ class Tokenizer(nn.Module):
 def _load(name: str) -> Any:
     from transformers import AutoTokenizer
 
+    # Given a folder without a vocabulary, transformers makes up an empty one.
+    if Path(name).is_dir() and not any(Path(name, file).is_file() for file in VOCABULARY_FILES):
+        raise UserError(f"embedder.pretrained: {name} has no tokenizer ({', '.join(VOCABULARY_FILES)})")
     try:
         return AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:

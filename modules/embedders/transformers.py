@@ -18,7 +18,7 @@ from ..hub import Published, find, library_class
 Precision = Literal["fp32", "bf16", "fp16"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "vocab.json")
+VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "vocab.json", "vocab.txt", "tokenizer.model")
 HEAD_DIM = 64  # of every published T5 v1.1 and CLIP
 
 

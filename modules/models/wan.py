@@ -1,7 +1,7 @@
 """The text-to-video transformer of Wan 2.1, through diffusers."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
@@ -9,7 +9,17 @@ from torch import Tensor, nn
 from ...utils.errors import UserError
 from ...utils.interfaces.components import StockPipeline
 from ...utils.registry import MODEL
+from ..diffusion.gaussian import GaussianDiffusion
 from .diffusers_network import DiffusersNetwork, require_widths
+
+
+class TrainedOnFlow:
+    def require(self, diffusion: object) -> None:
+        if isinstance(diffusion, GaussianDiffusion):
+            raise UserError(
+                "diffusion.type: Wan's weights were trained with FlowMatching. "
+                "To retrain them for another target, set model.keep_schedule=false"
+            )
 
 
 @MODEL.register_class()
@@ -21,8 +31,10 @@ class WanTransformer(DiffusersNetwork):
         depth: the number of blocks.
         num_heads, head_dim: the attention heads. Their product is the model's width.
         ffn_dim: the width within a feed-forward layer.
+        keep_schedule: refuse to train pretrained weights with anything but flow matching.
     """
 
+    adjustable: ClassVar[tuple[str, ...]] = ("keep_schedule",)
     network_class, subfolder = "WanTransformer3DModel", "transformer"
     stock_pipeline = StockPipeline(
         "WanPipeline",
@@ -42,6 +54,7 @@ class WanTransformer(DiffusersNetwork):
         num_heads: PositiveInt = 12,
         head_dim: Annotated[int, Field(ge=6, multiple_of=2)] = 128,
         ffn_dim: PositiveInt = 8960,
+        keep_schedule: bool = True,
         network_config: dict[str, Any] | None = None,
     ) -> None:
         arguments = {
@@ -62,6 +75,7 @@ class WanTransformer(DiffusersNetwork):
         if source is not None:
             require_widths(source, config, in_dim, context_dim)
         super().__init__(network, config.in_channels, config.text_dim, math.lcm(*config.patch_size[1:]))
+        self.trained_schedule = TrainedOnFlow() if pretrained and keep_schedule else None
 
     def repeated_blocks(self) -> list[nn.Module]:
         return list(self.network.blocks)

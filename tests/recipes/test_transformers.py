@@ -9,6 +9,8 @@ import torch
 from support import jobs, pretrained, runs
 
 import cineloom
+from cineloom.engine.assembly import assemble
+from cineloom.utils.config import load_config
 
 SMALL_1B = {
     "model": {
@@ -120,3 +122,15 @@ def test_the_base_recipe_trains_with_pretrained_encoders(tmp_path, clips):
     run = cineloom.train("t2v_base", settings)
     assert runs.metrics(run)[-1].keys() >= {"loss", "val_loss"}
     assert cineloom.load(run).generate("a clip").shape == (1, 4, 8, 8, 3)
+
+
+def test_a_folder_without_a_vocabulary_is_no_tokenizer(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(cineloom.UserError, match="has no tokenizer"):
+        cineloom.EMBEDDER.build({"type": "Tokenizer", "pretrained": str(tmp_path)})
+
+
+def test_a_rehearsal_does_not_hold_an_assumed_width_against_the_model():
+    cfg = load_config("t2v_base", ["embedder.pretrained=google-t5/t5-small", "model.context_dim=512"])
+    with torch.device("meta"):
+        assert assemble(cfg, torch.device("meta")).task.model.context_dim == 512

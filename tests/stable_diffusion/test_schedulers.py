@@ -66,3 +66,8 @@ def test_the_advised_overrides_give_the_schedulers_noise_levels(config):
     arguments = {key: float(v) if "e-" in v else yaml.safe_load(v) for key, v in advised}
     alpha_bar = torch.tensor(GaussianDiffusion(**arguments).alpha_bar).float()
     torch.testing.assert_close(alpha_bar, DDIMScheduler(**config).alphas_cumprod)
+
+
+def test_rescaled_timesteps_have_no_scheduler():
+    with pytest.raises(UserError, match="rescale_timesteps"):
+        GaussianDiffusion(num_timesteps=100, rescale_timesteps=True).to_diffusers()

@@ -51,6 +51,14 @@ def test_an_incomplete_ema_set_is_an_error_that_names_the_missing_files(source, 
         load(source, next(file for file in files if file.exists()))
 
 
+def test_a_set_that_was_dealt_out_by_name_is_known_to_be_incomplete_too(source, tmp_path):
+    items = sorted(vgen.vgen_state(source).items())
+    for rank in range(3):
+        torch.save({"state_dict": dict(items[rank::4])}, tmp_path / f"ema_00001000_rank{rank:04d}.pth")
+    with pytest.raises(UserError, match=r"It lacks ema_00001000_rank0003\.pth$"):
+        strategy(source, resume_checkpoint=tmp_path / "ema_00001000_rank0000.pth")
+
+
 def test_a_whole_ema_set_of_a_smaller_model_is_not_taken_for_incomplete(source, tmp_path):
     smaller = vgen.unet(temporal_attention=False, use_fps_condition=False)
     start = strategy(source, resume_checkpoint=vgen.write_ema_set(tmp_path, smaller, 16)[3])

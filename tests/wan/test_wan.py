@@ -156,3 +156,28 @@ def test_other_models_are_refused_by_what_they_are(tmp_path):
     pretrained.vae().save_pretrained(tmp_path / "sd")
     with pytest.raises(UserError, match="AutoencoderKLWan, not AutoencoderKL"):
         AutoencoderKLWan(str(tmp_path / "sd"))
+
+
+def test_pretrained_weights_are_not_trained_on_another_target_by_mistake(clips, wan, tmp_path):
+    with pytest.raises(UserError, match="trained with FlowMatching"):
+        cineloom.train(
+            "wan_lora", scaled_down(tmp_path, clips, wan) | {"diffusion.type": "GaussianDiffusion"}
+        )
+
+
+def test_an_export_says_which_text_length_to_pass(lora_run, tmp_path, capsys):
+    assert (
+        main(
+            [
+                "export",
+                str(lora_run),
+                "--out",
+                str(tmp_path),
+                "--format",
+                "diffusers",
+                "embedder.max_length=32",
+            ]
+        )
+        == 0
+    )
+    assert "max_sequence_length=32" in capsys.readouterr().err

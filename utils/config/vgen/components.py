@@ -1,5 +1,7 @@
 """From VGen's sections to the specs of the model, the encoders, the diffusion and the previews."""
 
+from pathlib import Path
+
 from ...errors import UserError
 from ..schema import Spec
 from ..specs import SELECTORS
@@ -21,9 +23,14 @@ def model_spec(file: VGenFile) -> tuple[Spec, bool]:
     return file.component("UNet", defaults, ["use_checkpoint", *vgen.IDLE_UNET_KEYS]), wanted
 
 
+def _for_plugin(defaults: Spec) -> Spec:
+    """VGen's default weights only if they are there, or a plugin that has none would count as pretrained."""
+    return {key: value for key, value in defaults.items() if key != "pretrained" or Path(value).exists()}
+
+
 def embedder_spec(file: VGenFile) -> Spec:
     if not file.is_stock("embedder"):
-        return file.component("embedder", vgen.EMBEDDER)
+        return file.component("embedder", _for_plugin(vgen.EMBEDDER))
     file.ignore("embedder.vit_resolution")  # the image tower has its own size
     return file.component("embedder", vgen.EMBEDDER, ["vit_resolution"])
 
@@ -32,7 +39,7 @@ def auto_encoder_spec(file: VGenFile) -> Spec | None:
     keys, section = file.keys, file.keys.auto_encoder
     if section is None or not file.is_stock("auto_encoder"):
         file.ignore("scale_factor", "chunk_size", "decoder_bs")
-        defaults = vgen.AUTO_ENCODER | {"ddconfig": vgen.DdConfig().model_dump(), "embed_dim": 4}
+        defaults = _for_plugin(vgen.AUTO_ENCODER) | {"ddconfig": vgen.DdConfig().model_dump(), "embed_dim": 4}
         return None if section is None else file.component("auto_encoder", defaults)
     shape = checked(vgen.DdConfig, section.get("ddconfig", {}), "auto_encoder.ddconfig")
     if section.get("embed_dim", shape.z_channels) != shape.z_channels:

@@ -95,7 +95,7 @@ class Keys(Section):
     negative_prompt: str = NEGATIVE_PROMPT
     guide_scale: Amount = 9.0
     ddim_timesteps: Size | None = None
-    noise_strength: Amount = 0.0
+    noise_strength: Amount = 0.1
 
     vid_dataset: Spec | None = None
     img_dataset: Spec | None = None
