@@ -11,4 +11,4 @@ model:
   num_heads: 2
   dropout: 0
 
-train: {steps: 2000}
+train: {steps: 3000}
