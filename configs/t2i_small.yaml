@@ -18,7 +18,7 @@ auto_encoder:
   mid_block_attention: false
   chunk_size: 32
   posterior: {type: DiagonalGaussian, deterministic: true}
-  fit_steps: 800
+  fit_steps: 1200
   fit_lr: 3e-3
 
 embedder: {type: HashEmbedder, dim: 64, max_words: 23}
@@ -44,6 +44,6 @@ optimizer: {type: AdamW, lr: 1.5e-3, betas: [0.9, 0.99], weight_decay: 0.01}
 schedule: {type: constant, warmup_steps: 50}
 ema: {decay: 0.99}
 
-train: {steps: 1700, clip_norm: 1}
-checkpoint: {every: 500}
-preview: {every: 500}
+train: {steps: 3000, clip_norm: 1}
+checkpoint: {every: 1000}
+preview: {every: 1000}

@@ -17,6 +17,9 @@ from ..utils.logs import console_logging
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 2 for a user's mistake, and 1 for a run that failed."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # By default torch's idle threads spin so long that, on a busy machine, they starve the working ones.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         with console_logging():
