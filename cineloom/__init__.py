@@ -28,6 +28,7 @@ __all__ = [  # noqa: F405
     "TASK",
     "VISUAL",
     "UserError",
+    "cider",
     "load",
     "load_weights",
     "read_clip",

@@ -28,14 +28,19 @@ class Parts(NamedTuple):
     frozen: Frozen
 
 
-def assemble(cfg: Config, device: torch.device, stored: Stored | None = None) -> Parts:
-    """`stored` is the checkpoint or export whose weights the model is about to be given."""
+def assemble(
+    cfg: Config, device: torch.device, stored: Stored | None = None, vocabulary: Any = None
+) -> Parts:
+    """`stored` is the checkpoint or export whose weights the model is about to be given.
+
+    `vocabulary` is for a model that names it, where `stored` has none.
+    """
     built = {key: _build(key, cfg) for key in (*ENCODERS, "diffusion")}
     widths = _model_widths(cfg, built, rehearsing=device.type == "meta")
     on_meta = cfg.model is not None and builds_on_meta(_target("model", cfg))
     with torch.device("meta") if on_meta else nullcontext():
-        built["model"] = _build("model", cfg, **widths, **_stored_network(cfg, stored))
-    task = _build("task", cfg, **built, buckets=all_buckets(cfg.data), device=device)
+        built["model"] = _build("model", cfg, **widths, **_stored_arguments(cfg, stored, vocabulary))
+    task = _build("task", cfg, **built, buckets=all_buckets(cfg.data), data=cfg.data, device=device)
     if not isinstance(getattr(task, "model", None), nn.Module) or not hasattr(task, "loss"):
         raise UserError(f"task: {cfg.task.type} needs a torch module as 'model', and loss(model, batch)")
 
@@ -66,10 +71,14 @@ def _build(key: str, cfg: Config, **offered: Any) -> Any:
     return build(key, cfg[key], **offered)
 
 
-def _stored_network(cfg: Config, stored: Stored | None) -> dict[str, Any]:
-    """What spares a model its `pretrained` folder. Adapters still need their base from there."""
-    config = stored.info.get("network_config") if stored and not cfg.get("lora") else None
-    return {"network_config": config} if config else {}
+def _stored_arguments(cfg: Config, stored: Stored | None, vocabulary: Any) -> dict[str, Any]:
+    """What spares a model its `pretrained` folder and its data. Adapters still need their base's folder."""
+    info = stored.info if stored else {}
+    arguments = {
+        "network_config": None if cfg.get("lora") else info.get("network_config"),
+        "vocabulary": info.get("vocabulary") or vocabulary,
+    }
+    return {name: value for name, value in arguments.items() if value}
 
 
 def _model_widths(cfg: Config, built: dict[str, Any], rehearsing: bool) -> dict[str, int]:

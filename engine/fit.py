@@ -97,7 +97,7 @@ def _fit_config(cfg: Config, folder: Path, temporal_compression: int) -> Config:
             "run_dir": str(folder),
             "resume": "auto",
             "task": {"type": "auto_encoder", "kl_weight": settings.fit_kl_weight},
-            "optimizer": {"type": "AdamW", "lr": settings.fit_lr, "betas": [0.9, 0.95]},
+            "optimizer": {"type": "AdamW", "lr": settings.fit_lr, "betas": [0.9, 0.95], "lr_factors": {}},
             "schedule": {"type": "cosine", "warmup_steps": settings.fit_steps // 20},
             "hooks": [],
             "data": cfg.data | data,

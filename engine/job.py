@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,8 +14,9 @@ from ..utils.errors import RunError, UserError
 from ..utils.interfaces.data import Dataset
 from ..utils.logs import file_logging
 from ..utils.registry import ENGINE
-from ..utils.weights import diffusers_files, match_state, read_state
+from ..utils.weights import diffusers_files, match_start, read_state
 from .assembly import Parts, assemble, rehearse
+from .checkpoint.changes import shared_argument_changes
 from .checkpoint.locate import open_stored
 from .checkpoint.resume import find_checkpoint, settle_accumulation
 from .checkpoint.stored import Checkpoint, Stored, frozen_file
@@ -102,14 +103,18 @@ def _prepare(cfg: Config, world: World) -> Iterator[Prepared | None]:
         check_validation(cfg, datasets)
         check_hooks(cfg)
         rehearse(cfg, checkpoint)
-        parts = assemble(cfg, world.device, checkpoint)
+        parts = assemble(cfg, world.device, checkpoint, _vocabulary(checkpoint or source, datasets["train"]))
         check_task(cfg, parts.task)
         settle_cache(cfg, parts.task, datasets["train"])
         start = checkpoint or (source.weights() if isinstance(source, Stored) else source)
         if isinstance(start, Mapping) and not cfg.lora and cfg.pretrain is None:  # those change the model
-            match_state(parts.task.model, start, f"init_from: {cfg.init_from}")
+            match_start(parts.task.model, start, f"init_from: {cfg.init_from}")
         if world.is_main:
             stack.enter_context(file_logging(run_dir / "log.txt"))
+        if hasattr(datasets["train"], "describe"):
+            log.info("%s", datasets["train"].describe())
+        if isinstance(source, Stored) and (changes := shared_argument_changes(source.config, cfg)):
+            log.warning("init_from was trained with other settings (%s)", ", ".join(map(str, changes)))
 
         rejects = Rejects(run_dir, cfg.data.max_failure_rate, world)
         if checkpoint is None and "val" in datasets and not (cfg.eval.every or cfg.data.val_path):
@@ -130,6 +135,13 @@ def _initial_weights(cfg: Config) -> Stored | Mapping[str, Tensor] | None:
     if not path.exists():
         raise UserError(f"init_from: no such file or folder: {path}")
     return read_state(path) if path.is_file() or diffusers_files(path) else open_stored(path)
+
+
+def _vocabulary(start: object, dataset: Dataset) -> Any:
+    """Stored weights have their meaning only with their own vocabulary. New ones take the training data's."""
+    if isinstance(start, Stored) and (stored := start.info.get("vocabulary")):
+        return stored
+    return dataset.vocabulary() if hasattr(dataset, "vocabulary") else None
 
 
 def _start_encoders(

@@ -16,6 +16,7 @@ from .data.loader import Rejection
 from .data.order import SampleOrder, Slots, shuffled_rows
 from .lora import target_layers
 from .parallel import repeated_blocks
+from .rates import rate_groups
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,8 @@ def check_task(cfg: Config, task: Task) -> None:
         raise UserError(f"train.activation_checkpointing: {kind} needs a repeated_blocks() method for this")
     if cfg.lora and cfg.pretrain is None:  # a strategy may add layers
         target_layers(task.model, cfg.lora.targets)
+    if not cfg.lora and cfg.pretrain is None:
+        rate_groups(task.model, cfg.optimizer.lr_factors)
     best = cfg.checkpoint.best
     if best and best not in LOOP_METRICS and not cfg.hooks and not hasattr(task, "evaluate"):
         raise UserError(f"checkpoint.best: the evaluation gives no '{best}'. {suggest(best, LOOP_METRICS)}")

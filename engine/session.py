@@ -12,7 +12,7 @@ from ..utils.config import Config
 from ..utils.config.specs import build
 from ..utils.interfaces.data import Dataset
 from ..utils.interfaces.training import Start
-from ..utils.weights import match_state
+from ..utils.weights import match_start
 from .assembly import Parts
 from .checkpoint.resume import announce, require_same_finished_run, set_aside_later
 from .checkpoint.stored import Checkpoint
@@ -27,6 +27,7 @@ from .hooks.previews import Previews
 from .lora import adapt
 from .parallel import ParallelModel
 from .pretraining import run_strategy
+from .rates import freeze_unrated
 from .run_folder import write_config
 from .shards import assign_weights
 from .trainer import Trainer
@@ -47,6 +48,7 @@ def build_trainer(
     """A trainer that is ready to run. `start` is a checkpoint to continue, or weights to begin from."""
     task, read = parts.task, datasets
     weights, factors = _prepare_model(cfg, task.model, start)
+    freeze_unrated(task.model, cfg.optimizer.lr_factors)
     model = ParallelModel(task.model, cfg, world)
     assign_weights(model.module, weights)
     if cfg.data.cache:  # the task fetches the encoders when the cache lacks something
@@ -89,7 +91,7 @@ def _prepare_model(cfg: Config, model: nn.Module, start: Checkpoint | Mapping[st
         return Start()
     begun = run_strategy(cfg, model, has_weights=start is not None)
     if isinstance(start, Mapping):
-        return begun._replace(weights=match_state(model, start, f"init_from: {cfg.init_from}"))
+        return begun._replace(weights=match_start(model, start, f"init_from: {cfg.init_from}"))
     return begun
 
 

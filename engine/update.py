@@ -16,6 +16,7 @@ from .data.loader import MicroBatch
 from .ema import ShardedEma
 from .parallel import ParallelModel
 from .precision import LossScale, autocast
+from .rates import rate_groups
 from .world import World
 
 
@@ -39,11 +40,12 @@ class Updater:
     ) -> None:
         """`factors` multiply the gradients of the parameters that they name."""
         self.task, self.model, self.cfg, self.world = task, model, cfg, world
-        self.optimizer = build("optimizer", cfg.optimizer, params=model.parameters)
+        groups = rate_groups(model.module, cfg.optimizer.lr_factors)
+        self.optimizer = build("optimizer", cfg.optimizer, params=[{"params": g} for g in groups.values()])
         self.schedule = build("schedule", cfg.schedule)
         self.scale = LossScale() if cfg.train.precision == "fp16" else None
         self.ema = ShardedEma(model.module, cfg.ema.decay, model.mesh) if cfg.ema.decay else None
-        self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._rates = [cfg.optimizer.lr * factor for factor in groups]
         names = {parameter: name for name, parameter in model.module.named_parameters()}
         self._factors = [float(factors.get(names[p], 1)) for p in model.parameters] if factors else None
 

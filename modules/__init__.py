@@ -1,16 +1,27 @@
 """What the registries build. Importing this registers every built-in component."""
 
 from . import autoencoders, diffusion, embedders, models, pretrain, tasks, visuals
-from .datasets import media, vgen_plugin
+from .datasets import captions, media, plain_text, vgen_plugin
+from .datasets.inflection import dataset as inflection
+from .models.text import blip, characters, git, inflector, prefix, vit_gpt2
 
 __all__ = [
     "autoencoders",
+    "blip",
+    "captions",
+    "characters",
     "diffusion",
     "embedders",
+    "git",
+    "inflection",
+    "inflector",
     "media",
     "models",
+    "plain_text",
+    "prefix",
     "pretrain",
     "tasks",
     "vgen_plugin",
     "visuals",
+    "vit_gpt2",
 ]

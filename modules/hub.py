@@ -41,14 +41,15 @@ class Published(NamedTuple):
         if (found := self.config.get("_class_name", self.config.get("model_type"))) != class_name:
             raise UserError(f"{self}: should hold diffusers' {class_name}, not {found or 'this config'}")
 
-    def load(self, cls: Any, dtype: torch.dtype = torch.float32) -> Any:
+    def load(self, cls: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         """The model as a `cls`, with all of its weights. On the meta device it has none."""
         is_diffusers = cls.__module__.startswith("diffusers")
         with self.reading():
             if on_meta():
                 if is_diffusers:
                     return torch.nn.Module.to(cls.from_config(self.config), dtype)
-                return cls(cls.config_class.from_pretrained(self.name, subfolder=self.subfolder)).to(dtype)
+                config = cls.config_class.from_pretrained(self.name, subfolder=self.subfolder)
+                return cls(config, **options).to(dtype)
             model, report = cls.from_pretrained(
                 self.name,
                 subfolder=self.subfolder,
@@ -56,6 +57,7 @@ class Published(NamedTuple):
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # they are refused below, by name
                 **{"torch_dtype" if is_diffusers else "dtype": dtype},
+                **options,
             )
         # Both libraries would go on with random values in their place.
         unfit = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
@@ -94,7 +96,7 @@ def find(key: str, name: str, subfolder: str) -> Published | None:
     elif Path(name).name == subfolder and Path(name).with_name("model_index.json").is_file():
         name = str(Path(name).parent)  # the pipeline's other parts say how this one was trained
     failure: Exception | None = None
-    for place in (subfolder, ""):
+    for place in dict.fromkeys((subfolder, "")):
         try:
             path = Path(name, place, CONFIG) if is_local else _download(name, place, CONFIG)
         except Exception as error:  # as above
@@ -104,15 +106,19 @@ def find(key: str, name: str, subfolder: str) -> Published | None:
             return Published(key, name, place, read_json(key, path))
     if failure is not None:
         raise _not_downloaded(key, name, failure) from failure
-    raise UserError(f"{key}: {name} has neither {CONFIG} nor {subfolder}/{CONFIG}")
+    lacks = f"neither {CONFIG} nor {subfolder}/{CONFIG}" if subfolder else f"no {CONFIG}"
+    raise UserError(f"{key}: {name} has {lacks}")
 
 
 def sibling_config(model: Published, subfolder: str, file: str) -> dict[str, Any] | None:
     """The config of another part of the pipeline that `model` belongs to, if there is one."""
+    return optional_json(model, subfolder, file) if model.subfolder else None
+
+
+def optional_json(model: Published, subfolder: str, file: str) -> dict[str, Any] | None:
+    """A JSON file that was published with `model`, if there is one."""
     from huggingface_hub.errors import EntryNotFoundError
 
-    if not model.subfolder:
-        return None
     with model.reading():
         try:
             name = model.name

@@ -1,5 +1,6 @@
 """The public Python API. Importing this registers every built-in component."""
 
+from ..modules.metrics.captions import cider
 from ..utils.errors import UserError
 from ..utils.media.read import read_clip
 from ..utils.registry import (
@@ -35,6 +36,7 @@ __all__ = [
     "TASK",
     "VISUAL",
     "UserError",
+    "cider",
     "load",
     "load_weights",
     "read_clip",

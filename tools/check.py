@@ -36,7 +36,7 @@ def check(
         raise UserError(f"--workers: should be 1 or more, got {workers}")
     config = load_config(cfg, overrides)
     data, sources = config.data, _sources(path, config)
-    if data.dataset.type != "MediaDataset":
+    if data.dataset.type not in ("MediaDataset", "CaptionDataset"):
         raise UserError(
             f"data.dataset: check knows how MediaDataset reads files, but not {data.dataset.type}"
         )

@@ -103,6 +103,16 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     sample.add_argument("--guidance-rescale", type=float, help="from 0 to 1; counters overexposure")
     sample.add_argument("--negative-prompt", metavar="TEXT")
 
+    predict = command("predict", "caption pictures, or inflect words: one JSON line each", takes_run=True)
+    predict.add_argument("source", metavar="INPUT", help="a picture, a video, a folder, or a file of lines")
+    predict.add_argument("--beams", type=int, metavar="N", help="1 decodes greedily")
+    predict.add_argument(
+        "--mask", type=Path, metavar="IMG", help="BLIP sees only where this picture is white"
+    )
+    predict.add_argument(
+        "--write-sidecars", action="store_true", help="write each caption beside its file, if that has none"
+    )
+
     command("evaluate", "print the metrics of the held-out rows as JSON", takes_run=True)
 
     export = command("export", "write a model with all that sampling needs", takes_run=True)
@@ -110,7 +120,9 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     export.add_argument("--format", choices=["native", "diffusers", "vgen"], default="native")
 
     for sub in commands.choices.values():
-        sub.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="config overrides, parsed as YAML")
+        sub.add_argument(
+            "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="config overrides, parsed as YAML"
+        )
     if not argv or argv[0] not in commands.choices:
         parser.parse_args(argv)  # prints the help, the version or the mistake, and exits
     return argv[0], vars(commands.choices[argv[0]].parse_intermixed_args(argv[1:]))

@@ -1,11 +1,11 @@
-"""A trained model with its encoders, ready to sample."""
+"""A trained model with its encoders, ready to sample or to predict."""
 
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,15 +19,19 @@ from ..engine.checkpoint.stored import Stored, Weights
 from ..engine.lora import load_merged
 from ..engine.precision import autocast
 from ..engine.world import choose_device
+from ..utils.arguments import named_parameters
 from ..utils.config import Config, Overrides, resolve_config
 from ..utils.config.merge import override
-from ..utils.errors import UserError
+from ..utils.errors import Unusable, UserError
+from ..utils.interfaces.training import Input, Predicting
 from ..utils.seeding import derive_seed, keeping_generators
 from ..utils.weights import match_state
 
 log = logging.getLogger(__name__)
 
 PIXELS_PER_BATCH = 2**20  # small clips are sampled many at a time, and large ones alone
+
+Source = str | os.PathLike[str]
 
 
 class Pipeline:
@@ -91,7 +95,8 @@ class Pipeline:
         """Each clip and its frame rate, as soon as it is made."""
         task: Any = self.task
         if not hasattr(task, "generate"):
-            raise UserError(f"the task '{self.cfg.task.type}' does not generate clips")
+            advice = "; use predict" * hasattr(task, "predict")
+            raise UserError(f"the task '{self.cfg.task.type}' does not generate clips{advice}")
         _check_options(prompts, options)
         bucket = task.bucket_for(options["frames"], options["size"], options["fps"])
         count = max(1, PIXELS_PER_BATCH // (bucket.frames * bucket.width * bucket.height))
@@ -101,6 +106,52 @@ class Pipeline:
             with autocast(self.cfg.train.precision, self.device):
                 clips = task.generate(self.model, batch, seeds, **options)
             yield from ((clip, bucket.fps) for clip in clips.numpy())
+
+    def predict(
+        self,
+        inputs: Source | Iterable[Source],
+        *,
+        beams: int | None = None,
+        mask: Source | np.ndarray | None = None,
+    ) -> list[str]:
+        """A caption for each picture or video, or the form for each line to inflect.
+
+        An input is a file, a folder or, for inflection, a line. `mask` is for BLIP: a picture or a 2D array
+        of any size, which is dark or false where the model is not to look.
+        """
+        sources = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+        found = [item for source in sources for item in self.inputs(source)]
+        outputs = []
+        for item, output in zip(found, self.outputs(found, beams=beams, mask=mask), strict=True):
+            if isinstance(output, Unusable):
+                raise UserError(f"{item.name}: {output}")
+            outputs.append(output)
+        return outputs
+
+    def inputs(self, source: Source) -> list[Input]:
+        """What `source` holds for `outputs`."""
+        if not hasattr(self.task, "predict"):
+            advice = "; use sample" * hasattr(self.task, "generate")
+            raise UserError(f"the task '{self.cfg.task.type}' does not predict{advice}")
+        if not isinstance(source, str | os.PathLike):
+            raise UserError(f"inputs: each should be a path or a text, got {type(source).__name__}")
+        return cast(Predicting, self.task).inputs(source if isinstance(source, str) else Path(source))
+
+    def outputs(self, inputs: Sequence[Input], **options: Any) -> Iterator[str | Unusable]:
+        """Each input's output as soon as it is made, or why it has none."""
+        task = cast(Predicting, self.task)
+        options = {name: value for name, value in options.items() if value is not None}
+        if unknown := options.keys() - named_parameters(type(task).predict).keys():
+            raise UserError(f"{min(unknown)}: the task '{self.cfg.task.type}' has no such option")
+        if options.get("beams", 1) < 1:
+            raise UserError(f"beams: should be 1 or more, got {options['beams']}")
+        outputs = iter(task.predict(self.model, inputs, **options))
+        while True:
+            with torch.no_grad(), autocast(self.cfg.train.precision, self.device):  # not across the `yield`
+                output = next(outputs, None)
+            if output is None:
+                return
+            yield output
 
 
 def load(

@@ -127,6 +127,15 @@ def match_state(model: nn.Module, state: Mapping[str, Tensor], source: str) -> d
     return fitting
 
 
+def match_start(model: nn.Module, state: Mapping[str, Tensor], source: str) -> dict[str, Tensor]:
+    """`match_state` for initial weights, which may lack whole sub-modules named in `model.optional_parts`."""
+    present = {name.partition(".")[0] for name in state}
+    absent = set(getattr(model, "optional_parts", ())) - present
+    own = {name: t for name, t in model.state_dict().items() if name.partition(".")[0] in absent}
+    matched = match_state(model, {**own, **state} if own else state, source)
+    return {name: tensor for name, tensor in matched.items() if name not in own}
+
+
 def compare_state(
     model: nn.Module, state: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tensor], dict[str, list[str]]]:

@@ -41,6 +41,14 @@ def breaks_resume(change: Change, cfg: Mapping[str, Any]) -> bool:
     return not (moved or argument.partition(".")[0] in (*adjustable, *selector.reserved))
 
 
+def shared_argument_changes(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[Change]:
+    """How two models differ in the arguments that both have. Some, such as a head count, change no shape."""
+    old, new = stored.get("model") or {}, plain(cfg["model"] or {})
+    names = [name for name in new if name in old and name not in ("type", "pretrained")]
+    changes = (change for name in names for change in _differences(f"model.{name}", old[name], new[name]))
+    return [change for change in changes if breaks_resume(change, cfg)]
+
+
 def _differences(key: str, old: Any, new: Any) -> Iterator[Change]:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         if old != new:

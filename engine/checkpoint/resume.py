@@ -54,9 +54,7 @@ def _protect_records(cfg: Config, run_dir: Path) -> None:
     if not (run_dir / CONFIG).is_file():
         raise UserError(f"run_dir: {run_dir} has a {METRICS} that no run wrote. Choose another folder")
     if other := [c for c in config_changes(read_yaml(run_dir / CONFIG), cfg) if breaks_resume(c, cfg)]:
-        raise UserError(
-            f"run_dir: {run_dir} holds another model's records ({other[0]}). Choose another"
-        )
+        raise UserError(f"run_dir: {run_dir} holds another model's records ({other[0]}). Choose another")
 
 
 def require_same_finished_run(cfg: Config, checkpoint: Checkpoint, fingerprint: str) -> None:

@@ -124,11 +124,25 @@ class Saver:
 
     def prune(self, best_step: int | None) -> None:
         """Remove the checkpoints beyond `checkpoint.keep`, but never the best."""
+        if self._cfg.checkpoint.best and (saved := list_checkpoints(self._run_dir)):
+            self._link("latest", saved[0])
+            if best_step is not None and (best := checkpoint_folder(self._run_dir, best_step)) in saved:
+                self._link("best", best)
         keep = self._cfg.checkpoint.keep
         for folder in list_checkpoints(self._run_dir)[keep:] if keep else ():
             if best_step is None or folder != checkpoint_folder(self._run_dir, best_step):
                 # Renamed first, so that a kill leaves no half checkpoint under a real name.
                 shutil.rmtree(folder.rename(folder.with_name(UNFINISHED + folder.name)))
+
+    def _link(self, name: str, checkpoint: Path) -> None:
+        """A convenience for people. Commands find both checkpoints without it."""
+        link, new = self._run_dir / name, self._run_dir / (UNFINISHED + name)
+        try:
+            new.unlink(missing_ok=True)
+            new.symlink_to(checkpoint.relative_to(self._run_dir))
+            new.replace(link)
+        except OSError as error:
+            log.warning("%s cannot be made a link to %s: %s", link, checkpoint.name, error.strerror)
 
     def _remove_unfinished(self) -> None:
         for folder in self._run_dir.glob(f"checkpoints/{UNFINISHED}*") if self._world.is_main else ():

@@ -44,6 +44,7 @@ class RunState:
             "world_size": self.updater.world.size,
             "frozen": self.frozen.digests,
             "network_config": getattr(self.updater.model.module, "network_config", None),
+            "vocabulary": getattr(self.updater.model.module, "vocabulary", None),
             "lora_base": getattr(self.updater.model.module, "lora_base", None),
             "tied": tied_names(self.updater.model.module),
         }

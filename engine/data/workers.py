@@ -25,7 +25,8 @@ def in_workers(
 
     The workers take turns, so the order is that of `keys` if each gives one item.
     """
-    workers = cfg.data.num_workers
+    # On Apple's GPUs, workers and pinned memory only add copies: the device shares the host's memory.
+    workers = 0 if world.device.type == "mps" else cfg.data.num_workers
     if workers == 0:
         for key in keys:
             yield from produce(key)

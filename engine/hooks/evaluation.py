@@ -31,8 +31,9 @@ class Evaluation:
         self._plan: list[tuple[Bucket, list[int]]] = []
         for slot, pools in SampleOrder(dataset, Slots(cfg.data), cfg.seed).pools.items():
             size, listed = cfg.data.batch_sizes[str(slot.frames)], sum(len(pool.rows) for pool in pools)
+            wanted = listed if cfg.eval.max_samples == "all" else cfg.eval.max_samples
             for pool in pools:
-                share = -(-cfg.eval.max_samples * len(pool.rows) // listed)
+                share = -(-wanted * len(pool.rows) // listed)
                 rows = list(itertools.islice(shuffled_rows([pool], cfg.seed), share))
                 self._plan += [(pool.bucket, rows[i : i + size]) for i in range(0, len(rows), size)]
 

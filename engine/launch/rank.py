@@ -16,6 +16,7 @@ from ...utils.files import no_space_cause
 from ...utils.logs import console_logging
 from ...utils.plugins import load_plugins
 from ..world import World, choose_device
+from .allocator import keep_freed_memory
 from .failure import find_cause, leaving_with_the_others
 from .rendezvous import meet, meets_on_loopback
 
@@ -37,6 +38,8 @@ def run_rank(job: Job, cfg: Config, placement: Placement) -> None:
         device = choose_device(cfg.device, placement.local_rank)
         if device.type == "cuda":
             torch.cuda.set_device(device)
+        elif device.type == "cpu":
+            keep_freed_memory()
         world = World(device, placement.rank, placement.size, placement.local_size)
         if world.size == 1:
             _run(job, cfg, world)

@@ -1,7 +1,7 @@
 """A media data set that decodes a clip only when the cache lacks it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -14,18 +14,15 @@ from torch import Tensor
 from ...utils.cache import BLOCK, on_disk
 from ...utils.errors import Unusable
 from ...utils.interfaces.components import TextEmbedding
-from ...utils.interfaces.data import Bucket, Pool
+from ...utils.interfaces.data import Bucket
 from ...utils.media.types import MediaFile, MediaInfo
-from ...utils.memo import Memo
+from .cached_rows import CachedRows, amount
 from .clips import Window
-from .encodings import Encodings, Facts
-from .media import MediaDataset
+from .encodings import Facts
 
 FILL_FRAMES = 64  # frames decoded at a time by `cineloom cache`
-ESTIMATE_FILES, ESTIMATE_ROWS = (
-    16,
-    4096,
-)  # the estimate opens this many files, and counts this many rows' texts
+ESTIMATE_FILES = 16  # the estimate opens this many files
+ESTIMATE_ROWS = 4096  # and counts this many rows' texts
 
 
 @dataclass(frozen=True)
@@ -47,32 +44,8 @@ class Sample(NamedTuple):
     fps: float
 
 
-class CachedMedia:
-    """It makes the same draws as the data set that it wraps, so the cache changes nothing but speed."""
-
-    def __init__(
-        self,
-        dataset: MediaDataset,
-        cache: Encodings,
-        entry_bytes: Callable[[], tuple[int, int]],
-    ) -> None:
-        self._dataset, self._cache, self._entry_bytes = dataset, cache, entry_bytes
-        self._facts: Memo[str, Facts] = Memo(16384)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_entry_bytes": None}  # it is bound to the task, which workers never need
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def name(self, row: int) -> str:
-        return self._dataset.name(row)
-
-    def fingerprint(self) -> str:
-        return self._dataset.fingerprint()
-
-    def pools(self, bucket: Bucket) -> list[Pool]:
-        return self._dataset.pools(bucket)
+class CachedMedia(CachedRows[tuple[int, int]]):
+    """Posteriors and text embeddings. `entry_bytes` gives the size of one frame's and of one text's."""
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Sample:
         file, signature = self._dataset.locate(row)
@@ -103,11 +76,6 @@ class CachedMedia:
             batch["text"] = TextEmbedding.join(texts)
         return batch
 
-    def examine(self, row: int) -> Iterator[Mapping[str, Any]]:
-        file, signature = self._dataset.locate(row)
-        if not self._cache.obstacle and self._cache.read_facts(signature) is None:
-            yield {"facts": self._new_facts(file, signature)}
-
     def is_complete(self, row: int) -> bool:
         return next(self._missing_windows(row), None) is None and not self._missing_captions(row)
 
@@ -119,9 +87,7 @@ class CachedMedia:
     def describe(self) -> str:
         kept = f"text alone, since {self._cache.obstacle}" if self._cache.obstacle else "latents and text"
         flips = ", each clip as it is and flipped" if self._dataset.flip and not self._cache.obstacle else ""
-        size = self._estimate()
-        amount = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.2f} MB"
-        return f"it keeps {kept}{flips}; about {amount} when full"
+        return f"it keeps {kept}{flips}; about {amount(self._estimate())} when full"
 
     def _estimate(self) -> float:
         """The full cache's size in bytes, from a sample of the rows."""
@@ -164,15 +130,5 @@ class CachedMedia:
                     file, signature, grid._replace(frames=min(FILL_FRAMES, total - first)), first, crop
                 )
 
-    def _info(self, file: MediaFile, signature: str) -> MediaInfo:
-        stored = self._cache.read_facts(signature)
-        return stored.info if stored else self._dataset.info(file, signature)
-
-    def _new_facts(self, file: MediaFile, signature: str) -> Facts:
-        if (facts := self._facts.get(signature)) is None:
-            info = self._dataset.info(file, signature)
-            facts = self._facts.put(signature, Facts(signature, self._dataset.decoder.digest(file), info))
-        return facts
-
     def _key(self, facts: Facts, window: Window) -> str:
-        return self._cache.clip_key(facts, window.bucket, window.crop, self._dataset.backend)
+        return self._cache.clip_key(facts, window.bucket, window.crop, self._dataset.backend, "auto_encoder")

@@ -1,4 +1,4 @@
-"""What the cache holds, under which keys: posteriors frame by frame, text embeddings, and facts on files."""
+"""What the cache holds, under which keys: posteriors frame by frame, embeddings, and facts on files."""
 
 import json
 import struct
@@ -45,13 +45,13 @@ class Encodings:
         record = json.dumps([facts.digest, facts.info]).encode().ljust(_FACTS_BYTES)
         self.store.write(f"facts/{PREPROCESSING_VERSION}/{facts.signature}", [record])
 
-    def clip_key(self, facts: Facts, bucket: Bucket, crop: Crop, backend: str) -> str:
+    def clip_key(self, facts: Facts, bucket: Bucket, crop: Crop, backend: str, encoder: str) -> str:
         """Buckets that differ only in their frame count share an entry, as do all of an image's."""
         fps = bucket.fps if facts.info.duration else 0
         reading = (
             f"{PREPROCESSING_VERSION}/{backend}/{fps}/{bucket.width}x{bucket.height}/{crop.mode}/{crop.flip}"
         )
-        return f"clip/{self.store.encoders['auto_encoder']}/{reading}/{facts.digest}"
+        return f"clip/{self.store.encoders[encoder]}/{reading}/{facts.digest}"
 
     def read_clip(self, key: str, first: int, frames: int) -> Tensor | None:
         """The posterior's parameters, `[channels, frames, height, width]`."""
@@ -66,6 +66,14 @@ class Encodings:
         header = _FRAME_HEADER.pack(_DTYPES.index(frames.dtype), *frames.shape[1:])
         rows = frames.view(len(frames), -1).view(torch.uint8).numpy()
         self.store.write(key, [header + row.tobytes() for row in rows], first)
+
+    def read_features(self, key: str) -> Tensor | None:
+        """A picture's embedding, `[tokens, dim]`."""
+        found = self.read_clip(key, 0, 1)
+        return None if found is None else found[0, 0]
+
+    def write_features(self, key: str, features: Tensor) -> None:
+        self.write_clip(key, 0, features[None, None])
 
     def read_text(self, text: str) -> TextEmbedding | None:
         """A batch of one."""

@@ -11,12 +11,15 @@ from ...utils.errors import UserError
 from ...utils.interfaces.data import Bucket, Pool
 from ...utils.media.types import MediaInfo
 from ...utils.registry import DATASETS
+from . import moving_shapes, placed_shapes
 from .aspects import nearest_size, row_shapes
 from .clips import Clips, CropMode
-from .moving_shapes import write_sample_set
 from .sources import Rows, read_declared_test, read_held_out, read_training
 
 log = logging.getLogger(__name__)
+
+SampleSet = Literal["moving_shapes", "placed_shapes"]
+_WRITERS = {"moving_shapes": moving_shapes.write_sample_set, "placed_shapes": placed_shapes.write_sample_set}
 
 
 @DATASETS.register_class()
@@ -36,12 +39,13 @@ class MediaDataset(Clips):
         world: Any,
         crop: CropMode = "center",
         flip: bool = False,
-        sample_set: Literal["moving_shapes"] | None = None,
+        sample_set: SampleSet | None = None,
     ) -> None:
         self._data, self._run_dir, self._world = data, run_dir, world
-        if data.path is None and sample_set is None:
-            raise UserError("data.path: is not set. Give a folder or a listing of captioned clips")
-        paths = data.path or str(world.on_main(lambda: write_sample_set(run_dir / "sample_data")))
+        if (paths := data.path) is None:
+            if sample_set is None:
+                raise UserError("data.path: is not set. Give a folder or a listing of captioned files")
+            paths = str(world.on_main(lambda: _WRITERS[sample_set](run_dir / "sample_data")))
         rows, self._validation = read_training(paths, 0.0 if data.val_path else data.val_fraction)
         self._use(rows, crop, flip)
         if 1 not in data.frame_lens and (images := sum(p.listing.is_image[p.rows].sum() for p in rows.parts)):

@@ -49,12 +49,12 @@ def _clip(
     centres = middle + velocity * (np.arange(FRAMES)[:, None] - (FRAMES - 1) / 2)
     grid = np.arange(SIDE) + 0.5
     x, y = grid[None, None, :] - centres[:, 0, None, None], grid[None, :, None] - centres[:, 1, None, None]
-    coverage = np.clip(0.5 - _distance(shape, x, y), 0, 1)[..., None]
+    coverage = np.clip(0.5 - distance_outside(shape, x, y), 0, 1)[..., None]
     frames: np.ndarray = np.round(coverage * colour + (1 - coverage) * GROUND).astype(np.uint8)
     return frames
 
 
-def _distance(shape: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def distance_outside(shape: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """About how far each point lies outside the shape."""
     if shape == "circle":
         distance = np.hypot(x, y) - RADIUS

@@ -127,13 +127,26 @@ def read_declared_test(train: Rows) -> Rows:
     return Rows([read_source(p.source, "data.path", "test") for p in train.parts if p.declares("test")])
 
 
+def validation_share(fraction: float | Literal["auto"], rows: int) -> float:
+    """What `data.val_fraction` means for so many rows."""
+    return AUTO_FRACTION * (rows >= AUTO_MIN_ROWS) if fraction == "auto" else fraction
+
+
+def plain_paths(paths: Any) -> list[Path]:
+    """The paths of a data path, for a data set of text, whose sources have no further keys."""
+    sources = as_sources(paths)
+    for source in sources:
+        if keys := source.model_dump(exclude_none=True).keys() - {"path"}:
+            raise UserError(f"'{min(keys)}' is only for sources of videos and images. Remove it")
+    return [Path(source.path) for source in sources]
+
+
 def _held_out(listings: Sequence[Listing], fraction: float | Literal["auto"]) -> list[np.ndarray]:
     """Which rows are for validation. A row's path alone decides, so adding or moving data changes nothing.
 
     If that leaves none, the row with the lowest hash is taken.
     """
-    if fraction == "auto":
-        fraction = AUTO_FRACTION if sum(map(len, listings)) >= AUTO_MIN_ROWS else 0.0
+    fraction = validation_share(fraction, sum(map(len, listings)))
     if fraction == 0:
         return [np.zeros(len(listing), bool) for listing in listings]
     hashes = [path_hashes(listing) for listing in listings]

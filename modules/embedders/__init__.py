@@ -1,5 +1,5 @@
-"""Frozen text encoders."""
+"""Frozen encoders of texts and pictures."""
 
-from . import hashed, open_clip, tokenizers, transformers
+from . import hashed, open_clip, tokenizers, transformers, vit
 
-__all__ = ["hashed", "open_clip", "tokenizers", "transformers"]
+__all__ = ["hashed", "open_clip", "tokenizers", "transformers", "vit"]

@@ -49,6 +49,8 @@ class DiffusionTask:
         for key, component in {"model": model, "embedder": embedder, "diffusion": diffusion}.items():
             if component is None:
                 raise UserError(f"{key}: the diffusion task needs one")
+        if getattr(embedder, "takes_pictures", False):
+            raise UserError(f"embedder: the diffusion task needs one of texts, not {type(embedder).__name__}")
         self.model, self.diffusion, self.buckets, self.device = model, diffusion, buckets, device
         self.auto_encoder = NoAutoEncoder() if auto_encoder is None else auto_encoder
         self.encoders = Encoders(self.auto_encoder, embedder, negative_prompt, device)

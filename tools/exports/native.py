@@ -29,6 +29,7 @@ def write(pipeline: Pipeline, folder: Path) -> None:
         "frozen": pipeline.frozen.digests,
         "pretrained": _copy_pretrained(pipeline, folder),
         "network_config": getattr(pipeline.model, "network_config", None),
+        "vocabulary": stored.info.get("vocabulary"),
         "plugins": _copy_plugins(pipeline.cfg.imports, folder),
     }
     (folder / INFO).write_text(json.dumps(info, indent=1) + "\n")

@@ -15,9 +15,12 @@ RECIPES = Path(__file__).resolve().parents[2] / "configs"
 Overrides = Sequence[str] | Mapping[str, Any]
 
 # Keys of a typed section that do not belong to its type, and so outlive a change of type.
-_KEPT = {"preview": ("every", "prompts")}
+_KEPT = {"preview": ("every", "prompts"), "optimizer": ("lr_factors",)}
 # Setting one of these keys withdraws the other.
-_RIVALS = {"train": {"steps": "epochs", "epochs": "steps"}}
+_RIVALS = {
+    "train": {"steps": "epochs", "epochs": "steps"},
+    "schedule": {"warmup_steps": "warmup_ratio", "warmup_ratio": "warmup_steps"},
+}
 
 
 def find_recipe(name: str | os.PathLike[str], folder: Path) -> Path:

@@ -239,8 +239,17 @@ class Log(Section):
 class Eval(Section):
     every: Every = 0
     """Steps between evaluations."""
-    max_samples: Size = 512
+    max_samples: Size | Literal["all"] = 512
     """The most validation samples per bucket."""
+
+
+class Optimizer(Section):
+    model_config = ConfigDict(extra="allow")
+
+    type: str = "AdamW"
+    """`AdamW` or `SGD`. Its arguments stand beside it."""
+    lr_factors: dict[str, Amount] = Field(default={})
+    """Multiples of `lr` for parts of the model, such as `{decoder: 0.5}`. 0 freezes a part."""
 
 
 class Preview(Section):
@@ -303,8 +312,7 @@ class Recipe(Section):
     """A `PRETRAIN` spec."""
     lora: Lora | None = None
     """With this section, the model stays frozen and low-rank adapters are trained."""
-    optimizer: Spec = Field(default={"type": "AdamW"})
-    """`AdamW` or `SGD`, with its arguments."""
+    optimizer: Optimizer = Optimizer()
     schedule: Spec = Field(default={"type": "constant"})
     """`constant`, `linear` or `cosine`, with its arguments."""
     hooks: list[Spec] = Field(default=[])
@@ -324,7 +332,9 @@ class Recipe(Section):
         return ([] if info.field_name == "hooks" else {}) if value is None or value is False else value
 
     @model_validator(mode="after")
-    def _best_is_measured(self) -> Self:
+    def _sections_agree(self) -> Self:
+        if self.schedule.get("warmup_steps") and self.schedule.get("warmup_ratio"):
+            raise ValueError("give either schedule.warmup_steps or schedule.warmup_ratio")
         if self.checkpoint.best and not self.eval.every:
             raise ValueError("checkpoint.best needs evaluations; set eval.every")
         return self

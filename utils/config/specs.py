@@ -41,13 +41,17 @@ SELECTORS = {
     selector.registry.key: selector
     for selector in (
         Selector(registry.ENGINE, ("cfg", "world")),
-        Selector(registry.TASK, ("model", "auto_encoder", "embedder", "diffusion", "buckets", "device")),
-        Selector(registry.MODEL, ("in_dim", "out_dim", "context_dim", "network_config", "vocab_size")),
+        Selector(
+            registry.TASK, ("model", "auto_encoder", "embedder", "diffusion", "buckets", "data", "device")
+        ),
+        Selector(
+            registry.MODEL, ("in_dim", "out_dim", "context_dim", "network_config", "vocab_size", "vocabulary")
+        ),
         Selector(registry.AUTO_ENCODER, reserved=_own_keys(schema.AutoEncoder)),
         Selector(registry.EMBEDDER),
         Selector(registry.DIFFUSION),
         Selector(registry.PRETRAIN, ("model", "has_weights")),
-        Selector(registry.OPTIMIZER, ("params",)),
+        Selector(registry.OPTIMIZER, ("params",), _own_keys(schema.Optimizer)),
         Selector(registry.SCHEDULE),
         Selector(registry.VISUAL, ("task", "prompts", "examples", "seed"), _own_keys(schema.Preview)),
         Selector(registry.DATASETS, ("data", "run_dir", "world")),

@@ -47,6 +47,22 @@ class Embedder(Protocol):
     def __call__(self, texts: Sequence[str]) -> TextEmbedding | Tensor: ...
 
 
+class Captioner(Protocol):
+    """A `MODEL` for captioning.
+
+    `pictures` are uint8 `[batch, height, width, 3]`. If the model takes `context_dim` and there is an
+    embedder, which then has `takes_pictures = True`, they are its `[batch, tokens, dim]` instead.
+    """
+
+    def tokenise(self, caption: str) -> list[int]:
+        """The opening token, the caption's own, and the closing one."""
+
+    def __call__(self, pictures: Tensor, written: Tensor) -> Tensor:
+        """Causal logits for the token after each one `written`: `[batch, length, vocabulary]`."""
+
+    def caption(self, pictures: Tensor, beams: int, max_tokens: int, length_penalty: float) -> list[str]: ...
+
+
 class Posterior(Protocol):
     """A `DISTRIBUTION`, built with an encoder's output as `parameters`."""
 

@@ -37,6 +37,8 @@ class Dataset(Protocol):
     - `fingerprint()`, a text that changes when the rows do;
     - `pools(bucket) -> list[Pool]`, where a bucket does not draw evenly from all rows;
     - `held_out(split)`, the data set for "val" or "test", or None;
+    - `vocabulary()`, plain data that a model of that argument is built with, and stored with;
+    - `describe()`, a text for the log;
     - `close()`.
     """
 

@@ -1,6 +1,6 @@
 """What the loop expects of tasks, hooks and previews, and what they may expect of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from ..errors import Unusable
 
 T = TypeVar("T")
 
@@ -45,13 +47,31 @@ class Task(Protocol):
     - `can_cache(dataset)`, `cached(dataset, store)` and `encode(items)`, for `data.cache`;
     - `release()`, to free what a preview brought onto the device;
     - `example_inputs(bucket, batch_size) -> (args, kwargs)`, for the memory estimate;
-    - `generate(model, prompts, ...)`, for `sample`.
+    - `generate(model, prompts, ...)`, for `sample`;
+    - `inputs(source)` and `predict(model, inputs, ...)`, for `predict`, as in `Predicting`.
     """
 
     model: nn.Module
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """The loss, as a scalar or per sample. Call `model`, which is `self.model` wrapped for the ranks."""
+
+
+class Input(NamedTuple):
+    """One thing to predict for."""
+
+    name: str  # as the user gave it: a path, or a line
+    item: Any
+
+
+class Predicting(Task, Protocol):
+    """A task that `predict` can run."""
+
+    def inputs(self, source: str | Path) -> list[Input]:
+        """What a file, a folder or a text holds."""
+
+    def predict(self, model: nn.Module, inputs: Sequence[Input]) -> Iterator[str | Unusable]:
+        """For each input in order, its output or why it has none. It may take options by name."""
 
 
 class Start(NamedTuple):

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .coco import is_coco, read_coco
 from .columns import Columns, is_caption_column, is_file_column
 from .files import LooseFiles, is_media
 from .id_maps import read_id_map, read_msrvtt
@@ -32,6 +33,8 @@ def json_file(path: Path, options: Options) -> Reading:
             if on_one_line:
                 return Reading(columns.layout, partial(read_lines, path, columns, caption_lists))
             return Reading(columns.layout, lambda rows: add_records(path, columns, _values(path), rows))
+        if is_coco(path, start, options.caption_column or "caption"):
+            return Reading("coco", partial(read_coco, path))
         for key, value in start.items():
             if isinstance(value, list) and value and isinstance(item := value[0], dict):
                 has_caption = any(map(is_caption_column, item)) or options.caption_column in item
@@ -43,7 +46,7 @@ def json_file(path: Path, options: Options) -> Reading:
         return Reading("id_map", partial(read_id_map, path))
     raise NotAListing(
         f'{path}, line {line}: expected records with a file and a caption, {{id: {{"caption": ...}}}}, '
-        "{file name: [captions]} or MSR-VTT's 'videos' and 'sentences'. "
+        "{file name: [captions]}, MSR-VTT's 'videos' and 'sentences', or COCO's 'images' and 'annotations'. "
         "If its keys are ids, set 'layout: id_map'."
     )
 

@@ -60,6 +60,8 @@ class LooseFiles:
     """The real paths of the rare files whose names cannot be listed as they are."""
     listing_folders: set[str] = field(default_factory=set)
     """Sub-folders with listings of their own, and so with their own `videos/` or `images/`."""
+    further: list[str] = field(default_factory=list)
+    """Folders in which the layout's publishers keep the files."""
 
     def find(self, name: str, row: int) -> MediaFile:
         if name in self.exact:
@@ -71,7 +73,7 @@ class LooseFiles:
                 break
         stem, suffix = split_suffix(name)
         kinds = ["images", "videos"] if suffix in IMAGE_SUFFIXES else ["videos", "images"]
-        folders = [root, *(f"{root}/{kind}" for kind in kinds if self.search)]
+        folders = [root, *(f"{root}/{kind}" for kind in kinds if self.search), *self.further]
         if os.path.isabs(name):
             folders = [""]
         names = [name]

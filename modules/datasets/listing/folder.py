@@ -8,6 +8,7 @@ from pathlib import Path
 from ....utils.errors import UserError
 from ....utils.text import read_text
 from .files import is_media, printable, split_suffix
+from .flickr import is_companion
 from .formats import RECOGNISERS, recognise
 from .lines import CAPTION_FILES, PATH_FILES
 from .listing import Listing
@@ -66,7 +67,9 @@ def _try_files(folder: Folder, options: Options, readings: Readings, refusals: R
             if split_suffix(name)[0].casefold() not in taken:
                 refusals[path] = error
         else:
-            if reading.layout != "two_files" or name.lower() in PATH_FILES:  # A pair counts once.
+            # A layout of several files counts once.
+            is_partner = reading.layout == "two_files" and name.lower() not in PATH_FILES
+            if not (is_partner or (reading.layout == "flickr8k" and is_companion(path))):
                 readings[path] = reading
 
 

@@ -11,15 +11,26 @@ from ....utils.errors import UserError
 from .columns import TABLE_LAYOUTS
 from .delimited import delimited
 from .documents import json_file
+from .flickr import flickr
 from .lines import two_files, vgen
 from .parquet import parquet
 from .rows import NotAListing, Options, Reading
 
-LAYOUTS = ("sidecars", "vgen", "id_map", "two_files", "msrvtt", "webdataset", *TABLE_LAYOUTS)
+LAYOUTS = (
+    "sidecars",
+    "vgen",
+    "id_map",
+    "two_files",
+    "msrvtt",
+    "coco",
+    "flickr8k",
+    "webdataset",
+    *TABLE_LAYOUTS,
+)
 
 RECOGNISERS: dict[str, tuple[Callable[[Path, Options], Reading | None], ...]] = {
-    **dict.fromkeys((".txt", ".list", ".lst"), (two_files, vgen, delimited)),
-    **dict.fromkeys((".csv", ".tsv"), (vgen, delimited)),
+    **dict.fromkeys((".txt", ".list", ".lst"), (two_files, vgen, flickr, delimited)),
+    **dict.fromkeys((".csv", ".tsv", ".token"), (vgen, flickr, delimited)),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), (json_file,)),
     ".parquet": (parquet,),
 }
@@ -42,7 +53,7 @@ def recognise(path: Path, options: Options) -> Reading:
                 raise NotAListing(
                     f"{path} has the {reading.layout} layout, but 'layout' is {options.layout}."
                 )
-            if options.caption_column and reading.layout in ("vgen", "two_files"):
+            if options.caption_column and reading.layout in ("vgen", "two_files", "flickr8k"):
                 raise UserError(f"{path} has no columns ({reading.layout} layout). Remove 'caption_column'.")
             return reading
     raise NotAListing(f"{path} has none of these layouts: {', '.join(LAYOUTS)}.")

@@ -18,7 +18,7 @@ Entry = tuple[int, str, list[str]]
 
 
 def read_id_map(path: Path, rows: Rows) -> None:
-    _add_entries(path, _id_map_entries(path, rows.options), rows)
+    add_entries(path, _id_map_entries(path, rows.options), rows)
 
 
 def _id_map_entries(path: Path, options: Options) -> Iterator[Entry]:
@@ -41,27 +41,27 @@ def _id_map_entries(path: Path, options: Options) -> Iterator[Entry]:
 def read_msrvtt(path: Path, rows: Rows) -> None:
     wanted: dict[str, bool] = {}
     videos: list[Entry] = []
-    for line, (video, split) in _fields(path, "videos", "video_id", "split"):
+    for line, (video, split) in fields(path, "videos", "video_id", "split"):
         if split and split.lower() not in SPLIT_NAMES:
             raise UserError(f"{path}, line {line}: the split '{split}' is not train, validate or test.")
         wanted[video] = not split or rows.declare(SPLIT_NAMES[split.lower()])
         if wanted[video]:
             videos.append((line, video, []))
-    _add_entries(path, iter(videos), rows)
+    add_entries(path, iter(videos), rows)
 
     def sentences() -> Iterator[Entry]:
         caption_key = rows.options.caption_column or "caption"
-        for line, (video, caption) in _fields(path, "sentences", "video_id", caption_key):
+        for line, (video, caption) in fields(path, "sentences", "video_id", caption_key):
             if wanted.get(video):
                 yield line, video, [caption]
             elif video not in wanted:
                 rows.count("Sentences skipped whose video is not in 'videos'")
 
     rows.joined = True
-    _add_entries(path, sentences(), rows)
+    add_entries(path, sentences(), rows)
 
 
-def _fields(path: Path, name: str, key: str, other: str) -> Iterator[tuple[int, tuple[str, str]]]:
+def fields(path: Path, name: str, key: str, other: str) -> Iterator[tuple[int, tuple[str, str]]]:
     """Two fields of each item in a list. Only `other` may be absent."""
     line = 0
     for line, item in section(path, name):
@@ -75,7 +75,7 @@ def _fields(path: Path, name: str, key: str, other: str) -> Iterator[tuple[int, 
         raise UserError(f"{path} has no samples: its '{name}' list is absent or empty.")
 
 
-def _add_entries(path: Path, entries: Iterator[Entry], rows: Rows) -> None:
+def add_entries(path: Path, entries: Iterator[Entry], rows: Rows) -> None:
     while batch := list(islice(entries, BATCH_ROWS)):
         ids, captions = [entry[1] for entry in batch], [entry[2] for entry in batch]
         names = rows.with_suffix(strings(ids))

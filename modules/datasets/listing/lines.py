@@ -25,7 +25,7 @@ Numbers = NDArray[np.int64]
 
 def vgen(path: Path, options: Options) -> Reading | None:
     """`path|||caption` on each line."""
-    names = [line.partition("|||")[0].strip(' \t"') for line in _first_lines(path) if "|||" in line]
+    names = [line.partition("|||")[0].strip(' \t"') for line in first_lines(path) if "|||" in line]
     # A quoted caption in a table may hold "|||" too, but not right after a file's name.
     if any(map(is_media, names)) or (names and options.layout == "vgen"):
         return Reading("vgen", partial(_read_vgen, path))
@@ -126,11 +126,11 @@ def _partner_lines(paths: Path, named: Numbers, captions: Path) -> Numbers:
 
 
 def _holds_paths(path: Path) -> bool:
-    lines = _first_lines(path)
+    lines = first_lines(path)
     return any(is_media(line.strip('"')) for line in lines) and not any("|||" in line for line in lines)
 
 
-def _first_lines(path: Path) -> list[str]:
+def first_lines(path: Path) -> list[str]:
     _, block = next(text_blocks(path), (1, ""))
     return list(islice(filter(None, map(str.strip, block.split("\n"))), 50))
 

@@ -1,5 +1,6 @@
 """What every layout writes its rows into: names are tidied, limits checked and repeats merged here."""
 
+import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -89,6 +90,12 @@ class Rows:
         """Record that the source has this split, and say whether its rows are wanted."""
         self._splits.add(split)
         return self.options.split in (None, split)
+
+    def look_in(self, listing: Path, *folders: str) -> None:
+        """Unless a root is given, also look for files in these folders, which are relative to the listing."""
+        if self.options.root is None:
+            places = ((listing.parent / folder).absolute() for folder in folders)
+            self.loose.further += [os.path.normpath(place) for place in places if place.is_dir()]
 
     def add(
         self, names: pa.Array, captions: pa.Array, where: Where, sizes: NDArray[np.int32] | None = None

@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 
 from ....utils.errors import UserError, suggest
+from ....utils.media.types import MediaFile
 from .files import is_media
 from .folder import read_folder
 from .formats import LAYOUTS, recognise
 from .listing import Listing
 from .rows import Options, Rows, Split
 from .shards import is_pattern, is_shard, match_shards, read_shards
-from .sidecars import read_sidecars, scan
+from .sidecars import read_sidecars, scan, walk
 
 
 def read_listing(
@@ -36,6 +37,20 @@ def read_listing(
         return _read(path.expanduser(), Options(root, layout, caption_column, split))
     except OSError as error:
         raise UserError(f"{error.filename or path} cannot be read: {error.strerror}.") from error
+
+
+def media_files(path: Path) -> list[MediaFile]:
+    """A media file, every one below a folder, or those that a listing names. Captions play no part."""
+    path = path.expanduser()
+    if path.is_file() and is_media(path.name):
+        return [MediaFile(str(path))]
+    if not path.is_dir():
+        listing = read_listing(path)
+        return [listing.file(row) for row in range(len(listing))]
+    folders = walk(scan(path), Rows(Options(), path))
+    if files := [MediaFile(str(f.path / name)) for f in folders for name in f.files if is_media(name)]:
+        return files
+    raise UserError(f"{path} has no pictures or videos.")
 
 
 def _read(path: Path, options: Options) -> Listing:

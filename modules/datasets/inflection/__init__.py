@@ -1,0 +1,1 @@
+"""Words and their inflected forms, from SIGMORPHON tables or from `.src` and `.tgt` files."""

@@ -1,0 +1,1 @@
+"""Models that write text: captioners, the character language model and the inflector."""

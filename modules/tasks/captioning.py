@@ -1,0 +1,163 @@
+"""Image captioning."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+
+from ...utils.arguments import named_parameters
+from ...utils.cache import CacheStore
+from ...utils.errors import Unusable, UserError
+from ...utils.interfaces.data import Bucket
+from ...utils.interfaces.training import Input, Ranks
+from ...utils.media.decoder import Decoder
+from ...utils.media.read import read_clip
+from ...utils.media.types import Crop, MediaFile
+from ...utils.registry import TASK
+from ..datasets.captions import CachedFeatures, CaptionDataset, Lacking, read_middle
+from ..datasets.encodings import Encodings
+from ..datasets.listing.source import media_files
+from ..metrics.captions import bleu4, cider
+from .encoders import Resident
+from .next_token import next_token_loss
+
+Batch = Mapping[str, Any]
+
+
+@TASK.register_class("captioning")
+class CaptioningTask:
+    """A batch is as `CaptionDataset` gives it. Evaluation gives `cider` and `bleu4`.
+
+    Args:
+        beams: 1 decodes greedily.
+        max_tokens: the most tokens of a generated caption; for a character decoder, bytes.
+        length_penalty: beams rank by their log-probability over their length to this power.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        embedder: Any,
+        buckets: Sequence[Bucket],
+        data: Any,
+        device: torch.device,
+        beams: PositiveInt = 4,
+        max_tokens: PositiveInt = 32,
+        length_penalty: NonNegativeFloat = 1.0,
+    ) -> None:
+        if not (hasattr(model, "tokenise") and hasattr(model, "caption")):
+            raise UserError("model: the captioning task needs one with tokenise(text) and caption(pictures)")
+        if embedder is not None and not getattr(embedder, "takes_pictures", False):
+            raise UserError("embedder: captioning needs one that takes pictures, such as ViTEmbedder")
+        if embedder is not None and "context_dim" not in named_parameters(type(model)):
+            raise UserError(
+                f"embedder: {type(model).__name__} has a vision encoder of its own; set it to null"
+            )
+        if data.dataset.type == "MediaDataset":
+            raise UserError("data.dataset.type: captioning needs CaptionDataset, which has all references")
+        self.model, self.device, self.beams = model, device, beams
+        self._decoding = max_tokens, length_penalty
+        self._embedder = None if embedder is None else Resident(embedder, device)
+        self._bucket, self._data = buckets[0], data
+        self._cache: Encodings | None = None
+
+    def weight(self, batch: Batch) -> float:
+        return sum(len(self.model.tokenise(caption)) - 1 for caption in batch["caption"])
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        pictures, rows = self._pictures(batch), [self.model.tokenise(text) for text in batch["caption"]]
+        return next_token_loss(lambda written: model(pictures, written), rows, self.device)
+
+    def evaluate(self, model: Any, batches: Iterable[Batch], world: Ranks) -> dict[str, float]:
+        mine: list[tuple[list[str], str]] = []
+        for batch in batches:
+            captions = model.caption(self._pictures(batch), self.beams, *self._decoding)
+            mine += zip(batch["references"], captions, strict=True)
+        pairs = sorted(pair for found in world.gather(mine) for pair in found)
+        if not pairs:
+            return {}
+        references = {number: texts for number, (texts, _) in enumerate(pairs)}
+        hypotheses = {number: [caption] for number, (_, caption) in enumerate(pairs)}
+        return {"cider": cider(references, hypotheses), "bleu4": bleu4(references, hypotheses)}
+
+    def inputs(self, source: str | Path) -> list[Input]:
+        return [Input(str(file), file) for file in media_files(Path(source))]
+
+    def predict(
+        self, model: Any, inputs: Sequence[Input], beams: int | None = None, mask: Any = None
+    ) -> Iterator[str | Unusable]:
+        options = {} if mask is None else {"mask": _read_mask(mask)}
+        if options and "mask" not in named_parameters(type(model).caption):
+            raise UserError(f"mask: {type(model).__name__} cannot hide patches; BlipCaptioner can")
+        size = self._data.batch_sizes[str(self._bucket.frames)]
+        with Decoder(self._data.backend, self._data.timeout) as decoder:
+            for start in range(0, len(inputs), size):
+                read = [self._read(decoder, file) for _, file in inputs[start : start + size]]
+                captions = []
+                if good := [pixels for pixels in read if isinstance(pixels, Tensor)]:
+                    pictures = self._pictures({"image": torch.stack(good)})
+                    captions = model.caption(pictures, beams or self.beams, *self._decoding, **options)
+                yield from (item if isinstance(item, Unusable) else captions.pop(0) for item in read)
+
+    def _read(self, decoder: Decoder, file: MediaFile) -> Tensor | Unusable:
+        crop = Crop("stretch" if self._data.dataset.get("crop", "stretch") == "stretch" else "cover")
+        try:
+            return read_middle(decoder, file, decoder.probe(file), self._bucket, crop)
+        except Unusable as error:
+            return error
+
+    def _pictures(self, batch: Batch) -> Tensor:
+        """What the model sees: the frozen embedder's features, or without one the pixels."""
+        if "features" not in batch:
+            return self._embed(batch["image"])
+        assert self._embedder is not None
+        self._embedder.rest()
+        found = [self._store(item) if isinstance(item, Lacking) else item for item in batch["features"]]
+        return torch.stack([features.to(self.device) for features in found])
+
+    @torch.no_grad()
+    def _embed(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.to(self.device)
+        return pixels if self._embedder is None else self._embedder.fetch()(pixels)
+
+    def _store(self, item: Lacking) -> Tensor:
+        """Each is encoded alone, since kernels round differently in another batch."""
+        assert self._cache is not None
+        if (features := self._cache.read_features(item.key)) is None:
+            self._cache.write_features(item.key, features := self._embed(item.pixels[None])[0])
+        if item.new_facts:
+            self._cache.write_facts(item.new_facts)
+        return features
+
+    def can_cache(self, dataset: object) -> bool:
+        return self._embedder is not None and isinstance(dataset, CaptionDataset) and dataset.crop != "random"
+
+    def cached(self, dataset: CaptionDataset, store: CacheStore) -> CachedFeatures:
+        self._cache = Encodings(store, None)
+        blank = torch.zeros(1, self._bucket.height, self._bucket.width, 3, dtype=torch.uint8)
+        return CachedFeatures(dataset, self._cache, lambda: self._embed(blank).nbytes)
+
+    def encode(self, items: Iterable[Mapping[str, Any]]) -> None:
+        """Add what `CachedFeatures` found lacking to the cache."""
+        assert self._cache is not None
+        for item in items:
+            if "facts" in item:
+                self._cache.write_facts(item["facts"])
+            else:
+                self._store(item["lacking"])
+
+
+def _read_mask(mask: Any) -> Tensor:
+    """`[height, width]`, from 0 where it hides to 1."""
+    if isinstance(mask, str | os.PathLike):
+        return torch.from_numpy(read_clip(Path(mask), 1, 1)[0].mean(2) / 255)
+    values = torch.as_tensor(np.array(mask, dtype=np.float32))
+    if values.ndim != 2 or not math.prod(values.shape):
+        raise UserError(f"mask: should be a picture or a 2D array, and has the shape {list(values.shape)}")
+    return values / values.max().clamp(min=1)

@@ -1,0 +1,109 @@
+"""Morphological reinflection."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from ...utils.errors import UserError
+from ...utils.interfaces.training import Input, Ranks
+from ...utils.registry import TASK
+from ...utils.text import read_text
+from ..datasets.inflection.examples import Example, Word
+from ..datasets.inflection.files import parse_inputs
+from ..models.text.alphabet import END, PAD, UNKNOWN
+
+log = logging.getLogger(__name__)
+
+PREDICT_BATCH = 64
+
+Chance = Annotated[float, Field(ge=0, lt=1)]
+
+
+@TASK.register_class("inflection")
+class InflectionTask:
+    """A batch is a list of examples. Evaluation gives `accuracy`, from 0 to 1, and the mean `edit_distance`.
+
+    Args:
+        beams: 1 decodes greedily.
+        max_length: the most characters of one output.
+        unseen_rate: the share of training examples in which a model that copies meets a character as unseen.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        device: torch.device,
+        label_smoothing: Chance = 0.1,
+        beams: PositiveInt = 1,
+        max_length: PositiveInt = 100,
+        unseen_rate: Chance = 0.03,
+    ) -> None:
+        if not hasattr(model, "inflect"):
+            raise UserError("model: the inflection task needs one like InflectionTransformer")
+        self.model, self.device, self.label_smoothing = model, device, label_smoothing
+        self.beams, self.max_length, self.unseen_rate = beams, max_length, unseen_rate
+
+    def weight(self, batch: Sequence[Example]) -> float:
+        return sum(len(example.target) + 1 for example in batch)
+
+    def loss(self, model: nn.Module, batch: Sequence[Example]) -> Tensor:
+        alphabet = self.model.alphabet
+        disguise = self.unseen_rate if model.training and self.model.copy else 0.0
+        source, target, _ = alphabet.encode(batch, self.device, disguise)
+        scores, wanted = model(source, target[:, :-1]), target[:, 1:]
+        wanted = wanted.masked_fill(wanted >= scores.shape[2], UNKNOWN)  # a model that cannot copy
+        right, spread = scores.gather(2, wanted[..., None])[..., 0], scores[..., END : alphabet.size].mean(2)
+        losses: Tensor = -torch.lerp(right, spread, self.label_smoothing)
+        return losses.masked_fill(wanted == PAD, 0).sum() / self.weight(batch)
+
+    def evaluate(self, model: Any, batches: Iterable[Sequence[Example]], world: Ranks) -> dict[str, float]:
+        from rapidfuzz.distance import Levenshtein
+
+        mine = [
+            Levenshtein.distance(word, example.target)
+            for batch in batches
+            for word, example in zip(model.inflect(batch, self.beams, self.max_length), batch, strict=True)
+        ]
+        distances = [distance for found in world.gather(mine) for distance in found]
+        return {
+            "accuracy": distances.count(0) / len(distances),
+            "edit_distance": sum(distances) / len(distances),
+        }
+
+    def inputs(self, source: str | Path) -> list[Input]:
+        """The lines of a file. A text that holds a tab or a tag in brackets is such lines itself."""
+        is_text = (
+            isinstance(source, str) and not os.path.lexists(source) and ("\t" in source or "<" in source)
+        )
+        rows = parse_inputs(
+            *((str(source), "the input") if is_text else (read_text(Path(source)), str(source)))
+        )
+        return [Input(row.line.text.strip(), row) for row in rows]
+
+    def predict(self, model: Any, inputs: Sequence[Input], beams: int | None = None) -> Iterator[str]:
+        for start in range(0, len(inputs), PREDICT_BATCH):
+            rows = [row for _, row in inputs[start : start + PREDICT_BATCH]]
+            words = model.inflect([row.example for row in rows], beams or self.beams, self.max_length)
+            for (line, example), word in zip(rows, words, strict=True):
+                for remark in self._remarks(example, word):
+                    log.warning("%s: %s", line.place, remark)
+                yield example.separator.join(word)
+
+    def _remarks(self, example: Example, word: Word) -> Iterator[str]:
+        alphabet = self.model.alphabet
+        for character in dict.fromkeys(c for c in example.characters if c not in alphabet.characters):
+            copied = word.count(character) >= max(
+                form.characters.count(character) for form in example.sources
+            )
+            fate = "is copied" if copied else "is missing from the output"
+            yield f"the character {character!r} was never seen in training, and {fate}"
+        for tag in dict.fromkeys(tag for tag in example.tags if tag not in alphabet.tags):
+            yield f"the tag {tag!r} was never seen in training, and is ignored"
+        if len(word) >= self.max_length:
+            yield f"the output is cut at {self.max_length} characters (task.max_length)"
