@@ -110,4 +110,6 @@ def _tokenised(
     # References that were tokenised elsewhere keep that tokeniser's rare other choices, so scores compare.
     unchanged = fmean(tokenise(text) == text.split() for texts in references.values() for text in texts)
     split = str.split if unchanged >= TOKENISED_SHARE else tokenise
-    return [([split(text) for text in texts], tokenise(hypotheses[key][0])) for key, texts in references.items()]
+    return [
+        ([split(text) for text in texts], tokenise(hypotheses[key][0])) for key, texts in references.items()
+    ]

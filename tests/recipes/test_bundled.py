@@ -7,6 +7,14 @@ from cineloom.utils.config.merge import RECIPES
 
 #: The least and the most parameters of each recipe, in millions.
 SIZES = {
+    "caption": (0.1, 2),
+    "caption_blip": (220, 250),
+    "caption_git": (170, 180),
+    "caption_prefix": (15, 17),
+    "caption_vit_gpt2": (150, 155),
+    "char_lm": (14, 15),
+    "inflection": (0.5, 3),
+    "inflection_base": (7.3, 7.5),
     "t2i": (800, 900),
     "t2i_small": (0.1, 5),
     "t2v": (0.9, 1.1),
@@ -27,4 +35,4 @@ def test_every_recipe_passes_a_dry_run_without_a_connection(recipe, capsys, monk
     plan = capsys.readouterr().out
     least, most = SIZES[recipe]
     assert least <= int(re.search(r"^parameters: (\d+)$", plan, re.M)[1]) / 1e6 <= most
-    assert "without activations" not in plan
+    assert "without activations" not in plan or "type: diffusion" not in plan

@@ -44,7 +44,16 @@ def _msrvtt(pairs):
     return {"videodatainfo.json": dump({"info": {"year": 2016}, "videos": videos, "sentences": sentences}, 1)}
 
 
+def _coco(pairs):
+    ids = {name: number for number, name in enumerate(dict(pairs))}
+    images = [{"id": number, "file_name": f"{name}.mp4"} for name, number in ids.items()]
+    annotations = [{"image_id": ids[name], "caption": caption} for name, caption in pairs]
+    return {"captions.json": dump({"images": images, "annotations": annotations}, 1)}
+
+
 WRITERS = {
+    "coco": ("coco", _coco),
+    "flickr8k": ("flickr8k", lambda pairs: {"token.txt": "".join(f"{i}.mp4#0\t{c}\n" for i, c in pairs)}),
     **{
         key: (layout, _table_writer(file, header, row)) for key, (file, layout, header, row) in TABLES.items()
     },

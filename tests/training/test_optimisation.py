@@ -5,6 +5,8 @@ import torch
 from support import runs
 
 from cineloom.engine.checkpoint.stored import Checkpoint, checkpoint_folder
+from cineloom.engine.rates import rate_groups
+from cineloom.utils.errors import UserError
 from cineloom.utils.registry import SCHEDULE
 
 
@@ -19,6 +21,27 @@ def test_schedules_warm_up_and_then_decay():
     assert rates(6, type="linear", warmup_steps=2) == [0.5, 1, 1, 0.75, 0.5, 0.25]
     cosine = [0.1 + 0.9 * (1 + math.cos(math.pi * k / 4)) / 2 for k in range(4)]
     assert rates(4, type="cosine", final_factor=0.1) == pytest.approx(cosine)
+
+
+def test_a_warm_up_may_be_a_share_of_the_run():
+    assert rates(100, type="linear", warmup_ratio=0.07) == rates(100, type="linear", warmup_steps=7)
+
+
+def test_rate_factors_go_to_the_innermost_part_that_is_named():
+    def pair():
+        return torch.nn.ModuleDict({name: torch.nn.Linear(1, 1, bias=False) for name in ("norm", "norm2")})
+
+    model = torch.nn.ModuleDict({"a": pair(), "b": pair()})
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    groups = rate_groups(model, {"norm": 3, "a": 0.5, "b.norm": 2})
+    assert {factor: [names[p] for p in group] for factor, group in groups.items()} == {
+        1: ["b.norm2.weight"],
+        3: ["a.norm.weight"],
+        0.5: ["a.norm2.weight"],
+        2: ["b.norm.weight"],
+    }
+    with pytest.raises(UserError, match=r"no parameter's name has the part 'nrom'\. Did you mean 'norm'"):
+        rate_groups(model, {"nrom": 2})
 
 
 def test_a_warm_up_may_be_longer_than_the_run():

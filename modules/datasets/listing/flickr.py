@@ -83,6 +83,6 @@ def _read(path: Path, only: Path | None, rows: Rows) -> None:
                 yield number, match["name"], [match["caption"]]
 
     rows.joined = True
-    add_entries(path, entries(), rows)
+    add_entries(path, entries(), rows, by_id=False)
     if chosen:  # a listed file without a caption is then reported like any other
-        add_entries(chosen, ((number, name, []) for name, number in listed.items()), rows)
+        add_entries(chosen, ((number, name, []) for name, number in listed.items()), rows, by_id=False)

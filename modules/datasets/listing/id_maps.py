@@ -75,10 +75,11 @@ def fields(path: Path, name: str, key: str, other: str) -> Iterator[tuple[int, t
         raise UserError(f"{path} has no samples: its '{name}' list is absent or empty.")
 
 
-def add_entries(path: Path, entries: Iterator[Entry], rows: Rows) -> None:
+def add_entries(path: Path, entries: Iterator[Entry], rows: Rows, by_id: bool = True) -> None:
+    """`by_id` says that a name without a media suffix stands for an `.mp4`."""
     while batch := list(islice(entries, BATCH_ROWS)):
         ids, captions = [entry[1] for entry in batch], [entry[2] for entry in batch]
-        names = rows.with_suffix(strings(ids))
+        names = rows.with_suffix(strings(ids)) if by_id else strings(ids)
         rows.add(names, pa.array(captions, pa.list_(pa.string())), partial(_where, path, batch))
 
 

@@ -58,7 +58,12 @@ class Attention(nn.Module):
         self.to_out = XavierLinear(dim, dim)
 
     def forward(
-        self, x: Tensor, packing: Packing, mask: Tensor | None, context: Context | None, cache: KeyValues | None
+        self,
+        x: Tensor,
+        packing: Packing,
+        mask: Tensor | None,
+        context: Context | None,
+        cache: KeyValues | None,
     ) -> Tensor:
         """Attend to `context`, or to `x` and what the cache has before it. Without a mask, that is causal.
 
@@ -109,7 +114,9 @@ class Block(nn.Module):
         """`[batch, tokens, dim]`, as `packing` packs that, to the same."""
         x = x + self.dropout(self.attention(self.attention_norm(x), packing, mask, None, cache))
         if context is not None:
-            x = x + self.dropout(self.cross_attention(self.cross_norm(x), packing, context_mask, context, cache))
+            x = x + self.dropout(
+                self.cross_attention(self.cross_norm(x), packing, context_mask, context, cache)
+            )
         out: Tensor = x + self.dropout(self.feed_forward(x))
         return out
 

@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cineloom import UserError
+from cineloom.modules.datasets.inflection.dataset import swap_stem
+from cineloom.modules.datasets.inflection.examples import Example, Form
+from cineloom.modules.datasets.inflection.files import find_splits, parse_inputs, read_examples
+
+TABLE = "absetzen\tsetzten ab\tV;PST\nnull\tNA\tN;PL\nC#\tCafés\tN\n"
+EXPECTED = [("absetzen", "setzten ab", ("V", "PST")), ("null", "NA", ("N", "PL")), ("C#", "Cafés", ("N",))]
+SAVED_AS = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "padding": lambda text: text.replace("\t", " \t ").replace("\n", "\t\n").encode(),
+    "quotes": lambda text: text.replace("V;PST", '"V;PST"').encode(),
+    "title and header": lambda text: f"German verbs\n Lemma\tFORM\tTags\n{text}".encode(),
+    "tags second": lambda _: "".join(f"{a}\t{';'.join(t)}\t{b}\n" for a, b, t in EXPECTED).encode(),
+}
+
+
+def spelt(path):
+    examples = [row.example for row in read_examples(path)]
+    return [("".join(e.characters), "".join(e.target), tuple(e.tags)) for e in examples]
+
+
+def write_pair(folder, source, target):
+    (folder / "train.src").write_text(source)
+    (folder / "train.tgt").write_text(target)
+    return folder / "train.src"
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_table_reads_alike_however_it_was_saved(tmp_path, form):
+    (tmp_path / "table").write_bytes(SAVED_AS[form](TABLE))
+    assert spelt(tmp_path / "table") == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["train.src", "train.tgt", "train"])
+def test_a_pair_has_several_source_forms_and_characters_of_several_code_points(tmp_path, name):
+    write_pair(tmp_path, "g o <V;NFIN> # <PRS> g o e s # <PST>\n\nch a <N>\n", "w e n t\nch ch a\n")
+    first, second = (row.example for row in read_examples(tmp_path / name))
+    assert first.sources == (
+        Form(("V", "NFIN"), ("g", "o")),
+        Form(("PRS",), tuple("goes")),
+        Form(("PST",), ()),
+    )
+    assert (first.target, second.target) == (tuple("went"), ("ch", "ch", "a"))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("walk walked V;PST", "found 1 column"),
+        ("walk\tV;PST", "found 2 columns"),
+        ("a\tb\tc\td", "found 4 columns"),
+        ("walk\t\tV;PST", "'form' is empty"),
+        ("\twalked\tV;PST", "'lemma' is empty"),
+        ("walk\twalked\t;", "'tags' is empty"),
+        ("a" * 2000 + "\tb\tN", "over the limit"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_malformed_line_names_its_file_and_number(tmp_path, line, cause):
+    (tmp_path / "bad.tsv").write_text(f"{TABLE}\n{line}\n")
+    with pytest.raises(UserError, match=rf"bad\.tsv, line 5: .*{cause}"):
+        read_examples(tmp_path / "bad.tsv")
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "message"),
+    [
+        ("a <N>\nb <N>\n", "a\n", r"train\.src has 2 lines, but .*train\.tgt has 1"),
+        ("a <N>\n", "a\nb\n", r"train\.src has 1 lines, but .*train\.tgt has 2"),
+        ("a <N>\nb <N>\nc <N>\n", "a\n\nc\n", r"train\.tgt, line 2: is blank"),
+        ("a <N>\n\nb <N>\nc <N>\n", "a\nb\n\nc\n", r"train\.src, line 2: is blank"),
+        ("a <N>\nb <N\n", "a\nb\n", r"train\.src, line 2: '<N' is not a whole tag"),
+        ("a <N>\n<N>\n", "a\nb\n", r"train\.src, line 2: has no characters"),
+    ],
+)
+def test_a_broken_pair_is_an_error(tmp_path, source, target, message):
+    with pytest.raises(UserError, match=message):
+        read_examples(write_pair(tmp_path, source, target))
+
+
+def test_a_folders_files_are_told_apart_by_name(tmp_path):
+    for name in ("train.src", "train.tgt", "deu.dev", "german-uncovered-test", "._train.src", "README"):
+        (tmp_path / name).touch()
+    found = {split: path.name for split, path in find_splits(tmp_path).items()}
+    assert found == {"train": "train.src", "val": "deu.dev", "test": "german-uncovered-test"}
+    (tmp_path / "eng.dev").touch()
+    with pytest.raises(UserError, match="several 'val' files"):
+        find_splits(tmp_path)
+
+
+def test_every_form_of_input_gives_the_same_source_and_no_target():
+    for text in ("go\tV;PST", "go\twent\tV;PST", "go\t\tV;PST", "g o <V> <PST>", "lemma\ttags\ngo\tV;PST"):
+        (row,) = parse_inputs(text, "input")
+        assert (row.example.sources, row.example.target) == ((Form(("V", "PST"), ("g", "o")),), ())
+
+
+@given(st.text(' \t\n#;<>"abé', max_size=40))
+def test_any_input_is_read_or_refused_with_its_place(text):
+    try:
+        rows = parse_inputs(text, "input")
+    except UserError as error:
+        assert str(error).startswith("input")
+    else:
+        assert rows and all(row.example.characters for row in rows)
+
+
+def test_a_swapped_stem_keeps_the_affixes_and_is_the_same_on_both_sides():
+    example = Example((Form(("V",), tuple("quatschen")),), tuple("gequatscht"))
+    swapped = swap_stem(example, tuple("XYZ"), np.random.default_rng(0))
+    assert ("".join(swapped.characters), "".join(swapped.target)) == ("quXYZchen", "gequXYZcht")
+    irregular = Example((Form(("V",), tuple("go")),), tuple("went"))
+    assert swap_stem(irregular, tuple("XYZ"), np.random.default_rng(0)) == irregular
