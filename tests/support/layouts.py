@@ -83,4 +83,4 @@ WRITERS = {
     "name_map": ("id_map", lambda pairs: {"clips.json": dump({f"{i}.mp4": [c] for i, c in pairs})}),
     "msrvtt": ("msrvtt", _msrvtt),
 }
-ONE_LINE_CAPTIONS = {"vgen", "two_files"}
+ONE_LINE_CAPTIONS = {"flickr8k", "vgen", "two_files"}

@@ -25,7 +25,7 @@ def flickr(path: Path, options: Options) -> Reading | None:
         return None
     beside = (file for file in sorted(path.parent.glob("*token*")) if not is_companion(file))
     captions = next((file for file in beside if file.is_file() and _has_captions(file)), None)
-    return captions and Reading("flickr8k", partial(_read, captions, path))
+    return Reading("flickr8k", partial(_read, captions, path)) if captions else None
 
 
 def is_companion(path: Path) -> bool:

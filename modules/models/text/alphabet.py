@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -66,8 +66,8 @@ class Alphabet:
         )
 
 
-def _padded(rows: Sequence[Sequence[object]]) -> Tensor:
-    table = np.zeros((len(rows), max(map(len, rows)), *np.shape(rows[0][0])), np.int64)  # type: ignore[arg-type]
+def _padded(rows: Sequence[Sequence[Any]]) -> Tensor:
+    table = np.zeros((len(rows), max(map(len, rows)), *np.shape(rows[0][0])), np.int64)
     for index, row in enumerate(rows):
         table[index, : len(row)] = row
     return torch.from_numpy(table)

@@ -133,7 +133,7 @@ class InflectionTransformer(nn.Module):
 
     @staticmethod
     def _positions(places: Tensor, dim: int) -> Tensor:
-        return sinusoidal_features(places.flatten(), dim).unflatten(0, places.shape)
+        return sinusoidal_features(places.flatten(), dim).view(*places.shape, dim)
 
 
 def _padding(source: Source) -> Tensor:

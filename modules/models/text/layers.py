@@ -25,7 +25,7 @@ class Packing:
         if self._places is None:
             return x
         index, shape = self._places
-        return x.new_zeros(shape.numel(), x.shape[1]).index_add_(0, index, x).unflatten(0, shape)
+        return x.new_zeros(shape.numel(), x.shape[1]).index_add_(0, index, x).view(*shape, -1)
 
 
 UNPACKED = Packing()
