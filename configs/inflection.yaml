@@ -21,6 +21,6 @@ optimizer: {type: AdamW, lr: 2e-3, betas: [0.9, 0.98], weight_decay: 0.1}
 schedule: {type: cosine, warmup_ratio: 0.05}
 ema: {decay: 0.995}
 
-train: {epochs: 50, clip_norm: 1}
+train: {steps: 6000, clip_norm: 1}
 eval: {every: 1000, max_samples: all}
 checkpoint: {every: 1000, best: val_accuracy, best_mode: max}
