@@ -33,7 +33,9 @@ def main() -> None:
         print(f"{Path(path).name}\n  model:     {hypotheses[path][0]}\n  reference: {references[path][0]}")
 
     rng = random.Random(0)
-    shuffles = (dict(zip(references, rng.sample(captions, len(captions)), strict=True)) for _ in range(SHUFFLES))
+    shuffles = (
+        dict(zip(references, rng.sample(captions, len(captions)), strict=True)) for _ in range(SHUFFLES)
+    )
     scores = {
         "cider": cineloom.cider(references, hypotheses),
         "shuffled_cider": fmean(cineloom.cider(references, shuffled) for shuffled in shuffles),

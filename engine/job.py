@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..utils.config import Config
 from ..utils.config.specs import build
@@ -14,7 +15,7 @@ from ..utils.errors import RunError, UserError
 from ..utils.interfaces.data import Dataset
 from ..utils.logs import file_logging
 from ..utils.registry import ENGINE
-from ..utils.weights import diffusers_files, match_start, read_state
+from ..utils.weights import diffusers_files, first_few, match_start, read_state
 from .assembly import Parts, assemble, rehearse
 from .checkpoint.changes import shared_argument_changes
 from .checkpoint.locate import open_stored
@@ -139,9 +140,15 @@ def _initial_weights(cfg: Config) -> Stored | Mapping[str, Tensor] | None:
 
 def _vocabulary(start: object, dataset: Dataset) -> Any:
     """Stored weights have their meaning only with their own vocabulary. New ones take the training data's."""
-    if isinstance(start, Stored) and (stored := start.info.get("vocabulary")):
-        return stored
-    return dataset.vocabulary() if hasattr(dataset, "vocabulary") else None
+    own = dataset.vocabulary() if hasattr(dataset, "vocabulary") else None
+    if not (isinstance(start, Stored) and (stored := start.info.get("vocabulary"))):
+        return own
+    if lacking := sorted(map(repr, set(tree_leaves(own or ())) - set(tree_leaves(stored)))):
+        log.warning(
+            "The model keeps the vocabulary of %s, and so cannot learn %d entries of the training data: %s",
+            *(start.folder, len(lacking), first_few(lacking)),
+        )
+    return stored
 
 
 def _start_encoders(

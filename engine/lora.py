@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..utils.config import Config
 from ..utils.errors import UserError, suggest
 from ..utils.seeding import derive_seed, keeping_generators, seed_globally
-from ..utils.weights import match_state, state_digest
+from ..utils.weights import match_start, state_digest
 from .checkpoint.locate import read_weights
 from .checkpoint.stored import Stored, Weights
 from .initialise import materialise
@@ -84,7 +84,7 @@ def _build_base(model: nn.Module, cfg: Config, start: Stored | Mapping[str, Tens
                 f"init_from: the adapters' base is no longer at {cfg.init_from}; give its new place"
             )
         weights = start if isinstance(start, Mapping) else read_weights(Path(cfg.init_from))
-        model.load_state_dict(match_state(model, weights, f"init_from: {cfg.init_from}"))
+        model.load_state_dict(match_start(model, weights, f"init_from: {cfg.init_from}"), strict=False)
     digest = state_digest(model)
     if isinstance(start, Stored) and start.info["lora_base"] != digest:
         key, source = _origin(cfg)

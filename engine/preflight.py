@@ -8,10 +8,11 @@ import numpy as np
 from torch.nn.parameter import is_lazy
 
 from ..utils.config import Config
+from ..utils.config.specs import is_built_in
 from ..utils.errors import Unfit, Unreadable, UserError, suggest
 from ..utils.interfaces.data import Dataset, row_name
 from ..utils.interfaces.training import Task
-from ..utils.registry import HOOK
+from ..utils.registry import DATASETS, HOOK
 from .data.loader import Rejection
 from .data.order import SampleOrder, Slots, shuffled_rows
 from .lora import target_layers
@@ -48,7 +49,9 @@ def unreadable_rows(cfg: Config, dataset: Dataset) -> list[Rejection]:
 
 
 def check_task(cfg: Config, task: Task) -> None:
-    kind = type(task.model).__name__
+    kind, wanted = type(task.model).__name__, getattr(task, "dataset_type", cfg.data.dataset.type)
+    if cfg.data.dataset.type != wanted and is_built_in(DATASETS.target(cfg.data.dataset)):
+        raise UserError(f"data.dataset.type: the task '{cfg.task.type}' needs {wanted}")
     if lazy := [name for name, parameter in task.model.named_parameters() if is_lazy(parameter)]:
         raise UserError(f"model: {kind}.{lazy[0]} is lazy. Take in_dim or context_dim as an argument instead")
     if cfg.train.activation_checkpointing != "none" and not repeated_blocks(task.model):

@@ -152,7 +152,8 @@ class Trainer:
                 f"checkpoint.best: the evaluation gave no '{name}'. {suggest(name, self.metrics)}"
             )
         score, sign = float(self.metrics[name]), 1 if self.cfg.checkpoint.best_mode == "max" else -1
-        if not sign * score > (-math.inf if progress.best_score is None else sign * progress.best_score):
+        # Of equal scores the later is best, or a score that cannot move would pick the first weights.
+        if not sign * score >= (-math.inf if progress.best_score is None else sign * progress.best_score):
             return False
         progress.best_score, progress.best_step = score, self.step
         return True

@@ -40,6 +40,8 @@ class CaptionDataset(MediaDataset):
         sample_set: what to write into the run folder and train on, if there is no `data.path`.
     """
 
+    scored_rows = 50
+
     def __init__(
         self,
         data: Any,

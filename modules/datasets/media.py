@@ -32,6 +32,8 @@ class MediaDataset(Clips):
         sample_set: what to write into the run folder and train on, if there is no `data.path`.
     """
 
+    scored_rows = 0  # how many validation rows its task's score needs to mean something
+
     def __init__(
         self,
         data: Any,
@@ -46,7 +48,9 @@ class MediaDataset(Clips):
             if sample_set is None:
                 raise UserError("data.path: is not set. Give a folder or a listing of captioned files")
             paths = str(world.on_main(lambda: _WRITERS[sample_set](run_dir / "sample_data")))
-        rows, self._validation = read_training(paths, 0.0 if data.val_path else data.val_fraction)
+        rows, self._validation = read_training(
+            paths, 0.0 if data.val_path else data.val_fraction, self.scored_rows
+        )
         self._use(rows, crop, flip)
         if 1 not in data.frame_lens and (images := sum(p.listing.is_image[p.rows].sum() for p in rows.parts)):
             log.warning("%s images are left out, since data.frame_lens has no 1", f"{images:,}")

@@ -18,7 +18,7 @@ from .listing import Listing, read_listing
 
 log = logging.getLogger(__name__)
 
-AUTO_FRACTION = 0.02
+AUTO_FRACTION, AUTO_MAX_FRACTION = 0.02, 0.2
 AUTO_MIN_ROWS = 20  # a smaller set needs every row for training
 
 Split = Literal["train", "val", "test"]
@@ -89,8 +89,11 @@ def read_split(paths: Any, key: str, split: Split | None) -> list[Part]:
     return parts
 
 
-def read_training(paths: Any, val_fraction: float | Literal["auto"]) -> tuple[Rows, Rows]:
-    """The training and validation rows. A listing's own validation split comes before the hashed one."""
+def read_training(paths: Any, val_fraction: float | Literal["auto"], wanted: int = 0) -> tuple[Rows, Rows]:
+    """The training and validation rows. A listing's own validation split comes before the hashed one.
+
+    For a small set, `auto` rises towards `wanted` rows.
+    """
     train = read_split(paths, "data.path", "train")
     val = {
         number: read_source(part.source, "data.path", "val")
@@ -98,7 +101,8 @@ def read_training(paths: Any, val_fraction: float | Literal["auto"]) -> tuple[Ro
         if val_fraction == "auto" and part.declares("val")
     }
     hashed = [number for number in range(len(train)) if number not in val]
-    for number, held in zip(hashed, _held_out([train[n].listing for n in hashed], val_fraction), strict=True):
+    share = validation_share(val_fraction, sum(len(train[n].rows) for n in hashed), wanted)
+    for number, held in zip(hashed, _held_out([train[n].listing for n in hashed], share), strict=True):
         part = train[number]
         train[number], val[number] = part._replace(rows=part.rows[~held]), part._replace(rows=part.rows[held])
     for number, other in itertools.permutations(range(len(train)), 2):
@@ -127,9 +131,11 @@ def read_declared_test(train: Rows) -> Rows:
     return Rows([read_source(p.source, "data.path", "test") for p in train.parts if p.declares("test")])
 
 
-def validation_share(fraction: float | Literal["auto"], rows: int) -> float:
+def validation_share(fraction: float | Literal["auto"], rows: int, wanted: int = 0) -> float:
     """What `data.val_fraction` means for so many rows."""
-    return AUTO_FRACTION * (rows >= AUTO_MIN_ROWS) if fraction == "auto" else fraction
+    if fraction != "auto":
+        return fraction
+    return max(AUTO_FRACTION, min(AUTO_MAX_FRACTION, wanted / rows)) if rows >= AUTO_MIN_ROWS else 0.0
 
 
 def plain_paths(paths: Any) -> list[Path]:
@@ -141,12 +147,11 @@ def plain_paths(paths: Any) -> list[Path]:
     return [Path(source.path) for source in sources]
 
 
-def _held_out(listings: Sequence[Listing], fraction: float | Literal["auto"]) -> list[np.ndarray]:
+def _held_out(listings: Sequence[Listing], fraction: float) -> list[np.ndarray]:
     """Which rows are for validation. A row's path alone decides, so adding or moving data changes nothing.
 
     If that leaves none, the row with the lowest hash is taken.
     """
-    fraction = validation_share(fraction, sum(map(len, listings)))
     if fraction == 0:
         return [np.zeros(len(listing), bool) for listing in listings]
     hashes = [path_hashes(listing) for listing in listings]

@@ -21,7 +21,7 @@ ORDERS = (1, 2, 3, 4)
 SIGMA = 6.0  # of CIDEr-D's length penalty
 TOKENISED_SHARE = 0.99  # references count as tokenised if tokenising leaves this many as they are
 
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _LETTER = rf"(?:(?!{_UNSPACED})[\p{{L}}\p{{M}}\p{{N}}])"
 _CLITIC = rf"(?:n't|'(?:s|re|ve|ll|d|m))(?!{_LETTER})"
 _PART = rf"(?:(?!{_CLITIC}){_LETTER})+"

@@ -1,5 +1,6 @@
 """Image captioning."""
 
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,6 +28,8 @@ from ..metrics.captions import bleu4, cider
 from .encoders import Resident
 from .next_token import next_token_loss
 
+log = logging.getLogger(__name__)
+
 Batch = Mapping[str, Any]
 
 
@@ -39,6 +42,8 @@ class CaptioningTask:
         max_tokens: the most tokens of a generated caption; for a character decoder, bytes.
         length_penalty: beams rank by their log-probability over their length to this power.
     """
+
+    dataset_type = "CaptionDataset"
 
     def __init__(
         self,
@@ -59,19 +64,25 @@ class CaptioningTask:
             raise UserError(
                 f"embedder: {type(model).__name__} has a vision encoder of its own; set it to null"
             )
-        if data.dataset.type == "MediaDataset":
-            raise UserError("data.dataset.type: captioning needs CaptionDataset, which has all references")
+        if max_tokens > (positions := getattr(model, "max_length", max_tokens)):
+            raise UserError(
+                f"task.max_tokens: {max_tokens} is more than the model's {positions} text positions"
+            )
         self.model, self.device, self.beams = model, device, beams
         self._decoding = max_tokens, length_penalty
         self._embedder = None if embedder is None else Resident(embedder, device)
         self._bucket, self._data = buckets[0], data
         self._cache: Encodings | None = None
+        self._has_cut = False
 
     def weight(self, batch: Batch) -> float:
         return sum(len(self.model.tokenise(caption)) - 1 for caption in batch["caption"])
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         pictures, rows = self._pictures(batch), [self.model.tokenise(text) for text in batch["caption"]]
+        if not self._has_cut and any(row[-1] != self.model.tokenise("")[-1] for row in rows):
+            log.warning("Some captions are longer than the model's text positions, and are cut")
+            self._has_cut = True
         return next_token_loss(lambda written: model(pictures, written), rows, self.device)
 
     def evaluate(self, model: Any, batches: Iterable[Batch], world: Ranks) -> dict[str, float]:

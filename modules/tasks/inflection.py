@@ -2,6 +2,7 @@
 
 import logging
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +15,7 @@ from ...utils.errors import UserError
 from ...utils.interfaces.training import Input, Ranks
 from ...utils.registry import TASK
 from ...utils.text import read_text
-from ..datasets.inflection.examples import Example, Word
+from ..datasets.inflection.examples import Example, Word, vocabulary_of
 from ..datasets.inflection.files import parse_inputs
 from ..models.text.alphabet import END, PAD, UNKNOWN
 
@@ -35,6 +36,8 @@ class InflectionTask:
         unseen_rate: the share of training examples in which a model that copies meets a character as unseen.
     """
 
+    dataset_type = "InflectionDataset"
+
     def __init__(
         self,
         model: Any,
@@ -48,6 +51,7 @@ class InflectionTask:
             raise UserError("model: the inflection task needs one like InflectionTransformer")
         self.model, self.device, self.label_smoothing = model, device, label_smoothing
         self.beams, self.max_length, self.unseen_rate = beams, max_length, unseen_rate
+        self._reported: set[str] = set()
 
     def weight(self, batch: Sequence[Example]) -> float:
         return sum(len(example.target) + 1 for example in batch)
@@ -65,12 +69,18 @@ class InflectionTask:
     def evaluate(self, model: Any, batches: Iterable[Sequence[Example]], world: Ranks) -> dict[str, float]:
         from rapidfuzz.distance import Levenshtein
 
-        mine = [
-            Levenshtein.distance(word, example.target)
-            for batch in batches
-            for word, example in zip(model.inflect(batch, self.beams, self.max_length), batch, strict=True)
-        ]
+        mine, unseen = [], set[str]()
+        for batch in batches:
+            words = model.inflect(batch, self.beams, self.max_length)
+            mine += [Levenshtein.distance(w, example.target) for w, example in zip(words, batch, strict=True)]
+            found = vocabulary_of(batch)
+            unseen.update(
+                name for kind in found for name in found[kind] if name not in model.vocabulary[kind]
+            )
         distances = [distance for found in world.gather(mine) for distance in found]
+        if new := sorted(set[str]().union(*world.gather(unseen)) - self._reported):
+            log.warning("Held-out characters or tags that training never saw: %s", " ".join(map(repr, new)))
+            self._reported.update(new)
         return {
             "accuracy": distances.count(0) / len(distances),
             "edit_distance": sum(distances) / len(distances),
@@ -78,22 +88,31 @@ class InflectionTask:
 
     def inputs(self, source: str | Path) -> list[Input]:
         """The lines of a file. A text that holds a tab or a tag in brackets is such lines itself."""
-        is_text = (
-            isinstance(source, str) and not os.path.lexists(source) and ("\t" in source or "<" in source)
-        )
-        rows = parse_inputs(
-            *((str(source), "the input") if is_text else (read_text(Path(source)), str(source)))
-        )
+        if isinstance(source, str) and not os.path.lexists(source) and ("\t" in source or "<" in source):
+            rows = parse_inputs(source, "the input")
+        else:
+            rows = parse_inputs(read_text(Path(source)), str(source))
         return [Input(row.line.text.strip(), row) for row in rows]
 
     def predict(self, model: Any, inputs: Sequence[Input], beams: int | None = None) -> Iterator[str]:
         for start in range(0, len(inputs), PREDICT_BATCH):
             rows = [row for _, row in inputs[start : start + PREDICT_BATCH]]
-            words = model.inflect([row.example for row in rows], beams or self.beams, self.max_length)
-            for (line, example), word in zip(rows, words, strict=True):
+            examples = [self._as_trained(row.example) for row in rows]
+            words = model.inflect(examples, beams or self.beams, self.max_length)
+            for (line, _), example, word in zip(rows, examples, words, strict=True):
                 for remark in self._remarks(example, word):
                     log.warning("%s: %s", line.place, remark)
                 yield example.separator.join(word)
+
+    def _as_trained(self, example: Example) -> Example:
+        """With its accents composed or decomposed, if only then are all its characters known."""
+        known = self.model.alphabet.characters
+        if example.separator or all(character in known for character in example.characters):
+            return example
+        (form,) = example.sources
+        spellings = (unicodedata.normalize(kind, "".join(form.characters)) for kind in ("NFC", "NFD"))
+        spelling = next((text for text in spellings if all(c in known for c in text)), form.characters)
+        return Example((form._replace(characters=tuple(spelling)),))
 
     def _remarks(self, example: Example, word: Word) -> Iterator[str]:
         alphabet = self.model.alphabet

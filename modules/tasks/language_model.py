@@ -1,6 +1,7 @@
 """Next-character prediction on running text."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from ...utils.text import read_text
 from ..models.text.characters import CharacterLM, opened
 from .next_token import next_token_loss
 
+_FILE_NAME = re.compile(r"\S*/\S+|\S+\.[a-z]{3}")
+
 
 @TASK.register_class("language_model")
 class LanguageModelTask:
@@ -24,6 +27,8 @@ class LanguageModelTask:
     Args:
         max_tokens: how many bytes `predict` adds.
     """
+
+    dataset_type = "TextDataset"
 
     def __init__(self, model: Any, data: Any, device: torch.device, max_tokens: PositiveInt = 100) -> None:
         if not isinstance(model, CharacterLM):
@@ -39,8 +44,8 @@ class LanguageModelTask:
         return next_token_loss(model, [opened(text) for text in batch], self.device)
 
     def inputs(self, source: str | Path) -> list[Input]:
-        """The lines of a file. A text that names no file is one prompt."""
-        if isinstance(source, str) and not os.path.lexists(source):
+        """The lines of a file. A text that does not look like a file's name is one prompt."""
+        if isinstance(source, str) and not (os.path.lexists(source) or _FILE_NAME.fullmatch(source)):
             return [Input(source, source)]
         return [Input(line, line) for line in read_text(Path(source)).split("\n") if line.strip()]
 

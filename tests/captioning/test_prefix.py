@@ -1,5 +1,6 @@
 """The small recipe, the character language model, and the prefix model that starts from it."""
 
+import re
 import shutil
 
 import numpy as np
@@ -62,6 +63,27 @@ def test_without_data_the_small_recipe_writes_its_own(tmp_path):
     assert read_listing(tmp_path / "sample_data").splits == {"train", "val", "test"}
 
 
+def test_a_small_set_holds_out_enough_pictures_to_score(train, tmp_path):
+    data = captioners.write_pictures(tmp_path / "data", per_colour=15)
+    result = train(
+        tmp_path / "run", f"data.path={data}", "data.val_path=null", "model.max_length=8", "task.max_tokens=8"
+    )
+    assert 5 <= int(re.search(r"(\d+) rows are held out", result.err)[1]) <= 15
+    assert result.err.count("Some captions are longer") == 1
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("data.dataset.type=TextDataset", "needs CaptionDataset"),
+        ("task.max_tokens=33", "32 text positions"),
+        ("optimizer.lr_factors.decoder.blocks.7=2", "the part 'decoder.blocks.7'"),
+    ],
+)
+def test_a_mistake_exits_2(train, tmp_path, override, cause):
+    assert cause in train(tmp_path, override, expect=2).err
+
+
 def test_a_video_is_captioned_by_its_middle_frame(trained, tmp_path):
     colours = [COLOURS["red"]] * 5 + [COLOURS["blue"]] * 3 + [COLOURS["green"]] * 5
     write_video(tmp_path / "a.mp4", np.broadcast_to(np.uint8(colours)[:, None, None], (13, 24, 24, 3)), 4)
@@ -71,7 +93,7 @@ def test_a_video_is_captioned_by_its_middle_frame(trained, tmp_path):
 
 def test_sidecars_are_written_for_training_and_never_overwritten(trained, pictures, tmp_path):
     (tmp_path / "deep").mkdir()
-    for name in ("deep/new.png", "kept.png", "other.png", "twin.png", "noted.png"):
+    for name in ("deep/new.png", "kept.png", "other.png", "twin.png", "noted.png", "kept.png.png"):
         shutil.copy(pictures / "red0.png", tmp_path / name)
     write_video(tmp_path / "twin.mp4", np.broadcast_to(np.uint8(COLOURS["green"]), (2, 24, 24, 3)), 4)
     before = {"kept.TXT": "mine", "other.json": '{"caption": "mine too"}', "noted.json": '{"width": 3}'}
@@ -79,12 +101,12 @@ def test_sidecars_are_written_for_training_and_never_overwritten(trained, pictur
         (tmp_path / name).write_text(text)
 
     result = jobs.run("predict", trained, tmp_path, "--write-sidecars", expect=2)
-    assert len(text_runs.lines(result)) == 6
-    assert "1 of 7 inputs could not be read" in result.err and "broken.jpg" in result.err
+    assert len(text_runs.lines(result)) == 7
+    assert "1 of 8 inputs could not be read" in result.err and "broken.jpg" in result.err
     assert {name: (tmp_path / name).read_text() for name in before} == before
     listing = read_listing(tmp_path)
     assert {listing.name(row): listing.captions(row)[0] for row in range(len(listing))} == {
-        **dict.fromkeys(("deep/new.png", "twin.png", "noted.png"), CAPTIONS["red"]),
+        **dict.fromkeys(("deep/new.png", "twin.png", "noted.png", "kept.png.png"), CAPTIONS["red"]),
         "twin.mp4": "green",
         "kept.png": "mine",
         "other.png": "mine too",

@@ -73,9 +73,7 @@ def test_greedy_generation_follows_the_logits_that_are_trained(kind, tmp_path, p
     for _ in range(6):
         written = torch.cat([written, model(seen, written)[:, -1:].argmax(2)], dim=1)
     rows = [[*row, end] for row in written[:, 1:].tolist()]
-    assert model.caption(seen, 1, 6, 1.0) == [
-        model._tokenizer.decode(r[: r.index(end)]).strip() for r in rows
-    ]
+    assert model.caption(seen, 1, 6, 1.0) == [model.text(r[: r.index(end)]) for r in rows]
 
 
 def test_blip_sees_nothing_of_hidden_patches_at_any_patch_count(tmp_path):
@@ -90,6 +88,7 @@ def test_blip_sees_nothing_of_hidden_patches_at_any_patch_count(tmp_path):
     assert model._see(one, mask).shape[1] == 1 + 6
     assert torch.equal(model._see(one, mask), model._see(other, mask))
     assert not torch.allclose(model._see(one), model._see(other))
+    assert model.text(model.tokenise("A red-blue wall's sky")) == "a red-blue wall's sky"
     assert model.tokenise("[SEP]").count(model.tokenise("")[-1]) == 1
 
 

@@ -47,6 +47,7 @@ def test_raw_text_scores_like_tokenised_text():
         ("The dog's toy isn't red.", "the dog 's toy is n't red"),
         ("A black-and-white T-shirt, (size 1.5)!", "a black-and-white t-shirt size 1.5"),
         ("Dr. No at five o'clock in the U.S.", "dr. no at five o'clock in the u.s."),
+        ("แมวดำ", "แ ม ว ด ำ"),
         ("Éva's किताब 一只猫", "éva 's किताब 一 只 猫"),
     ],
 )

@@ -20,6 +20,8 @@ SAVED_AS = {
     "padding": lambda text: text.replace("\t", " \t ").replace("\n", "\t\n").encode(),
     "quotes": lambda text: text.replace("V;PST", '"V;PST"').encode(),
     "title and header": lambda text: f"German verbs\n Lemma\tFORM\tTags\n{text}".encode(),
+    "a header with another word": lambda text: f"infinitive\tform\ttags\n{text}".encode(),
+    "tags first": lambda _: "".join(f"{';'.join(t)}\t{a}\t{b}\n" for a, b, t in EXPECTED).encode(),
     "tags second": lambda _: "".join(f"{a}\t{';'.join(t)}\t{b}\n" for a, b, t in EXPECTED).encode(),
 }
 
@@ -80,12 +82,25 @@ def test_a_malformed_line_names_its_file_and_number(tmp_path, line, cause):
         ("a <N>\nb <N>\nc <N>\n", "a\n\nc\n", r"train\.tgt, line 2: is blank"),
         ("a <N>\n\nb <N>\nc <N>\n", "a\nb\n\nc\n", r"train\.src, line 2: is blank"),
         ("a <N>\nb <N\n", "a\nb\n", r"train\.src, line 2: '<N' is not a whole tag"),
+        ("g o <V>\n", "went\n", r"train\.tgt, line 1: should have a space"),
         ("a <N>\n<N>\n", "a\nb\n", r"train\.src, line 2: has no characters"),
     ],
 )
 def test_a_broken_pair_is_an_error(tmp_path, source, target, message):
     with pytest.raises(UserError, match=message):
         read_examples(write_pair(tmp_path, source, target))
+
+
+def test_tags_without_semicolons_are_found_in_their_column(tmp_path):
+    (tmp_path / "a").write_text("Haus\tpos=N,case=DAT\tHäusern\ngo\tPST\twent\n")
+    assert spelt(tmp_path / "a") == [("Haus", "Häusern", ("pos=N", "case=DAT")), ("go", "went", ("PST",))]
+    (tmp_path / "b").write_text("tag\tform\tV;PST\nform\tforms\tN\n")
+    assert len(spelt(tmp_path / "b")) == 2
+
+
+def test_a_space_within_a_word_is_kept_in_a_pair(tmp_path):
+    path = write_pair(tmp_path, " ".join("ab cd") + "   <V><PST>\n", " ".join("setzten ab") + "\n")
+    assert spelt(path) == [("ab cd", "setzten ab", ("V", "PST"))]
 
 
 def test_a_folders_files_are_told_apart_by_name(tmp_path):
@@ -99,7 +114,7 @@ def test_a_folders_files_are_told_apart_by_name(tmp_path):
 
 
 def test_every_form_of_input_gives_the_same_source_and_no_target():
-    for text in ("go\tV;PST", "go\twent\tV;PST", "go\t\tV;PST", "g o <V> <PST>", "lemma\ttags\ngo\tV;PST"):
+    for text in ("go\tV;PST", "go\twent\tV;PST", "go\t\tV;PST", "g o <V> <PST>", "tags\tlemma\nV;PST\tgo"):
         (row,) = parse_inputs(text, "input")
         assert (row.example.sources, row.example.target) == ((Form(("V", "PST"), ("g", "o")),), ())
 

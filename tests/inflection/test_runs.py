@@ -78,7 +78,7 @@ def test_an_export_has_the_vocabulary_and_needs_no_data(trained, tmp_path):
     shutil.copytree(trained, tmp_path / "run", symlinks=True, ignore=shutil.ignore_patterns("sample_data"))
     jobs.run("export", tmp_path / "run", "--out", tmp_path / "export")
     shutil.rmtree(tmp_path / "run")
-    found = cineloom.load(tmp_path / "export").predict(["mylä\tV;PST", "rasolu\tV;PRS"], beams=1)
+    found = cineloom.load(tmp_path / "export").predict(["myla\u0308\tV;PST", "rasolu\tV;PRS"], beams=1)
     assert found == [inflect("mylä", "V;PST"), inflect("rasolu", "V;PRS")]
 
 
@@ -97,16 +97,16 @@ def test_two_ranks_with_unequal_token_counts_equal_one_process(train, tmp_path, 
 
 def test_resume_is_exact_with_the_best_score(train, tmp_path):
     text_runs.assert_resume_is_exact(train, tmp_path)
-    assert runs.latest(tmp_path / "resumed").info["progress"]["best_step"] == 2  # the later one only ties
 
 
 def test_a_resume_keeps_its_vocabulary_when_the_data_changes(train, tmp_path):
     train(tmp_path / "run")
     before = runs.latest(tmp_path / "run").info["vocabulary"]
-    train(tmp_path / "run", f"data.path={tmp_path / 'dev'}", "train.steps=5")
+    result = train(tmp_path / "run", f"data.path={tmp_path / 'dev'}", "train.steps=5")
+    assert "cannot learn 2 entries of the training data: 'NEW', 'Ж'" in result.err
+    assert "Held-out characters or tags that training never saw: 'NEW' 'Ж'" in result.err
     assert runs.latest(tmp_path / "run").info["vocabulary"] == before
-    assert (tmp_path / "run/latest").resolve().name == "step_00000005"
-    assert (tmp_path / "run/best").resolve().name == "step_00000002"
+    assert (tmp_path / "run/best").resolve().name == "step_00000005"  # of equal scores, the later
 
 
 def test_a_malformed_line_exits_2_before_training(train, tmp_path):

@@ -69,3 +69,25 @@ def test_coco_joins_on_ids_and_finds_the_published_folder(write, samples, keys):
 def test_coco_files_that_cannot_be_joined_are_refused(write, change, cause):
     with pytest.raises(UserError, match=cause):
         read_listing(write({"coco.json": json.dumps(COCO | change)}) / "coco.json")
+
+
+def test_the_published_root_folders_are_read(write):
+    files = {f"flickr/{'' if '/' in name else 'Flickr8k_text/'}{name}": text for name, text in FLICKR.items()}
+    files |= {"kaggle/captions.txt": "image,caption\na.jpg,One\n", "kaggle/Images/a.jpg": ""}
+    boxes = {
+        "images": [{"id": n, "file_name": f"{n}.jpg"} for n in range(5000)],
+        "annotations": [{"image_id": 1}],
+    }
+    for split in ("train", "val"):
+        files[f"coco/annotations/captions_{split}2017.json"] = json.dumps(COCO)
+        files[f"coco/annotations/instances_{split}2017.json"] = json.dumps(boxes)
+        files[f"coco/{split}2017/{'b' if split == 'train' else 'a'}.jpg"] = ""
+    folder = write(files)
+    for name in ("flickr", "kaggle", "coco"):
+        assert Path(read_listing(folder / name, split="train").file(0).path).is_file()
+    assert read_listing(folder / "coco").splits == {"train", "val"}
+
+
+def test_a_caption_that_mentions_a_numbered_picture_does_not_make_a_table_flickrs(write, samples):
+    folder = write({"metadata.csv": "file_name,text\na.jpg,like b.jpg#1 but red\n"})
+    assert samples(folder) == [("a.jpg", ["like b.jpg#1 but red"])]

@@ -34,6 +34,7 @@ def _word_pieces(folder):
         "[CLS]",
         "[SEP]",
         "[MASK]",
+        *"-'s",
         *dict.fromkeys(" ".join(CAPTIONS.values()).split()),
     ]
     BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder)

@@ -23,11 +23,19 @@ def assert_ranks_equal_one_process(train, folder, strategy):
 
 def assert_resume_is_exact(train, folder):
     """`train` must make four steps, and evaluate at the second and the fourth."""
-    every = ["checkpoint.every=1", "checkpoint.keep=0"]
+    # The highest loss counts as best, so that the best lies before the resume and is not found again.
+    every = [
+        "checkpoint.every=1",
+        "checkpoint.keep=0",
+        "checkpoint.best=val_loss",
+        "checkpoint.best_mode=max",
+    ]
     train(folder / "whole", *every)
     train(folder / "resumed", *every, f"resume={folder / 'whole/checkpoints/step_00000003'}")
     runs.assert_same_state(folder / "whole", folder / "resumed")
     assert runs.metrics(folder / "whole")[-1] == runs.metrics(folder / "resumed")[-1]
     whole, resumed = (runs.latest(folder / name).info["progress"] for name in ("whole", "resumed"))
     assert whole == resumed
-    assert whole["best_score"] is not None
+    assert whole["best_step"] == 2
+    links = [(folder / "whole" / name).resolve().name for name in ("best", "latest")]
+    assert links == ["step_00000002", "step_00000004"]

@@ -71,7 +71,8 @@ def resolve_config(content: Mapping[str, Any]) -> Config:
         raise UserError(_explain(error, content)) from None
     load_plugins(resolved["imports"])
     dataset = DATASETS.target(resolved["data"]["dataset"])
-    takes_clips = is_built_in(TASK.target(resolved["task"]))
+    task = TASK.target(resolved["task"])
+    takes_clips = is_built_in(task) and not hasattr(task, "dataset_type")
     if takes_clips and hasattr(dataset, "__getitem__") and not hasattr(dataset, "load"):  # written for VGen
         resolved["data"]["dataset"] = {"type": "VGenDataset", "video": resolved["data"]["dataset"]}
     for path, selector, section in find_specs(resolved):

@@ -37,6 +37,14 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _dotted(value: Any) -> Any:
+    """An override nests the parts of a name such as `decoder.head`."""
+    if not isinstance(value, dict):
+        return value
+    nested = {f"{k}.{n}": x for k, v in value.items() if isinstance(v, dict) for n, x in _dotted(v).items()}
+    return {key: item for key, item in value.items() if not isinstance(item, dict)} | nested
+
+
 def _off_means(off: Any) -> BeforeValidator:
     """YAML reads `no` and `off` as false."""
     return BeforeValidator(lambda value: off if value is False or value == "no" else value)
@@ -248,7 +256,7 @@ class Optimizer(Section):
 
     type: str = "AdamW"
     """`AdamW` or `SGD`. Its arguments stand beside it."""
-    lr_factors: dict[str, Amount] = Field(default={})
+    lr_factors: Annotated[dict[str, Amount], BeforeValidator(_dotted)] = Field(default={})
     """Multiples of `lr` for parts of the model, such as `{decoder: 0.5}`. 0 freezes a part."""
 
 

@@ -17,11 +17,13 @@ from ....utils.registry import DATASETS
 from ....utils.seeding import derive_seed
 from ..sources import plain_paths, validation_share
 from .examples import Example, Word, vocabulary_of
-from .files import Row, find_splits, read_examples
+from .files import find_splits, read_examples
+from .rows import Row
 from .sample_language import write_sample_language
 
 log = logging.getLogger(__name__)
 
+SCORED_ROWS = 100  # fewer validation rows would pick the best checkpoint by luck
 KEPT_AT_START, KEPT_AT_END = 2, 2  # characters of a stem that a swap leaves, since affixes react to them
 
 
@@ -51,7 +53,9 @@ class InflectionDataset:
         rows = _read(self._paths, "data.path", "train")
         self._validation = [] if data.val_path else _read(self._paths, "data.path", "val", declared=True)
         if not (data.val_path or self._validation):
-            rows, self._validation = _hold_out(rows, validation_share(data.val_fraction, len(rows)))
+            rows, self._validation = _hold_out(
+                rows, validation_share(data.val_fraction, len(rows), SCORED_ROWS)
+            )
         self._rows = [row for row in rows if row.example.length <= max_length]
         if long := [row.line.place for row in rows if row.example.length > max_length]:
             log.warning("%d lines are over data.dataset.max_length and left out, from %s", len(long), long[0])

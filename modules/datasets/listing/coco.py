@@ -6,23 +6,26 @@ from typing import Any
 
 from ....utils.errors import UserError
 from .id_maps import Entry, add_entries, fields
+from .json_stream import section
 from .rows import NotAListing, Rows
 
 
 def is_coco(path: Path, start: Mapping[str, Any], caption_key: str) -> bool:
     """`start` has the document's first members, each list cut to its first item."""
     first = {k: v[0] for k, v in start.items() if isinstance(v, list) and v and isinstance(v[0], dict)}
-    if "image_id" in (annotation := first.get("annotations", {})):
-        if caption_key not in annotation:
-            raise NotAListing(f"{path} has COCO annotations without a '{caption_key}'.")
-        return "file_name" not in annotation
-    return {"id", "file_name"} <= first.get("images", {}).keys() and caption_key not in first["images"]
+    image, annotation = first.get("images", {}), first.get("annotations", {})
+    if {"id", "file_name"} <= image.keys() and caption_key not in image and not annotation:
+        _, item = next(section(path, "annotations"), (0, None))  # they lie beyond a long list of images
+        annotation = item if isinstance(item, dict) else {"image_id": None}
+    if "image_id" in annotation and caption_key not in annotation:
+        raise NotAListing(f"{path} is a COCO file whose annotations are without a '{caption_key}'.")
+    return "image_id" in annotation and "file_name" not in annotation
 
 
 def read_coco(path: Path, rows: Rows) -> None:
     # As published, `annotations/captions_val2017.json` goes with the folder `val2017`.
     folder = path.stem.removeprefix("captions_")
-    rows.look_in(path, folder, f"images/{folder}", f"../{folder}", f"../images/{folder}", "../images")
+    rows.look_in(path, ".", folder, f"images/{folder}", f"../{folder}", f"../images/{folder}", "../images")
     files: dict[str, str] = {}
 
     def images() -> Iterator[Entry]:

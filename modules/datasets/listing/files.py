@@ -73,6 +73,7 @@ class LooseFiles:
                 break
         stem, suffix = split_suffix(name)
         kinds = ["images", "videos"] if suffix in IMAGE_SUFFIXES else ["videos", "images"]
+        kinds.append(kinds[0].title())
         folders = [root, *(f"{root}/{kind}" for kind in kinds if self.search), *self.further]
         if os.path.isabs(name):
             folders = [""]

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from ....utils.errors import UserError
 from ....utils.text import text_blocks
-from .files import is_media, mentions_media
+from .files import is_media, mentions_media, split_suffix
 from .id_maps import Entry, add_entries
 from .lines import first_lines
 from .rows import SPLIT_NAMES, Options, Reading, Rows, Split
 
 _LINE = re.compile(r'"?(?P<name>[^\t"]+?)#\d+"?(?:\s*[\t;,]|\s|$)(?P<caption>.*)')
 _SPLIT_LIST = re.compile(rf"(?:.*[^a-z])?({'|'.join(SPLIT_NAMES)})(?:[^a-z]?images)?\.txt")
-_IMAGE_FOLDERS = ("Images", "Flicker8k_Dataset", "Flickr8k_Dataset", "flickr30k-images")
+_IMAGE_FOLDERS = ("images", "Images", "Flicker8k_Dataset", "Flickr8k_Dataset", "flickr30k-images")
 
 
 def flickr(path: Path, options: Options) -> Reading | None:
@@ -36,8 +36,10 @@ def is_companion(path: Path) -> bool:
 
 
 def _has_captions(path: Path) -> bool:
-    matches = (_LINE.match(line) for line in first_lines(path))
-    return any(match and is_media(match["name"]) and "|||" not in match["name"] for match in matches)
+    """Another layout's caption may mention `b.jpg#1`, so most lines must start with just one name."""
+    matches = [_LINE.match(line) for line in first_lines(path) if mentions_media(line)]
+    names = [match["name"] for match in matches if match and is_media(match["name"])]
+    return bool(names) and 2 * sum(not mentions_media(split_suffix(n)[0]) for n in names) >= len(matches)
 
 
 def _split_of(path: Path) -> Split | None:
@@ -57,8 +59,13 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                 yield number, line
 
 
+def _unquoted(caption: str) -> str:
+    """Undo a CSV writer's quoting, where doubled quotes give it away."""
+    return caption[1:-1].replace('""', '"') if re.fullmatch(r'"[^"]*(""[^"]*)+"', caption) else caption
+
+
 def _read(path: Path, only: Path | None, rows: Rows) -> None:
-    rows.look_in(path, *_IMAGE_FOLDERS, *(f"../{name}" for name in _IMAGE_FOLDERS))
+    rows.look_in(path, ".", *_IMAGE_FOLDERS, *(f"../{name}" for name in _IMAGE_FOLDERS))
     lists: dict[Split, Path] = {}
     for file in [] if only else sorted(path.parent.iterdir()):
         if file.name[0] != "." and (split := _split_of(file)):
@@ -80,7 +87,7 @@ def _read(path: Path, only: Path | None, rows: Rows) -> None:
             if not (match := _LINE.match(line)):
                 raise UserError(f"{path}, line {number}: expected 'name.jpg#0<TAB>caption'.")
             if (match["name"].replace("\\", "/") in listed) == bool(chosen):
-                yield number, match["name"], [match["caption"]]
+                yield number, match["name"], [_unquoted(match["caption"])]
 
     rows.joined = True
     add_entries(path, entries(), rows, by_id=False)

@@ -39,7 +39,11 @@ def read_folder(path: Path, options: Options) -> Listing:
             if _is_usual_name(file.name) and not isinstance(error, NotAListing):
                 raise error
         _note_refusals(refusals, rows)
-        return _read_nested(folders, readings, rows) if folders else _read_listings(top, readings, rows)
+        # These layouts are published in a folder beside their pictures, and know where to look.
+        apart = {reading.layout for reading in readings.values()} <= {"coco", "flickr8k"}
+        if not folders or (apart and len({file.parent for file in readings}) == 1):
+            return _read_listings(top, readings, rows)
+        return _read_nested(folders, readings, rows)
     if wants_listing and options.layout:
         reason = f" {next(iter(refusals.values()))}" if refusals else ""
         raise UserError(f"{path} holds no listing of the {options.layout} layout.{reason}")

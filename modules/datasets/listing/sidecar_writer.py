@@ -32,7 +32,7 @@ class SidecarWriter:
         elif not caption.strip():
             log.warning("%s: the caption is empty, so no sidecar is written", media)
         else:  # `a.jpg` and `a.mp4` cannot share `a.txt`
-            name = media.name if stems[media.stem.casefold()] > 1 else media.stem
+            name = media.name if stems[media.stem.casefold()] > 1 or is_media(media.stem) else media.stem
             self._create(media.with_name(f"{name}.txt"), caption.strip() + "\n")
 
     def _create(self, path: Path, text: str) -> None:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from ....utils.errors import UserError, suggest
 from ....utils.media.types import MediaFile
-from .files import is_media
+from ....utils.text import read_text
+from .files import LooseFiles, is_media, mentions_media, split_suffix
 from .folder import read_folder
 from .formats import LAYOUTS, recognise
 from .listing import Listing
@@ -40,10 +41,15 @@ def read_listing(
 
 
 def media_files(path: Path) -> list[MediaFile]:
-    """A media file, every one below a folder, or those that a listing names. Captions play no part."""
+    """A media file, every one below a folder, or those that a listing or a plain list names. Captions play no part."""
     path = path.expanduser()
     if path.is_file() and is_media(path.name):
         return [MediaFile(str(path))]
+    if path.is_file() and path.suffix.lower() in (".txt", ".list", ".lst"):
+        names = [line.strip() for line in read_text(path).split("\n") if line.strip()]
+        if names and all(is_media(name) and not mentions_media(split_suffix(name)[0]) for name in names):
+            loose = LooseFiles(str(path.parent), search=True)
+            return [loose.find(name.replace("\\", "/"), row) for row, name in enumerate(names)]
     if not path.is_dir():
         listing = read_listing(path)
         return [listing.file(row) for row in range(len(listing))]

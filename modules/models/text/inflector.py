@@ -13,7 +13,7 @@ from ....utils.errors import UserError
 from ....utils.registry import MODEL
 from ....utils.weights import on_meta
 from ...datasets.inflection.examples import Example, Word
-from ...datasets.inflection.files import MAX_FORMS
+from ...datasets.inflection.rows import MAX_FORMS
 from ..layers import XavierLinear, sinusoidal_features
 from .alphabet import END, PAD, START, UNKNOWN, Alphabet, Source
 from .layers import UNPACKED, Block, Context, KeyValues, Packing, embedding

@@ -57,7 +57,7 @@ class PrefixCaptioner(nn.Module):
         dropout: Dropout = 0.1,
     ) -> None:
         super().__init__()
-        self.grid = grid
+        self.grid, self.max_length = grid, max_length
         self.encoder = nn.Identity() if context_dim else Stem()
         self.projection = nn.Sequential(
             nn.Linear(context_dim or STEM_CHANNELS[-1], hidden_dim), nn.GELU(), nn.Linear(hidden_dim, dim)
@@ -65,7 +65,7 @@ class PrefixCaptioner(nn.Module):
         self.decoder = CharacterDecoder(dim, depth, num_heads, max_length, dropout)
 
     def tokenise(self, caption: str) -> list[int]:
-        return [*opened(caption.encode(errors="replace")), MARK][: self.decoder.max_length + 1]
+        return [*opened(caption.encode(errors="replace")), MARK][: self.max_length + 1]
 
     def forward(self, pictures: Tensor, written: Tensor) -> Tensor:
         logits: Tensor = self.decoder(written, self._prefix(pictures))

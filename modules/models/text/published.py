@@ -1,6 +1,7 @@
 """The base of captioners whose decoder and tokenizer come from the transformers library."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +45,6 @@ class PublishedCaptioner(nn.Module):
         self, decoder: Any, beams: int, max_tokens: int, length_penalty: float, **pictures: Tensor
     ) -> list[str]:
         """The prompt is the opening token alone."""
-        assert self._tokenizer is not None
         start, end = self.network_config["decoder"]["marks"]
         like = next(iter(pictures.values()))
         prompt = torch.full((len(like), 1), start, device=like.device)
@@ -62,7 +62,14 @@ class PublishedCaptioner(nn.Module):
             input_ids=prompt, attention_mask=torch.ones_like(prompt), generation_config=config, **pictures
         )
         rows = [[*row, end] for row in found[:, 1:].tolist()]
-        return [self._tokenizer.decode(row[: row.index(end)]).strip() for row in rows]
+        return [self.text(row[: row.index(end)]) for row in rows]
+
+    def text(self, ids: Sequence[int]) -> str:
+        assert self._tokenizer is not None
+        text: str = self._tokenizer.decode(ids).strip()
+        if type(self._tokenizer.model).__name__ == "WordPiece":  # it splits at all punctuation
+            return re.sub(r"(?<=\w) (['-]) (?=\w)", r"\1", text)
+        return text
 
 
 def _tokens(decoder: Opened, vocab_size: int, start: int | None) -> dict[str, Any]:
