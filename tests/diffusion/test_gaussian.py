@@ -188,6 +188,7 @@ def test_only_the_schedule_and_target_are_fixed_on_resume():
         "last_beta",
         "zero_terminal_snr",
         "mean_type",
+        "rescale_timesteps",
     }
     assert set(GaussianDiffusion.adjustable) == inspect.signature(GaussianDiffusion).parameters.keys() - fixed
 

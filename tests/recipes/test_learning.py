@@ -34,7 +34,8 @@ def test_the_default_recipe_learns_colour_and_direction(sample_set, tmp_path):
         f"{path}|||{text}" for text, *words in asked for path in sample_set.glob("_".join(words) + "_*.mp4")
     ]
     (tmp_path / "list.txt").write_text("\n".join(sorted(lines)))
-    short = {"auto_encoder.fit_steps": 250, "train.steps": 1000, "ema.decay": 0.98, "preview.every": 0}
+    short = {"auto_encoder.fit_steps": 250, "train.steps": 1800, "ema.decay": 0.99, "preview.every": 0}
+    short |= {"data.batch_sizes": {1: 8, 8: 8}, "schedule": {"type": "cosine", "warmup_steps": 100}}
     run = cineloom.train("t2v", short | {"run_dir": tmp_path / "run", "data.path": tmp_path / "list.txt"})
 
     losses = runs.losses(run)

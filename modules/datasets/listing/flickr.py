@@ -12,7 +12,7 @@ from .id_maps import Entry, add_entries
 from .lines import first_lines
 from .rows import SPLIT_NAMES, Options, Reading, Rows, Split
 
-_LINE = re.compile(r'"?(?P<name>[^\t"]+?)#\d+"?(?:\s*[\t;,]|\s|$)(?P<caption>.*)')
+_LINE = re.compile(r'"?(?P<name>[^\t"]+?)#\d+"?(?: *[\t;,]|\s|$)(?P<caption>.*)')
 _SPLIT_LIST = re.compile(rf"(?:.*[^a-z])?({'|'.join(SPLIT_NAMES)})(?:[^a-z]?images)?\.txt")
 _IMAGE_FOLDERS = ("images", "Images", "Flicker8k_Dataset", "Flickr8k_Dataset", "flickr30k-images")
 

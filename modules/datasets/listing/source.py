@@ -41,7 +41,7 @@ def read_listing(
 
 
 def media_files(path: Path) -> list[MediaFile]:
-    """A media file, every one below a folder, or those that a listing or a plain list names. Captions play no part."""
+    """A media file, every one below a folder, or those that a listing or a plain list names."""
     path = path.expanduser()
     if path.is_file() and is_media(path.name):
         return [MediaFile(str(path))]
