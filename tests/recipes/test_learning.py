@@ -27,15 +27,13 @@ def test_the_measure_reads_real_clips_and_gives_a_still_one_no_direction(sample_
 
 
 def test_the_default_recipe_learns_colour_and_direction(sample_set, tmp_path):
-    asked = [
-        wish for wish in SAMPLE.captions() if wish[1] in ("red", "blue") and wish[3] in ("left", "right")
-    ]
+    asked = SAMPLE._replace(colours=("red", "blue"), directions=("left", "right")).captions()
     lines = [
         f"{path}|||{text}" for text, *words in asked for path in sample_set.glob("_".join(words) + "_*.mp4")
     ]
     (tmp_path / "list.txt").write_text("\n".join(sorted(lines)))
-    short = {"auto_encoder.fit_steps": 250, "train.steps": 1800, "ema.decay": 0.99, "preview.every": 0}
-    short |= {"data.batch_sizes": {1: 8, 8: 8}, "schedule": {"type": "cosine", "warmup_steps": 100}}
+    short = {"auto_encoder.fit_steps": 900, "train.steps": 1800, "ema.decay": 0.99, "preview.every": 0}
+    short |= {"auto_encoder.fit_batch_size": 8, "data.batch_sizes.1": 16}
     run = cineloom.train("t2v", short | {"run_dir": tmp_path / "run", "data.path": tmp_path / "list.txt"})
 
     losses = runs.losses(run)
