@@ -1,6 +1,7 @@
 """Models as diffusers and transformers publish them: in a folder, in a pipeline, or on the hub."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -44,7 +45,7 @@ class Published(NamedTuple):
     def load(self, cls: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         """The model as a `cls`, with all of its weights. On the meta device it has none."""
         is_diffusers = cls.__module__.startswith("diffusers")
-        with self.reading():
+        with self.reading(), _without_load_report():
             if on_meta():
                 if is_diffusers:
                     return torch.nn.Module.to(cls.from_config(self.config), dtype)
@@ -136,6 +137,21 @@ def read_json(key: str, path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{key}: {path} should hold a JSON object")
     return content
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers lists the heads that an encoder leaves unused. `load` itself refuses what matters."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
 
 
 def _require_hub_name(key: str, name: str) -> None:
