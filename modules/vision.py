@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from ..utils.errors import UserError
 from .hub import Published, find, library_class, optional_json
 
-CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-
 
 class Kind(NamedTuple):
     """One of transformers' architectures."""

@@ -1,16 +1,13 @@
 """The sample set: coloured shapes that move across a dark ground, as MP4 files with captions."""
 
 import itertools
-import logging
 import random
 from pathlib import Path
 
 import numpy as np
 
-from ...utils.files import replacing
 from ...utils.media.write import write_video
-
-log = logging.getLogger(__name__)
+from .sample_sets import write_once
 
 SIDE, FRAMES, FPS = 64, 10, 8
 RADIUS, SPEED = 11.0, 3.6  # in pixels, and pixels per frame
@@ -24,19 +21,17 @@ CLIPS_PER_CAPTION = 12
 
 def write_sample_set(folder: Path) -> Path:
     """Write the set into `folder`, unless it is there. It is the same for every run."""
-    if not folder.exists():
-        log.info("There is no data.path, so a sample set of moving shapes is written to %s", folder)
-        rng = random.Random(0)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(folder) as temporary:
-            temporary.mkdir()
-            for colour, shape, direction, number in itertools.product(
-                COLOURS, SHAPES, DIRECTIONS, range(CLIPS_PER_CAPTION)
-            ):
-                path = temporary / f"{colour}_{shape}_{direction}_{number:02d}.mp4"
-                write_video(path, _clip(COLOURS[colour], shape, DIRECTIONS[direction], rng), FPS)
-                path.with_suffix(".txt").write_text(f"a {colour} {shape} moving {direction}\n")
-    return folder
+    return write_once(folder, "a sample set of moving shapes", _fill)
+
+
+def _fill(folder: Path) -> None:
+    rng = random.Random(0)
+    for colour, shape, direction, number in itertools.product(
+        COLOURS, SHAPES, DIRECTIONS, range(CLIPS_PER_CAPTION)
+    ):
+        path = folder / f"{colour}_{shape}_{direction}_{number:02d}.mp4"
+        write_video(path, _clip(COLOURS[colour], shape, DIRECTIONS[direction], rng), FPS)
+        path.with_suffix(".txt").write_text(f"a {colour} {shape} moving {direction}\n")
 
 
 def _clip(

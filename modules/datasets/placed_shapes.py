@@ -1,17 +1,14 @@
 """The sample set for captioning: pictures of two coloured shapes, with two captions each."""
 
 import json
-import logging
 import random
 from pathlib import Path
 
 import numpy as np
 
-from ...utils.files import replacing
 from ...utils.media.write import write_image
 from .moving_shapes import COLOURS, GROUND, SHAPES, SIDE, distance_outside
-
-log = logging.getLogger(__name__)
+from .sample_sets import write_once
 
 SIZES = {"train": 1500, "val": 100, "test": 100}
 #: Where the second shape lies from the first, and the words for either order.
@@ -20,19 +17,18 @@ RELATIONS = {(1, 0): ("left of", "right of"), (0, 1): ("above", "below")}
 
 def write_sample_set(folder: Path) -> Path:
     """Write the set into `folder`, unless it is there. It is the same for every run."""
-    if not folder.exists():
-        log.info("There is no data.path, so a sample set of shapes is written to %s", folder)
-        rng = random.Random(0)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(folder) as temporary:
-            for split, size in SIZES.items():
-                (temporary / split).mkdir(parents=True)
-                with (temporary / split / "metadata.jsonl").open("w") as listing:
-                    for name in (f"{number:04d}.png" for number in range(size)):
-                        picture, captions = _scene(rng)
-                        write_image(temporary / split / name, picture)
-                        listing.write(json.dumps({"file_name": name, "caption": captions}) + "\n")
-    return folder
+    return write_once(folder, "a sample set of shapes", _fill)
+
+
+def _fill(folder: Path) -> None:
+    rng = random.Random(0)
+    for split, size in SIZES.items():
+        (folder / split).mkdir()
+        with (folder / split / "metadata.jsonl").open("w") as listing:
+            for name in (f"{number:04d}.png" for number in range(size)):
+                picture, captions = _scene(rng)
+                write_image(folder / split / name, picture)
+                listing.write(json.dumps({"file_name": name, "caption": captions}) + "\n")
 
 
 def _scene(rng: random.Random) -> tuple[np.ndarray, list[str]]:

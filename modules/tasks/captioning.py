@@ -80,7 +80,8 @@ class CaptioningTask:
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         pictures, rows = self._pictures(batch), [self.model.tokenise(text) for text in batch["caption"]]
-        if not self._has_cut and any(row[-1] != self.model.tokenise("")[-1] for row in rows):
+        closing = self.model.tokenise("")[-1]
+        if not self._has_cut and any(row[-1] != closing for row in rows):
             log.warning("Some captions are longer than the model's text positions, and are cut")
             self._has_cut = True
         return next_token_loss(lambda written: model(pictures, written), rows, self.device)

@@ -1,12 +1,9 @@
 """The sample set: a made-up language with vowel harmony, a prefix, doubling and a consonant change."""
 
-import logging
 import random
 from pathlib import Path
 
-from ....utils.files import replacing
-
-log = logging.getLogger(__name__)
+from ..sample_sets import write_once
 
 CONSONANTS, BACK, FRONT = "dhklmnprstv", "aou", "äöy"
 SIZES = {"train": 3000, "dev": 300, "test": 300}
@@ -16,21 +13,19 @@ TAGS = (*SUFFIXES, "V;PRS;NEG", "V;PST;NEG", "V;ITER")
 
 def write_sample_language(folder: Path) -> Path:
     """Write the set into `folder`, unless it is there. No lemma is in two splits."""
-    if not folder.exists():
-        log.info("There is no data.path, so a made-up language is written to %s", folder)
-        rng, lemmas = random.Random(0), dict[str, None]()
-        while len(lemmas) < sum(SIZES.values()):
-            vowels = rng.choice((BACK, FRONT))
-            syllables = (rng.choice(CONSONANTS) + rng.choice(vowels) for _ in range(rng.randint(2, 4)))
-            lemmas["".join(syllables)] = None
-        lines = [f"{lemma}\t{inflect(lemma, tags := rng.choice(TAGS))}\t{tags}\n" for lemma in lemmas]
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(folder) as temporary:
-            temporary.mkdir()
-            for split, size in SIZES.items():
-                (temporary / f"{split}.tsv").write_text("".join(lines[:size]), encoding="utf-8")
-                del lines[:size]
-    return folder
+    return write_once(folder, "a made-up language", _fill)
+
+
+def _fill(folder: Path) -> None:
+    rng, lemmas = random.Random(0), dict[str, None]()
+    while len(lemmas) < sum(SIZES.values()):
+        vowels = rng.choice((BACK, FRONT))
+        syllables = (rng.choice(CONSONANTS) + rng.choice(vowels) for _ in range(rng.randint(2, 4)))
+        lemmas["".join(syllables)] = None
+    lines = [f"{lemma}\t{inflect(lemma, tags := rng.choice(TAGS))}\t{tags}\n" for lemma in lemmas]
+    for split, size in SIZES.items():
+        (folder / f"{split}.tsv").write_text("".join(lines[:size]), encoding="utf-8")
+        del lines[:size]
 
 
 def inflect(lemma: str, tags: str) -> str:

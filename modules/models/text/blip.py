@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ....utils.config.vgen.keys import CLIP_MEAN, CLIP_STD
 from ....utils.registry import MODEL
-from ...vision import CLIP_MEAN, CLIP_STD, Kind, normalised, open_network
+from ...vision import Kind, normalised, open_network
 from .published import PublishedCaptioner
 
 KIND = Kind("blip", "BlipForConditionalGeneration", CLIP_MEAN, CLIP_STD)

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from ....utils.registry import MODEL
+from ..denoiser import DropoutRate
 from ..layers import sinusoidal_features
 from .layers import Block, KeyValues
 from .search import beam_search
@@ -15,7 +16,6 @@ from .search import beam_search
 MARK = 256  # opens and ends a text. The ids below it are UTF-8 bytes, so any text fits one vocabulary.
 
 Width = Annotated[int, Field(gt=0, multiple_of=2)]
-Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 class CharacterDecoder(nn.Module):
@@ -78,7 +78,7 @@ class CharacterLM(nn.Module):
         depth: PositiveInt = 8,
         num_heads: PositiveInt = 8,
         max_length: PositiveInt = 256,
-        dropout: Dropout = 0.1,
+        dropout: DropoutRate = 0.1,
     ) -> None:
         super().__init__()
         self.decoder = CharacterDecoder(dim, depth, num_heads, max_length, dropout)

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ....utils.config.vgen.keys import CLIP_MEAN, CLIP_STD
 from ....utils.registry import MODEL
-from ...vision import CLIP_MEAN, CLIP_STD, Kind, normalised, open_network
+from ...vision import Kind, normalised, open_network
 from .published import PublishedCaptioner
 
 KIND = Kind("git", "GitForCausalLM", CLIP_MEAN, CLIP_STD)

@@ -14,6 +14,7 @@ from ....utils.registry import MODEL
 from ....utils.weights import on_meta
 from ...datasets.inflection.examples import Example, Word
 from ...datasets.inflection.rows import MAX_FORMS
+from ..denoiser import DropoutRate
 from ..layers import XavierLinear, sinusoidal_features
 from .alphabet import END, PAD, START, UNKNOWN, Alphabet, Source
 from .layers import UNPACKED, Block, Context, KeyValues, Packing, embedding
@@ -42,7 +43,7 @@ class InflectionTransformer(nn.Module):
         hidden_dim: PositiveInt = 1024,
         encoder_layers: PositiveInt = 4,
         decoder_layers: PositiveInt = 4,
-        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1,
+        dropout: DropoutRate = 0.1,
         copy: bool = False,
     ) -> None:
         super().__init__()

@@ -10,7 +10,8 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from ....utils.registry import MODEL
-from .characters import MARK, CharacterDecoder, Dropout, Width, opened
+from ..denoiser import DropoutRate
+from .characters import MARK, CharacterDecoder, Width, opened
 
 STEM_CHANNELS, STEM_GRID = (3, 32, 64, 96, 128), 4
 
@@ -54,7 +55,7 @@ class PrefixCaptioner(nn.Module):
         depth: PositiveInt = 8,
         num_heads: PositiveInt = 8,
         max_length: PositiveInt = 256,
-        dropout: Dropout = 0.1,
+        dropout: DropoutRate = 0.1,
     ) -> None:
         super().__init__()
         self.grid, self.max_length = grid, max_length
