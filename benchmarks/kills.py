@@ -28,6 +28,7 @@ import yaml
 from cineloom.engine.checkpoint.saver import UNFINISHED
 from cineloom.engine.checkpoint.stored import Checkpoint, list_checkpoints
 from cineloom.engine.checkpoint.tensors import read_tensors
+from cineloom.engine.speed import MEASURED
 from cineloom.utils.media.write import write_video
 
 TRAIN_NET = Path(__file__).resolve().parents[1] / "train_net.py"
@@ -124,7 +125,7 @@ def metrics(run_dir: Path) -> list[dict[str, Any]]:
     """The whole lines of `metrics.jsonl`, without the timing."""
     path = run_dir / "metrics.jsonl"
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) | {"samples_per_s": None} for line in lines]
+    return [json.loads(line) | dict.fromkeys(MEASURED) for line in lines]
 
 
 def logged_steps(run_dir: Path) -> int:

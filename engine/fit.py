@@ -90,9 +90,10 @@ def _fit_config(cfg: Config, folder: Path, temporal_compression: int) -> Config:
         "cache": False,
     }
     train = {"steps": settings.fit_steps, "epochs": None, "clip_norm": 1.0, "clip_value": None}
+    train |= {"precision": "fp32", "activation_checkpointing": "none", "compile": False}
     return Config(
         cfg
-        | dict.fromkeys(("model", "embedder", "diffusion", "pretrain", "init_from", "lora"))
+        | dict.fromkeys(("model", "embedder", "diffusion", "pretrain", "init_from", "lora", "profile"))
         | {
             "run_dir": str(folder),
             "resume": "auto",
@@ -101,7 +102,7 @@ def _fit_config(cfg: Config, folder: Path, temporal_compression: int) -> Config:
             "schedule": {"type": "cosine", "warmup_steps": settings.fit_steps // 20},
             "hooks": [],
             "data": cfg.data | data,
-            "train": cfg.train | train | {"precision": "fp32", "activation_checkpointing": "none"},
+            "train": cfg.train | train,
             "parallel": cfg.parallel | {"strategy": "ddp"},
             "ema": {"decay": None},
             "checkpoint": cfg.checkpoint | {"keep": 2, "best": None},

@@ -19,7 +19,7 @@ from ..utils.weights import diffusers_files, first_few, match_start, read_state
 from .assembly import Parts, assemble, rehearse
 from .checkpoint.changes import shared_argument_changes
 from .checkpoint.locate import open_stored
-from .checkpoint.resume import find_checkpoint, settle_accumulation
+from .checkpoint.resume import find_checkpoint, keep_batch_sizes, settle_accumulation
 from .checkpoint.stored import Checkpoint, Stored, frozen_file
 from .data.caching import fill_cache, open_cache, settle_cache, through_cache
 from .data.loader import require_fillable
@@ -28,7 +28,7 @@ from .data.rejects import Rejects
 from .data.splits import open_splits
 from .fit import encoder_changes, fit_auto_encoder
 from .parallel import shard_count
-from .preflight import check_hooks, check_task, check_validation, unreadable_rows
+from .preflight import check_compiler, check_hooks, check_task, check_validation, unreadable_rows
 from .run_folder import lock_run
 from .session import build_trainer
 from .signals import stop_requested
@@ -103,6 +103,7 @@ def _prepare(cfg: Config, world: World) -> Iterator[Prepared | None]:
         world.on_main(lambda: require_fillable(datasets["train"], order))
         check_validation(cfg, datasets)
         check_hooks(cfg)
+        check_compiler(cfg, world.device)
         rehearse(cfg, checkpoint)
         parts = assemble(cfg, world.device, checkpoint, _vocabulary(checkpoint or source, datasets["train"]))
         check_task(cfg, parts.task)
@@ -126,6 +127,7 @@ def _prepare(cfg: Config, world: World) -> Iterator[Prepared | None]:
             yield None
             return
         settle_accumulation(cfg, checkpoint, world)
+        keep_batch_sizes(cfg, checkpoint)
         yield Prepared(parts, datasets, rejects, start)
 
 

@@ -1,16 +1,19 @@
 """Estimates a rank's peak memory from a model on the meta device."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..utils.config import Config
 from .assembly import Parts
-from .parallel import repeated_blocks
+from .blocks import is_kept, repeated_blocks
+from .optimizers import moment_count
 from .precision import autocast
 
 
@@ -25,7 +28,7 @@ def estimate_memory(cfg: Config, parts: Parts, size: int, shards: int, activatio
     model = parts.task.model
     weights = _bytes(model.parameters())
     trained = _bytes(p for p in model.parameters() if p.requires_grad)
-    moments = trained * (2 if cfg.optimizer.type == "AdamW" else bool(cfg.optimizer.get("momentum")))
+    moments = trained * moment_count(cfg.optimizer)
     average = trained * bool(cfg.ema.decay)
     slices = shards if shards > 1 else size  # under DDP too, ranks share out the EMA and a checkpoint
 
@@ -58,7 +61,7 @@ def activation_bytes(model: nn.Module, inputs: tuple[Any, Any], cfg: Config) -> 
     """What a forward pass keeps for the backward pass. It is traced on tensors that have no memory."""
     blocks = repeated_blocks(model)
     kept: dict[nn.Module | None, dict[int, int]] = {owner: {} for owner in (None, *blocks)}
-    block_inputs: dict[int, int] = {}
+    unrecomputed: dict[int, int] = {}  # the blocks' inputs, and what selective checkpointing keeps
     running: list[nn.Module | None] = [None]
     alive = []  # a freed storage's address could be counted for another
 
@@ -71,11 +74,20 @@ def activation_bytes(model: nn.Module, inputs: tuple[Any, Any], cfg: Config) -> 
     def enter(block: nn.Module, arguments: Any) -> None:
         running.append(block)
         for tensor in filter(torch.is_tensor, tree_leaves(arguments)):
-            record(tensor, block_inputs)
+            record(tensor, unrecomputed)
 
     def leave(*_: Any) -> None:
         running.pop()
 
+    class Selecting(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = op(*args, **kwargs or {})
+            if running[-1] is not None and is_kept(op, args):
+                for tensor in filter(torch.is_tensor, tree_leaves(result)):
+                    record(tensor, unrecomputed)
+            return result
+
+    selecting = Selecting() if cfg.train.activation_checkpointing == "selective" else nullcontext()
     handles = [
         h for b in blocks for h in (b.register_forward_pre_hook(enter), b.register_forward_hook(leave))
     ]
@@ -84,14 +96,14 @@ def activation_bytes(model: nn.Module, inputs: tuple[Any, Any], cfg: Config) -> 
         state = tree_map_only(Tensor, _fake, dict(model.named_parameters()) | dict(model.named_buffers()))
         own = {tensor.untyped_storage()._cdata for tensor in state.values()}
         saving = torch.autograd.graph.saved_tensors_hooks(lambda t: record(t, kept[running[-1]]), lambda t: t)
-        with saving, autocast(cfg.train.precision, torch.device("cpu")):
+        with saving, selecting, autocast(cfg.train.precision, torch.device("cpu")):
             torch.func.functional_call(model, state, *tree_map_only(Tensor, _fake, inputs))
     for handle in handles:
         handle.remove()
 
     largest = max((sum(kept[block].values()) for block in blocks), default=0)
-    if cfg.train.activation_checkpointing == "full":
-        held = sum((kept[None] | block_inputs).values()) + largest
+    if cfg.train.activation_checkpointing != "none":
+        held = sum((kept[None] | unrecomputed).values()) + largest
     else:
         held = sum({key: size for sizes in kept.values() for key, size in sizes.items()}.values())
     return held + largest // 2  # the backward pass through a block has temporaries of its own

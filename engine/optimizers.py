@@ -1,5 +1,6 @@
 """The optimizers that `optimizer` selects."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import torch
@@ -32,3 +33,8 @@ def sgd(
     weight_decay: NonNegativeFloat = 0.0,
 ) -> torch.optim.Optimizer:
     return torch.optim.SGD(params, lr, momentum, weight_decay=weight_decay)
+
+
+def moment_count(spec: Mapping[str, Any]) -> int:
+    """How many values the optimizer keeps for each weight."""
+    return 2 if spec["type"] == "AdamW" else int(bool(spec.get("momentum")))

@@ -20,10 +20,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint
 
 from ..utils.config import Config
 from ..utils.errors import UserError
+from .blocks import repeated_blocks, wrap_blocks
 from .initialise import materialise
 from .shards import local, whole
 from .world import World
@@ -44,28 +44,15 @@ def shard_count(parallel: Config, size: int, local_size: int) -> int:
     return int(parallel.shard_size)
 
 
-def repeated_blocks(model: nn.Module) -> list[nn.Module]:
-    """The blocks that are sharded and recomputed one by one, as the model or its parts declare them."""
-    if hasattr(model, "repeated_blocks"):
-        return list(dict.fromkeys(model.repeated_blocks()))  # type: ignore[operator]
-    return list(dict.fromkeys(block for child in model.children() for block in repeated_blocks(child)))
-
-
-def recompute_activations(model: nn.Module) -> None:
-    """Have each block recomputed in the backward pass. No tensor changes its name."""
-    for block in repeated_blocks(model):
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
-
 class ParallelModel:
     """Puts a model on its device and spreads it over the ranks. Build the optimizer after this."""
 
-    def __init__(self, module: nn.Module, cfg: Config, world: World) -> None:
+    def __init__(self, module: nn.Module, cfg: Config, world: World, fixed_shapes: bool = False) -> None:
+        """`fixed_shapes` says that a bucket's batches all have one shape, which compiling can rely on."""
         self.module = self.wrapped = module
         self._device = world.device
         self._skeleton = _copy_with(module, {n: t.to("meta") for n, t in _tensors(module).items()}).eval()
-        if cfg.train.activation_checkpointing == "full":
-            recompute_activations(module)
+        wrap_blocks(module, cfg, fixed_shapes)
 
         shards = shard_count(cfg.parallel, world.size, world.local_size)
         self.replicas = world.size // shards  # how many ranks hold each gradient value

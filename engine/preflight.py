@@ -2,9 +2,13 @@
 
 import itertools
 import logging
+import os
+import shutil
+import sys
 from collections.abc import Mapping
 
 import numpy as np
+import torch
 from torch.nn.parameter import is_lazy
 
 from ..utils.config import Config
@@ -13,10 +17,10 @@ from ..utils.errors import Unfit, Unreadable, UserError, suggest
 from ..utils.interfaces.data import Dataset, row_name
 from ..utils.interfaces.training import Task
 from ..utils.registry import DATASETS, HOOK
+from .blocks import repeated_blocks
 from .data.loader import Rejection
 from .data.order import SampleOrder, Slots, shuffled_rows
 from .lora import target_layers
-from .parallel import repeated_blocks
 from .rates import rate_groups
 
 log = logging.getLogger(__name__)
@@ -54,8 +58,9 @@ def check_task(cfg: Config, task: Task) -> None:
         raise UserError(f"data.dataset.type: the task '{cfg.task.type}' needs {wanted}")
     if lazy := [name for name, parameter in task.model.named_parameters() if is_lazy(parameter)]:
         raise UserError(f"model: {kind}.{lazy[0]} is lazy. Take in_dim or context_dim as an argument instead")
-    if cfg.train.activation_checkpointing != "none" and not repeated_blocks(task.model):
-        raise UserError(f"train.activation_checkpointing: {kind} needs a repeated_blocks() method for this")
+    for key in ("activation_checkpointing", "compile"):
+        if cfg.train[key] not in ("none", False) and not repeated_blocks(task.model):
+            raise UserError(f"train.{key}: {kind} needs a repeated_blocks() method for this")
     if cfg.lora and cfg.pretrain is None:  # a strategy may add layers
         target_layers(task.model, cfg.lora.targets)
     if not cfg.lora and cfg.pretrain is None:
@@ -63,6 +68,12 @@ def check_task(cfg: Config, task: Task) -> None:
     best = cfg.checkpoint.best
     if best and best not in LOOP_METRICS and not cfg.hooks and not hasattr(task, "evaluate"):
         raise UserError(f"checkpoint.best: the evaluation gives no '{best}'. {suggest(best, LOOP_METRICS)}")
+
+
+def check_compiler(cfg: Config, device: torch.device) -> None:
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    if cfg.train.compile and device.type == "cpu" and not shutil.which(compiler):
+        raise UserError(f"train.compile: needs the C++ compiler {compiler}. Install it, or name one in CXX")
 
 
 def check_hooks(cfg: Config) -> None:

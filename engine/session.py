@@ -14,6 +14,7 @@ from ..utils.interfaces.data import Dataset
 from ..utils.interfaces.training import Start
 from ..utils.weights import match_start
 from .assembly import Parts
+from .batch_sizes import choose_batch_sizes
 from .checkpoint.resume import announce, require_same_finished_run, set_aside_later
 from .checkpoint.stored import Checkpoint
 from .data.caching import open_cache, through_cache
@@ -24,6 +25,7 @@ from .data.splits import fingerprint
 from .hooks.evaluation import Evaluation
 from .hooks.metrics import MetricsWriter, ProgressBar
 from .hooks.previews import Previews
+from .hooks.profiler import Profiler
 from .lora import adapt
 from .parallel import ParallelModel
 from .pretraining import run_strategy
@@ -49,19 +51,24 @@ def build_trainer(
     task, read = parts.task, datasets
     weights, factors = _prepare_model(cfg, task.model, start)
     freeze_unrated(task.model, cfg.optimizer.lr_factors)
-    model = ParallelModel(task.model, cfg, world)
+    model = ParallelModel(task.model, cfg, world, getattr(task, "fixed_shapes", False))
     assign_weights(model.module, weights)
     if cfg.data.cache:  # the task fetches the encoders when the cache lacks something
         read = through_cache(task, datasets, open_cache(cfg, parts, world), cfg, world)
     else:
         parts.frozen.to(world.device)
 
+    updater = Updater(task, model, cfg, world, factors)
+    if cfg.data.batch_sizes == "auto":
+        cfg.data.batch_sizes = choose_batch_sizes(updater, read["train"])
     source = MicroBatches(read["train"], SampleOrder(read["train"], Slots(cfg.data), cfg.seed))
-    trainer = Trainer(cfg, world, parts, Updater(task, model, cfg, world, factors), source, rejects)
+    trainer = Trainer(cfg, world, parts, updater, source, rejects)
     if cfg.eval.every and "val" in read:
         trainer.hooks["evaluation"] = Evaluation("val", read["val"], rejects, cfg, world)
     if cfg.preview.every:
         trainer.hooks["previews"] = Previews(cfg, task, datasets["train"])
+    if cfg.profile:
+        trainer.hooks["profile"] = Profiler(cfg.profile)
     trainer.hooks |= _configured_hooks(cfg)
     trainer.hooks |= {"metrics": MetricsWriter(), "progress": ProgressBar(cfg.task.type)}
 

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -23,6 +24,7 @@ from .data.loader import MicroBatch, MicroBatches, load_micro_batches
 from .data.rejects import Rejects
 from .data.splits import fingerprint
 from .signals import stop_requested
+from .speed import rank_costs, speed_metrics
 from .update import Outcome, Updater
 from .world import World
 
@@ -107,7 +109,8 @@ class Trainer:
         """Try one update, and say whether it was made."""
         started, progress = time.perf_counter(), self.progress
         batches = list(islice(micro_batches, self.cfg.train.grad_accum))
-        outcome = self._updater.update(batches, self.step, self.total_steps, lambda: self._counts(batches))
+        count = partial(self._counts, batches, waited=time.perf_counter() - started)
+        outcome = self._updater.update(batches, self.step, self.total_steps, count)
         progress.micro_batches += self._per_update
         self.stopping = outcome.totals["stop"] > 0
         self._rejects.settle(outcome.totals)
@@ -118,17 +121,13 @@ class Trainer:
         self._epoch_ended, progress.epoch = epoch > progress.epoch, epoch
         progress.step += 1
         progress.skipped_in_a_row = 0
-        speed = outcome.totals["samples"] / (time.perf_counter() - started)
-        self.metrics = {
-            "loss": outcome.loss,
-            "lr": outcome.lr,
-            "grad_norm": outcome.grad_norm,
-            "samples_per_s": speed,
-        }
+        self.metrics = {"loss": outcome.loss, "lr": outcome.lr, "grad_norm": outcome.grad_norm}
+        self.metrics |= speed_metrics(outcome.totals, time.perf_counter() - started, self.world)
         return True
 
-    def _counts(self, batches: Sequence[MicroBatch]) -> dict[str, float]:
-        return self._rejects.count(batches) | {"stop": stop_requested()}
+    def _counts(self, batches: Sequence[MicroBatch], waited: float) -> dict[str, float]:
+        costs = rank_costs(self._updater.flops.take(), waited, self.world)
+        return self._rejects.count(batches) | costs | {"stop": stop_requested()}
 
     def _skip(self, outcome: Outcome, batches: Sequence[MicroBatch]) -> None:
         if outcome.rescaled:

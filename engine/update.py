@@ -14,6 +14,7 @@ from ..utils.interfaces.training import Task
 from ..utils.seeding import derive_seed, seed_globally
 from .data.loader import MicroBatch
 from .ema import ShardedEma
+from .flops import FlopTally
 from .parallel import ParallelModel
 from .precision import LossScale, autocast
 from .rates import rate_groups
@@ -45,6 +46,7 @@ class Updater:
         self.schedule = build("schedule", cfg.schedule)
         self.scale = LossScale() if cfg.train.precision == "fp16" else None
         self.ema = ShardedEma(model.module, cfg.ema.decay, model.mesh) if cfg.ema.decay else None
+        self.flops = FlopTally()
         self._rates = [cfg.optimizer.lr * factor for factor in groups]
         names = {parameter: name for name, parameter in model.module.named_parameters()}
         self._factors = [float(factors.get(names[p], 1)) for p in model.parameters] if factors else None
@@ -80,8 +82,7 @@ class Updater:
             self._step(self.schedule(step, total_steps))
             self.world.broadcast(self.model.buffers())  # checkpoints and evaluations know only one set
         else:
-            for buffer, before in zip(self.model.buffers(), buffers, strict=True):
-                buffer.copy_(before)  # running statistics saw the bad batch too
+            self._put_back(buffers)  # running statistics saw the bad batch too
         self.model.clear_gradients()
         if self.scale and math.isfinite(mean_loss):
             self.scale.update(overflowed=not applied)
@@ -91,13 +92,25 @@ class Updater:
             applied, rescaled, mean_loss, grad_norm, lr, dict(zip(counts, totals, strict=True)), losses
         )
 
+    def rehearse(self, micro: MicroBatch) -> None:
+        """Make the passes for `micro`, and leave the model as it was. A collective."""
+        buffers = [buffer.clone() for buffer in self.model.buffers()]
+        self._accumulate([micro], 1.0)
+        self._put_back(buffers)
+        self.model.clear_gradients()
+        self.flops.take()
+
+    def _put_back(self, buffers: Sequence[Tensor]) -> None:
+        for buffer, before in zip(self.model.buffers(), buffers, strict=True):
+            buffer.copy_(before)
+
     def _accumulate(self, micro_batches: Sequence[MicroBatch], scale: float) -> tuple[Tensor, Tensor]:
         """Run the passes. Returns each micro-batch's loss, and this rank's part of the update's loss."""
         device, losses, parts = self.world.device, [], []
         for micro, share in zip(micro_batches, self._shares(micro_batches), strict=True):
             seed_globally(derive_seed(self.cfg.seed, "loss", micro.number), device)
             with self.model.reducing(last=micro is micro_batches[-1]):
-                with autocast(self.cfg.train.precision, device):
+                with autocast(self.cfg.train.precision, device), self.flops.of(micro):
                     loss = self.task.loss(self.model.wrapped, micro.on(device)).float().mean()
                 (loss * (share * self.world.size * scale)).backward()  # the ranks' gradients are averaged
             losses.append(loss.detach())

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -59,7 +60,9 @@ def normalised(pixels: Tensor, side: int, settings: Mapping[str, Any]) -> Tensor
     x = pixels.permute(0, 3, 1, 2) / 255
     if x.shape[2:] != (side, side):
         x = F.interpolate(x, (side, side), mode="bicubic", antialias=True).clamp(0, 1)
-    mean, std = (x.new_tensor(settings[name]).view(-1, 1, 1) for name in ("mean", "std"))
+    mean, std = (
+        torch.tensor(settings[name]).view(-1, 1, 1).to(x, non_blocking=True) for name in ("mean", "std")
+    )
     return (x - mean) / std
 
 

@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import Literal
 
 import numpy as np
 
@@ -20,7 +21,7 @@ SHEET_ROWS = 12
 
 
 class Summary:
-    def __init__(self, clips: Clips, batch_sizes: Mapping[str, int]) -> None:
+    def __init__(self, clips: Clips, batch_sizes: Mapping[str, int] | Literal["auto"]) -> None:
         self._clips, self._batch_sizes = clips, batch_sizes
         self._reasons: Counter[str] = Counter()
         self._named: dict[str, list[str]] = {}
@@ -63,8 +64,11 @@ class Summary:
         yield ""
         yield "Buckets, with held-out rows counted in:"
         for bucket, count in self._taken.items():
-            size = self._batch_sizes[str(bucket.frames)]
-            yield f"  {bucket}: {count:,} clips, {-(-count // size):,} batches of {size}"
+            if self._batch_sizes == "auto":
+                yield f"  {bucket}: {count:,} clips, in batches that training measures"
+            else:
+                size = self._batch_sizes[str(bucket.frames)]
+                yield f"  {bucket}: {count:,} clips, {-(-count // size):,} batches of {size}"
         fed = {(bucket.frames, bucket.fps) for bucket, count in self._taken.items() if count}
         for frames, fps in dict.fromkeys(b[:2] for b in self._taken if b[:2] not in fed):
             yield f"  Training would stop: nothing fills data.frame_lens {frames} at data.sample_fps {fps:g}"

@@ -1,7 +1,5 @@
 """`cineloom train --dry-run`: what a recipe would do, without data and without weights."""
 
-import resource
-import sys
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +11,7 @@ from ..engine.launch import planned_layout
 from ..engine.lora import add_adapters, trained_parameters
 from ..engine.memory import activation_bytes, estimate_memory
 from ..engine.parallel import shard_count
+from ..engine.speed import peak_memory
 from ..engine.world import choose_device
 from ..utils.config import Config, dump_config, load_config
 from ..utils.errors import UserError
@@ -50,12 +49,13 @@ def _slot_plan(cfg: Config, size: int) -> list[str]:
         ranks = [str(rank) for rank in range(slot, size, len(slots))]
         shown = ranks if len(ranks) <= RANKS_SHOWN else [*ranks[:RANKS_SHOWN], "..."]
         where = f"rank{'s' * (len(ranks) > 1)} {', '.join(shown)}"
-        lines.append(f"  {slot}: {bucket}, batch {batch_size}, {'in turn' if size % len(slots) else where}")
+        batch = "measured at the start" if cfg.data.batch_sizes == "auto" else batch_size
+        lines.append(f"  {slot}: {bucket}, batch {batch}, {'in turn' if size % len(slots) else where}")
     return lines
 
 
 def _memory(cfg: Config, parts: Parts, size: int, shards: int) -> list[str]:
-    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    own = peak_memory(torch.device("cpu"))
     activations, caveat = _activations(cfg, parts)
     device, host = estimate_memory(cfg, parts, size, shards, activations)
     host["Python and libraries"] = own
@@ -79,6 +79,7 @@ def _activations(cfg: Config, parts: Parts) -> tuple[int, str]:
         for bucket, size in zip(slots.buckets, slots.batch_sizes, strict=True)
     }
     try:
-        return max(activation_bytes(parts.task.model, parts.task.example_inputs(*s), cfg) for s in shapes), ""
+        most = max(activation_bytes(parts.task.model, parts.task.example_inputs(*s), cfg) for s in shapes)
+        return most, " (for batches of one sample)" * (cfg.data.batch_sizes == "auto")
     except (RuntimeError, TypeError) as error:  # a plugin may need real values to run
         return 0, f" (without activations, which need real tensors: {str(error).splitlines()[0]})"

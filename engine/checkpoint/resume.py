@@ -109,6 +109,18 @@ def settle_accumulation(cfg: Config, checkpoint: Checkpoint | None, world: World
         )
 
 
+def keep_batch_sizes(cfg: Config, checkpoint: Checkpoint | None) -> None:
+    """`auto` means those of the checkpoint. Measured again, they would change the order of the samples."""
+    if checkpoint and cfg.data.batch_sizes == "auto":
+        sizes = checkpoint.info["batch_sizes"]
+        if new := [frames for frames in cfg.data.frame_lens if str(frames) not in sizes]:
+            raise UserError(
+                f"data.batch_sizes: a resume does not measure again, and the run has no size for {new[0]} "
+                f"frames. Give the whole table; so far it is {sizes}"
+            )
+        cfg.data.batch_sizes = dict(sizes)
+
+
 def announce(cfg: Config, checkpoint: Checkpoint, fingerprint: str) -> None:
     log.info("Resuming from step %d: %s", checkpoint.info["progress"]["step"], checkpoint.folder)
     for change in config_changes(checkpoint.config, cfg):

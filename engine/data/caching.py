@@ -54,7 +54,8 @@ def _identity(name: str, cfg: Config, parts: Parts) -> str:
             spec.pop("pretrained", None)  # the weights are hashed, so where they lie does not matter
     sources = [Path(inspect.getfile(maker)) for maker in makers if not is_built_in(maker)]
     code = [source.read_text(errors="replace") for source in dict.fromkeys(sources) if source.is_file()]
-    return json.dumps([spec, parts.frozen.digests.get(name), cfg.train.precision, code], sort_keys=True)
+    precision = [cfg.train.precision, cfg.train.tf32]
+    return json.dumps([spec, parts.frozen.digests.get(name), precision, code], sort_keys=True)
 
 
 def through_cache(

@@ -20,7 +20,10 @@ class Slots:
 
     def __init__(self, data: Config) -> None:
         self.buckets = slot_buckets(data)
-        self.batch_sizes: list[int] = [data.batch_sizes[str(bucket.frames)] for bucket in self.buckets]
+        unmeasured = data.batch_sizes == "auto"  # the checks at the start need only the buckets
+        self.batch_sizes: list[int] = [
+            1 if unmeasured else data.batch_sizes[str(bucket.frames)] for bucket in self.buckets
+        ]
 
     def __len__(self) -> int:
         return len(self.buckets)

@@ -11,6 +11,7 @@ from ...utils.files import sync
 from ...utils.interfaces.training import Training
 from ...utils.logs import progress_bar
 from ..run_folder import METRICS, keep_json_lines
+from ..speed import RATES
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +36,12 @@ class MetricsWriter:
         if not training.world.is_main:
             return
         for name, value in training.metrics.items():
-            self._values[name][0] += 1 / value if name == "samples_per_s" else float(value)
-            self._values[name][1] += 1
+            weight = training.metrics["step_s"] if name in RATES else 1
+            self._values[name][0] += weight * float(value)
+            self._values[name][1] += weight
         if training.due(training.cfg.log.every) or any(name.startswith("val_") for name in training.metrics):
             means = {name: total / count for name, (total, count) in self._values.items()}
-            self._write(
-                training, means | {"lr": training.metrics["lr"], "samples_per_s": 1 / means["samples_per_s"]}
-            )
+            self._write(training, means | {name: training.metrics[name] for name in ("lr", "peak_memory_gb")})
             self._values.clear()
 
     def _write(self, training: Training, values: dict[str, float]) -> None:

@@ -38,6 +38,9 @@ def run_rank(job: Job, cfg: Config, placement: Placement) -> None:
         device = choose_device(cfg.device, placement.local_rank)
         if device.type == "cuda":
             torch.cuda.set_device(device)
+            torch.set_float32_matmul_precision("high" if cfg.train.tf32 else "highest")
+            torch.backends.cudnn.allow_tf32 = cfg.train.tf32
+            torch.backends.cudnn.benchmark = not cfg.train.deterministic  # a bucket's shapes never change
         elif device.type == "cpu":
             keep_freed_memory()
         world = World(device, placement.rank, placement.size, placement.local_size)

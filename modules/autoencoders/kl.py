@@ -107,7 +107,7 @@ class AutoencoderKL(nn.Module):
         return _each_frame(lambda x: self.network.encode(x).latent_dist.parameters, pixels, self.chunk_size)
 
     def sample_latents(self, encoded: Tensor) -> Tensor:
-        shift, scale = self.shift.to(encoded.device), self.scale.to(encoded.device)
+        shift, scale = (t.to(encoded.device, non_blocking=True) for t in (self.shift, self.scale))
         return (self._posterior(encoded).sample() - shift) * scale
 
     def decode(self, latents: Tensor) -> Tensor:

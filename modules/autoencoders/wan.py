@@ -57,7 +57,8 @@ class AutoencoderKLWan(nn.Module):
 
     def sample_latents(self, encoded: Tensor) -> Tensor:
         latents: Tensor = DISTRIBUTION.build(self.posterior, parameters=encoded).sample()
-        return (latents - self.mean.to(encoded.device)) / self.deviation.to(encoded.device)
+        mean, deviation = (t.to(encoded.device, non_blocking=True) for t in (self.mean, self.deviation))
+        return (latents - mean) / deviation
 
     def decode(self, latents: Tensor) -> Tensor:
         return _each_clip(lambda clip: self.network.decode(clip).sample, latents * self.deviation + self.mean)

@@ -98,7 +98,7 @@ class FrozenOpenCLIPEmbedder(nn.Module):
 
     def _token_ids(self, texts: Sequence[str]) -> Tensor:
         ids: Tensor = self.tokenizer(list(texts))
-        return ids.to(self.clip.positional_embedding.device)
+        return ids.to(self.clip.positional_embedding.device, non_blocking=True)
 
     def _features(self, ids: Tensor) -> Tensor:
         x = self.clip.token_embedding(ids) + self.clip.positional_embedding

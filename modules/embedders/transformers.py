@@ -63,7 +63,7 @@ class TransformersEmbedder(nn.Module):
         texts = [text.encode(errors="replace").decode() for text in texts]  # tokenizers refuse surrogates
         tokens = self.tokenizer(
             texts, padding="max_length", max_length=self.max_length, truncation=True, return_tensors="pt"
-        ).to(device)
+        ).to(device, non_blocking=True)
         with torch.autocast(device.type, enabled=False):  # `dtype` decides; T5 overflows under float16
             output = self.network(tokens.input_ids, tokens.attention_mask if hide_padding else None)
         return output.last_hidden_state.float(), tokens.attention_mask.bool()

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 class AutoEncoderTask:
     """Squared reconstruction error plus a small KL term."""
 
+    fixed_shapes = True
+
     def __init__(
         self, auto_encoder: Any, buckets: Sequence[Bucket], kl_weight: NonNegativeFloat = 1e-4
     ) -> None:

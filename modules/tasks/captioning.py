@@ -131,11 +131,11 @@ class CaptioningTask:
         assert self._embedder is not None
         self._embedder.rest()
         found = [self._store(item) if isinstance(item, Lacking) else item for item in batch["features"]]
-        return torch.stack([features.to(self.device) for features in found])
+        return torch.stack([features.to(self.device, non_blocking=True) for features in found])
 
     @torch.no_grad()
     def _embed(self, pixels: Tensor) -> Tensor:
-        pixels = pixels.to(self.device)
+        pixels = pixels.to(self.device, non_blocking=True)
         return pixels if self._embedder is None else self._embedder.fetch()(pixels)
 
     def _store(self, item: Lacking) -> Tensor:

@@ -33,6 +33,8 @@ class DiffusionTask:
         guidance_rescale: from 0 to 1, how far a guided prediction is scaled back, against overexposure.
     """
 
+    fixed_shapes = True
+
     def __init__(
         self,
         model: Any,

@@ -157,4 +157,5 @@ class Encoders:
 
 
 def _on(text: TextEmbedding, device: torch.device) -> TextEmbedding:
-    return TextEmbedding(text.tokens.to(device), None if text.mask is None else text.mask.to(device))
+    mask = None if text.mask is None else text.mask.to(device, non_blocking=True)
+    return TextEmbedding(text.tokens.to(device, non_blocking=True), mask)

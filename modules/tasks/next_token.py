@@ -17,6 +17,7 @@ def next_token_loss(
     Padding comes last, where a causal model never sees it, so no mask is needed.
     """
     length = max(map(len, rows))
-    tokens = torch.tensor([[*row, *[PADDING] * (length - len(row))] for row in rows]).to(device)
+    tokens = torch.tensor([[*row, *[PADDING] * (length - len(row))] for row in rows])
+    tokens = tokens.to(device, non_blocking=True)
     logits = logits_after(tokens[:, :-1].clamp(min=0))
     return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten(), ignore_index=PADDING)

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from support import jobs, runs
 
 import cineloom
+from cineloom.engine.speed import MEASURED
 from cineloom.utils.media.read import probe
 from cineloom.utils.media.types import MediaFile
 
@@ -25,7 +26,7 @@ def test_a_run_folder_has_its_records(run):
 
     lines = runs.json_lines(run / "metrics.jsonl")
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
-    assert lines[0].keys() == {"step", "loss", "lr", "grad_norm", "samples_per_s"}
+    assert lines[0].keys() == {"step", "loss", "lr", "grad_norm", *MEASURED}
     curve = EventAccumulator(str(run)).Reload().Scalars("loss")
     assert [point.value for point in curve] == pytest.approx([line["loss"] for line in lines])
     assert "read as sidecars" in (run / "log.txt").read_text()

@@ -9,6 +9,7 @@ from support import jobs
 
 from cineloom.engine.checkpoint.stored import Checkpoint, list_checkpoints
 from cineloom.engine.checkpoint.tensors import read_tensors
+from cineloom.engine.speed import MEASURED
 from cineloom.utils.media.write import write_video
 
 TINY = Path(__file__).with_name("tiny.yaml")
@@ -66,8 +67,7 @@ def json_lines(path):
 def metrics(run_dir):
     """The lines of `metrics.jsonl`, without the timing."""
     return [
-        {k: v for k, v in line.items() if k != "samples_per_s"}
-        for line in json_lines(run_dir / "metrics.jsonl")
+        {k: v for k, v in line.items() if k not in MEASURED} for line in json_lines(run_dir / "metrics.jsonl")
     ]
 
 

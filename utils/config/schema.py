@@ -127,8 +127,10 @@ class Data(Section):
     """Each slot's frame count."""
     sample_fps: list[Positive] = Field(default=[8.0])
     """Each slot's frame rate."""
-    batch_sizes: dict[str, Size] | Size = 1
-    """Samples per micro-batch: a number, or one for each frame count."""
+    batch_sizes: dict[str, Size] | Size | Literal["auto"] = 1
+    """Samples per micro-batch: a number, one for each frame count, or `auto` to measure them."""
+    max_batch_size: Size = 256
+    """The most that `auto` may choose."""
     num_workers: Count = 2
     """Loader processes per rank. 0 loads in the training process."""
     prefetch_factor: Size = 2
@@ -156,6 +158,8 @@ class Data(Section):
                 f"data.frame_lens has {len(self.frame_lens)} entries and data.sample_fps has "
                 f"{len(self.sample_fps)}; each slot needs one of both"
             )
+        if self.batch_sizes == "auto":
+            return self
         if isinstance(self.batch_sizes, int):
             self.batch_sizes = {str(frames): self.batch_sizes for frames in self.frame_lens}
         for key in self.batch_sizes:
@@ -181,9 +185,15 @@ class Train(Section):
     clip_value: Annotated[Positive | None, _switch(on=True, off=None)] = None
     """The largest size of one gradient value."""
     activation_checkpointing: Annotated[
-        Literal["none", "full"], _off_means("none"), BeforeValidator(lambda v: "full" if v is True else v)
+        Literal["none", "selective", "full"],
+        _off_means("none"),
+        BeforeValidator(lambda v: "full" if v is True else v),
     ] = "none"
-    """`full` recomputes each block in the backward pass, to save memory."""
+    """To save memory, `full` recomputes each block in the backward pass, and `selective` the cheap parts."""
+    compile: bool = False
+    """Run each block through `torch.compile`."""
+    tf32: bool = True
+    """On CUDA, let float32 products and convolutions use TensorFloat-32."""
     deterministic: bool = False
     """Use only deterministic kernels, so that GPU runs repeat exactly."""
     max_skipped: Size = 10
@@ -242,6 +252,13 @@ class Checkpoint(Section):
 class Log(Section):
     every: Every = 10
     """Steps between lines of `metrics.jsonl`. A line has the mean since the one before."""
+
+
+class Profile(Section):
+    after: Count = 5
+    """Updates that this start makes before the trace begins."""
+    steps: Size = 3
+    """Updates in the trace."""
 
 
 class Eval(Section):
@@ -333,6 +350,8 @@ class Recipe(Section):
     log: Log = Log()
     eval: Eval = Eval()
     preview: Preview = Preview()
+    profile: Annotated[Profile | None, _switch(on={}, off=None)] = None
+    """`true`, or this section, writes a trace of a few updates into `run_dir/profile`."""
 
     @field_validator("hooks", "ema", "eval", "preview", mode="before")
     @classmethod

@@ -46,6 +46,7 @@ class Task(Protocol):
     - `state_dict()` and `load_state_dict(state)`, for plain containers and tensors;
     - `can_cache(dataset)`, `cached(dataset, store)` and `encode(items)`, for `data.cache`;
     - `dataset_type`, the only built-in data set whose batches it takes;
+    - `fixed_shapes = True`, if a bucket's batches all have one shape, for `train.compile`;
     - `release()`, to free what a preview brought onto the device;
     - `example_inputs(bucket, batch_size) -> (args, kwargs)`, for the memory estimate;
     - `generate(model, prompts, ...)`, for `sample`;

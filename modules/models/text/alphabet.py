@@ -58,7 +58,8 @@ class Alphabet:
             sources.append(tokens)
             targets.append([START, *(ids.get(character, UNKNOWN) for character in example.target), END])
             unseen.append(own)
-        return Encoded(Source(*_padded(sources).to(device).unbind(2)), _padded(targets).to(device), unseen)
+        source, target = (_padded(rows).to(device, non_blocking=True) for rows in (sources, targets))
+        return Encoded(Source(*source.unbind(2)), target, unseen)
 
     def decode(self, ids: Sequence[int], unseen: Sequence[str]) -> Word:
         return tuple(
