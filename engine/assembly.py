@@ -11,8 +11,10 @@ from ..utils.arguments import named_parameters
 from ..utils.config import Config
 from ..utils.config.specs import SELECTORS, build, is_built_in
 from ..utils.errors import UserError
+from ..utils.interfaces.conditions import Chosen, ConditionShape
 from ..utils.interfaces.data import all_buckets
 from ..utils.interfaces.training import Task
+from ..utils.registry import CONDITION
 from ..utils.seeding import derive_seed, seed_globally
 from .checkpoint.stored import Stored
 from .frozen import Frozen
@@ -37,15 +39,23 @@ def assemble(
     """
     built = {key: _build(key, cfg) for key in (*ENCODERS, "diffusion")}
     widths = _model_widths(cfg, built, rehearsing=device.type == "meta")
+    conditions = _conditions(cfg, widths.get("in_dim"))
+    if conditions:
+        widths["conditions"] = {
+            name: _shape(c.condition, built["auto_encoder"]) for name, c in conditions.items()
+        }
     on_meta = cfg.model is not None and builds_on_meta(_target("model", cfg))
     with torch.device("meta") if on_meta else nullcontext():
         built["model"] = _build("model", cfg, **widths, **_stored_arguments(cfg, stored, vocabulary))
+    built |= {"conditions": conditions} if conditions else {}
     task = _build("task", cfg, **built, buckets=all_buckets(cfg.data), data=cfg.data, device=device)
     if not isinstance(getattr(task, "model", None), nn.Module) or not hasattr(task, "loss"):
         raise UserError(f"task: {cfg.task.type} needs a torch module as 'model', and loss(model, batch)")
 
     trained = set(task.model.modules())
-    modules = {key: built[key] for key in ENCODERS if isinstance(built[key], nn.Module)}
+    beside = {key: built[key] for key in ENCODERS}
+    beside |= {f"conditions.{name}": chosen.condition for name, chosen in conditions.items()}
+    modules = {key: part for key, part in beside.items() if isinstance(part, nn.Module)}
     return Parts(task, Frozen({key: m for key, m in modules.items() if m not in trained}, cfg))
 
 
@@ -54,7 +64,8 @@ def rehearse(cfg: Config, stored: Stored | None = None) -> None:
 
     Plugins may not run there, so with any of them the mistakes show in the real assembly.
     """
-    if all(is_built_in(_target(key, cfg)) for key in COMPONENTS if cfg[key] is not None):
+    targets = [_target(key, cfg) for key in COMPONENTS if cfg[key] is not None]
+    if all(map(is_built_in, [*targets, *map(CONDITION.target, cfg.conditions)])):
         with torch.device("meta"):
             task = assemble(cfg, torch.device("meta"), stored).task
             run_strategy(cfg, task.model, has_weights=stored is not None or cfg.init_from is not None)
@@ -71,6 +82,30 @@ def _build(key: str, cfg: Config, **offered: Any) -> Any:
     return build(key, cfg[key], **offered)
 
 
+def _conditions(cfg: Config, latent_channels: int | None) -> dict[str, Chosen]:
+    for key in ("task", "model") if cfg.conditions else ():
+        if cfg[key] is not None and "conditions" not in named_parameters(_target(key, cfg)):
+            raise UserError(f"conditions: the {key} {cfg[key].type} takes none")
+    chosen = {}
+    for index, spec in enumerate(cfg.conditions):
+        seed_globally(derive_seed(cfg.seed, "build", "conditions", spec.name))
+        condition = build("conditions", spec, latent_channels=latent_channels)
+        if not (callable(condition) and isinstance(getattr(condition, "channels", None), int)):
+            raise UserError(f"conditions[{index}]: {spec.type} needs 'channels', and __call__(pixels)")
+        chosen[spec.name] = Chosen(condition, spec.p_drop)
+    return chosen
+
+
+def _shape(condition: Any, auto_encoder: Any) -> ConditionShape:
+    if getattr(condition, "is_vector", False):
+        return ConditionShape(condition.channels, None)
+    if auto_encoder is None or getattr(condition, "on_latents", False):
+        return ConditionShape(condition.channels, (1, 1))
+    return ConditionShape(
+        condition.channels, (auto_encoder.temporal_compression, auto_encoder.spatial_compression)
+    )
+
+
 def _stored_arguments(cfg: Config, stored: Stored | None, vocabulary: Any) -> dict[str, Any]:
     """What spares a model its `pretrained` folder and its data. Adapters still need their base's folder."""
     info = stored.info if stored else {}
@@ -81,7 +116,7 @@ def _stored_arguments(cfg: Config, stored: Stored | None, vocabulary: Any) -> di
     return {name: value for name, value in arguments.items() if value}
 
 
-def _model_widths(cfg: Config, built: dict[str, Any], rehearsing: bool) -> dict[str, int]:
+def _model_widths(cfg: Config, built: dict[str, Any], rehearsing: bool) -> dict[str, Any]:
     """The model's arguments that follow from the encoders."""
     channels = getattr(built["auto_encoder"], "latent_channels", None) if built["auto_encoder"] else 3
     offered = {

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from ..utils.config import Config
 from ..utils.config.parse import read_yaml
+from ..utils.config.specs import frozen_section
 from ..utils.errors import UserError
 from ..utils.files import replacing, sync
 from ..utils.interfaces.data import Dataset, slot_buckets
@@ -73,7 +74,9 @@ def fit_auto_encoder(
 
 def encoder_changes(stored: dict[str, object], cfg: Config, name: str) -> str:
     """The changes that make `cfg`'s encoder another one than that of a stored config."""
-    changes = config_changes({name: stored.get(name)}, {name: cfg[name]})
+    key = name.partition(".")[0]
+    old, new = (frozen_section(config, name) for config in (stored, cfg))
+    changes = config_changes(*({key: spec if key == name else [spec]} for spec in (old, new)))
     return ", ".join(str(change) for change in changes if breaks_resume(change, cfg))
 
 
@@ -101,12 +104,13 @@ def _fit_config(cfg: Config, folder: Path, temporal_compression: int) -> Config:
             "optimizer": {"type": "AdamW", "lr": settings.fit_lr, "betas": [0.9, 0.95], "lr_factors": {}},
             "schedule": {"type": "cosine", "warmup_steps": settings.fit_steps // 20},
             "hooks": [],
+            "conditions": [],
             "data": cfg.data | data,
             "train": cfg.train | train,
             "parallel": cfg.parallel | {"strategy": "ddp"},
             "ema": {"decay": None},
             "checkpoint": cfg.checkpoint | {"keep": 2, "best": None},
-            "eval": cfg.eval | {"every": 0},
+            "eval": cfg.eval | {"every": 0, "metrics": []},
             "preview": cfg.preview | {"every": 0},
         }
     )

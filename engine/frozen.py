@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..utils.config import Config
+from ..utils.config.specs import frozen_section
 from ..utils.errors import UserError
 from ..utils.weights import match_state, read_state, state_digest
 from .checkpoint.stored import Stored, frozen_file
@@ -19,7 +20,8 @@ class Frozen:
 
     def __init__(self, modules: Mapping[str, nn.Module], cfg: Config) -> None:
         self.modules = {name: module.requires_grad_(False).eval() for name, module in modules.items()}
-        self.pretrained = {name: cfg[name].pretrained for name in modules if cfg[name].get("pretrained")}
+        sections = {name: frozen_section(cfg, name) for name in modules}
+        self.pretrained = {name: spec.pretrained for name, spec in sections.items() if spec.get("pretrained")}
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -49,7 +51,11 @@ class Frozen:
                 source = self.pretrained.get(name, "the config")
                 raise UserError(
                     f"{name}: the weights from {source} are not those that {stored.folder} trained with"
-                    + (f", or {name}.dtype has changed" if "dtype" in stored.config[name] else "")
+                    + (
+                        f", or {name}.dtype has changed"
+                        if "dtype" in frozen_section(stored.config, name)
+                        else ""
+                    )
                 )
 
 

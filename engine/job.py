@@ -27,8 +27,9 @@ from .data.order import SampleOrder, Slots
 from .data.rejects import Rejects
 from .data.splits import open_splits
 from .fit import encoder_changes, fit_auto_encoder
+from .hooks.scoring import build_metrics
 from .parallel import shard_count
-from .preflight import check_compiler, check_hooks, check_task, check_validation, unreadable_rows
+from .preflight import check_best, check_compiler, check_hooks, check_task, check_validation, unreadable_rows
 from .run_folder import lock_run
 from .session import build_trainer
 from .signals import stop_requested
@@ -42,6 +43,7 @@ class Prepared(NamedTuple):
     datasets: Mapping[str, Dataset]
     rejects: Rejects
     start: Checkpoint | Mapping[str, Tensor] | None
+    metrics: Mapping[str, Any]
 
 
 def run_engine(cfg: Config, world: World) -> None:
@@ -107,6 +109,8 @@ def _prepare(cfg: Config, world: World) -> Iterator[Prepared | None]:
         rehearse(cfg, checkpoint)
         parts = assemble(cfg, world.device, checkpoint, _vocabulary(checkpoint or source, datasets["train"]))
         check_task(cfg, parts.task)
+        metrics = build_metrics(cfg, parts.task) if cfg.eval.every else {}
+        check_best(cfg, parts.task, metrics)
         settle_cache(cfg, parts.task, datasets["train"])
         start = checkpoint or (source.weights() if isinstance(source, Stored) else source)
         if isinstance(start, Mapping) and not cfg.lora and cfg.pretrain is None:  # those change the model
@@ -128,7 +132,7 @@ def _prepare(cfg: Config, world: World) -> Iterator[Prepared | None]:
             return
         settle_accumulation(cfg, checkpoint, world)
         keep_batch_sizes(cfg, checkpoint)
-        yield Prepared(parts, datasets, rejects, start)
+        yield Prepared(parts, datasets, rejects, start, metrics)
 
 
 def _initial_weights(cfg: Config) -> Stored | Mapping[str, Tensor] | None:

@@ -5,7 +5,8 @@ import logging
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -25,12 +26,14 @@ from .rates import rate_groups
 
 log = logging.getLogger(__name__)
 
-HOOK_EVENTS = ("before_train", "after_step", "after_train", "close")
+HOOK_EVENTS = ("before_train", "after_step", "after_log", "after_train", "close")
 LOOP_METRICS = ("val_loss", "loss", "grad_norm")
 PROBED_VALIDATION_ROWS = 32
 
 
 def check_validation(cfg: Config, datasets: Mapping[str, Dataset]) -> None:
+    if cfg.eval.metrics and not cfg.eval.every:
+        log.warning("eval.every is 0, so only `cineloom evaluate` measures eval.metrics")
     if cfg.eval.every and "val" not in datasets:
         advice = "there are no validation rows; give data.val_path or data.val_fraction"
         if cfg.checkpoint.best:
@@ -65,9 +68,16 @@ def check_task(cfg: Config, task: Task) -> None:
         target_layers(task.model, cfg.lora.targets)
     if not cfg.lora and cfg.pretrain is None:
         rate_groups(task.model, cfg.optimizer.lr_factors)
-    best = cfg.checkpoint.best
-    if best and best not in LOOP_METRICS and not cfg.hooks and not hasattr(task, "evaluate"):
-        raise UserError(f"checkpoint.best: the evaluation gives no '{best}'. {suggest(best, LOOP_METRICS)}")
+
+
+def check_best(cfg: Config, task: Task, metrics: Iterable[str]) -> None:
+    best, known = cfg.checkpoint.best, [*LOOP_METRICS, *(f"val_{name}" for name in metrics)]
+    if (
+        best
+        and best not in known
+        and not (best.startswith("val_loss_") or cfg.hooks or hasattr(task, "evaluate"))
+    ):
+        raise UserError(f"checkpoint.best: the evaluation gives no '{best}'. {suggest(best, known)}")
 
 
 def check_compiler(cfg: Config, device: torch.device) -> None:
@@ -79,5 +89,7 @@ def check_compiler(cfg: Config, device: torch.device) -> None:
 def check_hooks(cfg: Config) -> None:
     for index, spec in enumerate(cfg.hooks):
         target = HOOK.target(spec)
+        if lacking := [package for package in getattr(target, "requires", ()) if not find_spec(package)]:
+            raise UserError(f"hooks[{index}]: {spec.type} needs a package. Run: pip install {lacking[0]}")
         if isinstance(target, type) and not any(hasattr(target, event) for event in HOOK_EVENTS):
             raise UserError(f"hooks[{index}]: {spec.type} has none of the methods {', '.join(HOOK_EVENTS)}")

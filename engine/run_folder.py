@@ -4,10 +4,11 @@ import errno
 import fcntl
 import json
 import logging
+import math
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from ..utils.files import make_folder, write_text
 
 log = logging.getLogger(__name__)
 
-CONFIG, METRICS = "config.yaml", "metrics.jsonl"
+CONFIG, METRICS, SCORES, REJECTED = "config.yaml", "metrics.jsonl", "scores.jsonl", "rejected.jsonl"
+REPORT, CAPTIONS = "report.html", "captions.json"
 CONFIG_HEADER = "# The resolved config of a Cineloom run.\n"
 LOCK = ".lock"
 LOCK_WAIT_SECONDS = 3.0  # the ranks of a job that was just killed need a moment to go
@@ -68,18 +70,62 @@ def write_config(cfg: Config, folder: Path) -> None:
     write_text(folder / CONFIG, CONFIG_HEADER + dump_config(cfg))
 
 
+def read_json_lines(path: Path, *numbers: str) -> list[dict[str, Any]]:
+    """The whole lines of a JSON Lines file, each of which must have these `numbers`. It may be absent."""
+    return [record for _, record in _parsed(path, _text_of(path), numbers)]
+
+
 def keep_json_lines(path: Path, keep: Callable[[Any], bool] = lambda line: True) -> list[Any]:
     """Cut a JSON Lines file back to its whole lines that pass `keep`, and return those."""
-    if not path.exists():
-        return []
-    text = path.read_text(encoding="utf-8", errors="replace")
-    records = []
-    for number, line in enumerate(text.split("\n")[:-1], 1):  # a kill may have cut off what follows
-        try:
-            records.append((line, json.loads(line)))
-        except json.JSONDecodeError:
-            raise UserError(f"{path}, line {number}: not JSON. Mend or remove that line") from None
-    kept = [(line, record) for line, record in records if keep(record)]
+    text = _text_of(path)
+    kept = [(line, record) for line, record in _parsed(path, text, ()) if keep(record)]
     if (shorter := "".join(line + "\n" for line, _ in kept)) != text:
         write_text(path, shorter)
     return [record for _, record in kept]
+
+
+def append_json_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    """JSON has no NaN and no infinity, so they become null."""
+    with path.open("a", encoding="utf-8") as file:
+        for record in records:
+            plain = {
+                k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()
+            }
+            file.write(json.dumps(plain) + "\n")
+
+
+def _text_of(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+
+
+def _parsed(path: Path, text: str, numbers: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    lines = text.split("\n")
+    for number, line in enumerate(lines, 1):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            if not line.strip() or number == len(lines):  # a kill, or a writer at work, leaves half a line
+                continue
+            raise UserError(f"{path}, line {number}: not JSON. Mend or remove that line") from None
+        if not isinstance(record, dict):
+            raise UserError(f"{path}, line {number}: should be a JSON object. Mend or remove that line")
+        for key in numbers:
+            if type(record.get(key)) is not int or not 0 <= record[key] < 2**63:
+                raise UserError(f"{path}, line {number}: has no '{key}'. Mend or remove that line")
+        yield line, record
+
+
+def preview_folder(run_dir: Path, step: int) -> Path:
+    return run_dir / "samples" / f"step_{step:08d}"
+
+
+def read_previews(folder: Path) -> list[tuple[Path, str]]:
+    """Each file and its caption. The captions are written last, so an unfinished preview has none."""
+    if not (path := folder / CAPTIONS).is_file():
+        return []
+    try:
+        captions = json.loads(path.read_bytes()).items()
+    except (ValueError, AttributeError):
+        raise UserError(f"{path}: should be a JSON object of file names and captions") from None
+    present = {file.name for file in folder.iterdir() if file.suffix in (".mp4", ".png")}
+    return [(folder / name, str(caption)) for name, caption in captions if name in present]

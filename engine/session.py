@@ -26,6 +26,8 @@ from .hooks.evaluation import Evaluation
 from .hooks.metrics import MetricsWriter, ProgressBar
 from .hooks.previews import Previews
 from .hooks.profiler import Profiler
+from .hooks.report import Report
+from .hooks.scoring import Scoring
 from .lora import adapt
 from .parallel import ParallelModel
 from .pretraining import run_strategy
@@ -46,6 +48,7 @@ def build_trainer(
     datasets: Mapping[str, Dataset],
     rejects: Rejects,
     start: Checkpoint | Mapping[str, Tensor] | None,
+    metrics: Mapping[str, Any] | None = None,
 ) -> Trainer:
     """A trainer that is ready to run. `start` is a checkpoint to continue, or weights to begin from."""
     task, read = parts.task, datasets
@@ -64,13 +67,16 @@ def build_trainer(
     source = MicroBatches(read["train"], SampleOrder(read["train"], Slots(cfg.data), cfg.seed))
     trainer = Trainer(cfg, world, parts, updater, source, rejects)
     if cfg.eval.every and "val" in read:
-        trainer.hooks["evaluation"] = Evaluation("val", read["val"], rejects, cfg, world)
+        scoring = Scoring(metrics, datasets["val"], cfg, world) if metrics else None
+        trainer.hooks["evaluation"] = Evaluation("val", read["val"], rejects, cfg, world, scoring)
     if cfg.preview.every:
         trainer.hooks["previews"] = Previews(cfg, task, datasets["train"])
     if cfg.profile:
         trainer.hooks["profile"] = Profiler(cfg.profile)
     trainer.hooks |= _configured_hooks(cfg)
-    trainer.hooks |= {"metrics": MetricsWriter(), "progress": ProgressBar(cfg.task.type)}
+    if cfg.log.report:
+        trainer.hooks["report"] = Report()
+    trainer.hooks |= {"metrics": MetricsWriter(trainer.hooks), "progress": ProgressBar(cfg.task.type)}
 
     checkpoint = start if isinstance(start, Checkpoint) else None
     if checkpoint:

@@ -1,6 +1,6 @@
 """What the registries build. Importing this registers every built-in component."""
 
-from . import autoencoders, diffusion, embedders, models, pretrain, tasks, visuals
+from . import autoencoders, conditions, diffusion, embedders, metrics, models, pretrain, tasks, visuals
 from .datasets import captions, media, plain_text, vgen_plugin
 from .datasets.inflection import dataset as inflection
 from .models.text import blip, characters, git, inflector, prefix, vit_gpt2
@@ -10,12 +10,14 @@ __all__ = [
     "blip",
     "captions",
     "characters",
+    "conditions",
     "diffusion",
     "embedders",
     "git",
     "inflection",
     "inflector",
     "media",
+    "metrics",
     "models",
     "plain_text",
     "prefix",

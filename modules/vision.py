@@ -47,7 +47,7 @@ def open_network(key: str, name: str, kind: Kind, stored: Mapping[str, Any] | No
             raise UserError(f"{source}: should be a {kind.model_type} model, and is {found or 'of no type'}")
         network = source.load(network_class, **kind.options)
         if kind.model_type != "gpt2":
-            pixels |= _published_statistics(source)
+            pixels |= published_statistics(source)
     else:
         network = network_class(network_class.config_class(), **kind.options)
     config = json.loads(network.config.to_json_string(use_diff=False))
@@ -72,9 +72,13 @@ def layers_of(network: nn.Module) -> list[nn.Module]:
     return [module for module in network.modules() if isinstance(module, layer_class)]
 
 
-def _published_statistics(source: Published) -> dict[str, Any]:
+def preprocessor_config(source: Published) -> dict[str, Any]:
     config = optional_json(source, "", "preprocessor_config.json")
-    config = config or (optional_json(source, "", "processor_config.json") or {}).get("image_processor", {})
+    return config or (optional_json(source, "", "processor_config.json") or {}).get("image_processor", {})
+
+
+def published_statistics(source: Published) -> dict[str, Any]:
+    config = preprocessor_config(source)
     if config.get("do_normalize") is False:
         return {"mean": [0.0], "std": [1.0]}
     return {name: config[f"image_{name}"] for name in ("mean", "std") if config.get(f"image_{name}")}

@@ -21,6 +21,8 @@ Input = Literal["y", "fps"]
 class SideBySide:
     """A sample for each of `preview.prompts`; then real clips, each beside its reconstruction and a sample.
 
+    With `conditions`, a further sample follows for each, which is given that one of the real clip.
+
     Args:
         count: how many real clips.
         steps, guide_scale: in place of the diffusion's and the task's own.
@@ -64,6 +66,10 @@ class SideBySide:
             shape = {"frames": frames, "size": (width, height), "fps": fps}
         seed = derive_seed(self._seed, "preview noise", index)
         panels += [self._sample(model, caption, seed, inputs, shape) for inputs in self._inputs]
+        if shape and (conditioning := getattr(self._task, "conditioning", None)):
+            for name in conditioning.usable(frames):
+                given = {"conditions": {name: conditioning.of_clip(name, panels[0])}}
+                panels.append(self._sample(model, caption, seed, self._inputs[0], shape | given))
         return Picture(torch.cat(panels, dim=3)[0].numpy(), fps, caption)
 
     def _sample(

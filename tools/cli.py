@@ -90,7 +90,7 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     check.add_argument("--workers", type=int, metavar="N", help="decoder processes (default: one per core)")
 
     sample = command("sample", "make clips from prompts", takes_run=True)
-    prompts = sample.add_mutually_exclusive_group(required=True)
+    prompts = sample.add_mutually_exclusive_group()
     prompts.add_argument("--prompts", type=Path, metavar="FILE", help="one prompt per line")
     prompts.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
     sample.add_argument("--out", type=Path, required=True, metavar="DIR")
@@ -102,6 +102,19 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     sample.add_argument("--guidance", type=float, help="the classifier-free guidance scale")
     sample.add_argument("--guidance-rescale", type=float, help="from 0 to 1; counters overexposure")
     sample.add_argument("--negative-prompt", metavar="TEXT")
+
+    sample.add_argument(
+        "--first-frame", type=Path, metavar="IMG", help="the picture that each clip starts with"
+    )
+    sample.add_argument(
+        "--condition",
+        dest="conditions",
+        type=_condition,
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="a picture or a video for one of the model's conditions; may be repeated",
+    )
 
     predict = command("predict", "caption pictures, or inflect words: one JSON line each", takes_run=True)
     predict.add_argument("source", metavar="INPUT", help="a picture, a video, a folder, or a file of lines")
@@ -123,6 +136,16 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
         sub.add_argument(
             "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="config overrides, parsed as YAML"
         )
+
+    report = command("report", "write one HTML page on a run, or on several side by side", takes_run=False)
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
+    report.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="by default report.html: in the run's folder, or here for several",
+    )
+
     if not argv or argv[0] not in commands.choices:
         parser.parse_args(argv)  # prints the help, the version or the mistake, and exits
     return argv[0], vars(commands.choices[argv[0]].parse_intermixed_args(argv[1:]))
@@ -132,3 +155,10 @@ def _size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d+)[x,](\d+)", text.lower())):
         raise argparse.ArgumentTypeError(f"should be like 448x256, got '{text}'")
     return int(match[1]), int(match[2])
+
+
+def _condition(text: str) -> tuple[str, Path]:
+    name, _, file = text.partition("=")
+    if not (name and file):
+        raise argparse.ArgumentTypeError(f"should be like edges=clip.mp4, got '{text}'")
+    return name, Path(file).expanduser()

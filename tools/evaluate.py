@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from ..engine.checkpoint.stored import Weights
 from ..engine.data.rejects import Rejects
 from ..engine.data.splits import open_splits
 from ..engine.hooks.evaluation import Evaluation
+from ..engine.hooks.scoring import Scoring, build_metrics
 from ..engine.world import World
 from ..utils.errors import UserError
 from .pipeline import load
@@ -20,15 +22,20 @@ def evaluate(run: Path, weights: Weights | None, overrides: Sequence[str]) -> No
     """Print the metrics of the validation and test rows as JSON. The run folder is left as it is."""
     pipeline = load(run, weights=weights, overrides=overrides)
     cfg, world = pipeline.cfg, World(pipeline.device)
-    metrics: dict[str, float] = {}
+    if cfg.data.batch_sizes == "auto":
+        cfg.data.batch_sizes = {str(frames): 1 for frames in cfg.data.frame_lens}
+    metrics = build_metrics(cfg, pipeline.task)
+    results: dict[str, Any] = {}
+    details = {}
     with TemporaryDirectory() as scratch, torch.no_grad():
         cfg.run_dir = scratch
         with open_splits(cfg, world, "val", "test") as datasets:
             rejects = Rejects(Path(scratch), cfg.data.max_failure_rate, world)
             for split in [split for split in ("val", "test") if split in datasets]:
-                metrics |= Evaluation(split, datasets[split], rejects, cfg, world).measure(
-                    pipeline.task, pipeline.model
-                )
-    if not metrics:
+                scoring = Scoring(metrics, datasets[split], cfg, world) if metrics else None
+                evaluation = Evaluation(split, datasets[split], rejects, cfg, world, scoring)
+                results |= evaluation.measure(pipeline.task, pipeline.model)
+                details |= {name: score._asdict() for name, score in evaluation.scores.items()}
+    if not results:
         raise UserError("there are no usable held-out rows; give data.val_path or data.test_path")
-    print(json.dumps(metrics))
+    print(json.dumps(results | ({"details": details} if details else {})))

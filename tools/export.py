@@ -16,6 +16,8 @@ def export(run: Path, out: Path, format: str, weights: Weights | None, overrides
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise UserError(f"--out: {out} exists and is not an empty folder. Nothing is overwritten")
     pipeline = load(run, weights=weights, overrides=["device=cpu", *overrides])
+    if pipeline.cfg.conditions and format != "native":
+        raise UserError(f"--format {format}: has no place for the model's conditions; export it as native")
     make_folder(out.parent, "--out")
     with replacing(out) as folder:
         folder.mkdir()

@@ -1,9 +1,10 @@
 """A trained model with its encoders, ready to sample or to predict."""
 
+import copy
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,9 +23,10 @@ from ..engine.world import choose_device
 from ..utils.arguments import named_parameters
 from ..utils.config import Config, Overrides, resolve_config
 from ..utils.config.merge import override
+from ..utils.config.specs import frozen_section
 from ..utils.errors import Unusable, UserError
 from ..utils.interfaces.training import Input, Predicting
-from ..utils.seeding import derive_seed, keeping_generators
+from ..utils.seeding import derive_seed, keeping_generators, seed_globally
 from ..utils.weights import match_state
 
 log = logging.getLogger(__name__)
@@ -68,15 +70,25 @@ class Pipeline:
         guidance_rescale: float | None = None,
         negative_prompt: str | None = None,
         as_float: bool = False,
+        first_frame: Source | np.ndarray | None = None,
+        conditions: Mapping[str, Source | np.ndarray] | None = None,
     ) -> np.ndarray:
         """A clip for each prompt, as uint8 `[prompts, frames, height, width, 3]`. One text is one prompt.
 
         `size` is (width, height). What is not given comes from the recipe.
         `as_float` gives float32 from 0 to 1 instead, which is not rounded.
+        `conditions` has a picture, a video or their uint8 pixels for each name; they apply to every prompt.
         """
-        options = {"frames": frames, "size": size, "fps": fps, "steps": steps, "guidance": guidance}
+        options: dict[str, Any] = {
+            "frames": frames,
+            "size": size,
+            "fps": fps,
+            "steps": steps,
+            "guidance": guidance,
+        }
         options["guidance_rescale"] = guidance_rescale
         options |= {"as_float": True} if as_float else {}
+        options["conditions"] = with_first_frame(conditions or {}, first_frame)
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
         return np.stack(
             [clip for clip, _ in self.clips(texts, seed, negative_prompt=negative_prompt, **options)]
@@ -99,6 +111,12 @@ class Pipeline:
             raise UserError(f"the task '{self.cfg.task.type}' does not generate clips{advice}")
         _check_options(prompts, options)
         bucket = task.bucket_for(options["frames"], options["size"], options["fps"])
+        if (named := options.pop("conditions", None)) and not hasattr(task, "read_conditions"):
+            raise UserError(f"conditions: the task '{self.cfg.task.type}' takes none")
+        if named:
+            with keeping_generators(), autocast(self.cfg.train.precision, self.device):
+                seed_globally(derive_seed(seed, "conditions"), self.device)
+                options["conditions"] = task.read_conditions(named, bucket)
         count = max(1, PIXELS_PER_BATCH // (bucket.frames * bucket.width * bucket.height))
         for start in range(0, len(prompts), count):
             batch = prompts[start : start + count]
@@ -166,6 +184,12 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     _assign(model, read_weights(Path(path)), str(path))
 
 
+def with_first_frame(conditions: Mapping[str, Any], first_frame: Any) -> dict[str, Any]:
+    if first_frame is not None and "first_frame" in conditions:
+        raise UserError("condition first_frame: is given twice")
+    return {**conditions, **({} if first_frame is None else {"first_frame": first_frame})}
+
+
 def _assign(model: nn.Module, state: dict[str, torch.Tensor], source: str) -> None:
     state = match_state(model, state, source)
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -175,11 +199,11 @@ def _assign(model: nn.Module, state: dict[str, torch.Tensor], source: str) -> No
 
 def _config_of(stored: Stored, overrides: Overrides) -> Config:
     """The stored config, for this machine, and for wherever the folder lies now."""
-    content: dict[str, Any] = stored.config | {"device": "auto"}
+    content: dict[str, Any] = copy.deepcopy(stored.config) | {"device": "auto"}
     for name, relative in stored.info.get("pretrained", {}).items():
-        content[name] = content[name] | {"pretrained": str(stored.folder.absolute() / relative)}
+        frozen_section(content, name)["pretrained"] = str(stored.folder.absolute() / relative)
     copies = {
-        name: str(stored.folder.absolute() / copy) for name, copy in stored.info.get("plugins", {}).items()
+        name: str(stored.folder.absolute() / place) for name, place in stored.info.get("plugins", {}).items()
     }
     content["imports"] = [
         name if Path(name).exists() else copies.get(name, name) for name in content["imports"]

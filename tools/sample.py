@@ -10,7 +10,7 @@ from ..utils.files import make_folder
 from ..utils.logs import progress_bar
 from ..utils.media.write import write_image, write_video
 from ..utils.text import read_text
-from .pipeline import load
+from .pipeline import load, with_first_frame
 
 
 def sample(
@@ -21,14 +21,22 @@ def sample(
     seed: int,
     weights: Weights | None,
     overrides: Sequence[str],
+    first_frame: Path | None,
+    conditions: Sequence[tuple[str, Path]],
     **options: Any,
 ) -> None:
     """Write `0000.mp4`, `0001.mp4`, ... in prompt order, and print their paths. One frame gives a PNG."""
+    named = with_first_frame(dict(conditions), first_frame)
+    if len(dict(conditions)) < len(conditions):
+        raise UserError("--condition: a name is given twice")
+    if not (prompts or prompt or named):
+        raise UserError("give --prompt or --prompts, or a condition")
     texts = read_prompts(prompts) if prompts else list(prompt or ())
     pipeline = load(run, weights=weights, overrides=overrides)
+    texts = texts or [getattr(pipeline.task, "negative_prompt", "")]  # what a dropped caption became
     make_folder(out, "--out")
     with progress_bar("sample", len(texts), "clip") as bar:
-        for index, (clip, fps) in enumerate(pipeline.clips(texts, seed, **options)):
+        for index, (clip, fps) in enumerate(pipeline.clips(texts, seed, conditions=named, **options)):
             path = out / f"{index:04d}.{'png' if len(clip) == 1 else 'mp4'}"
             if len(clip) == 1:
                 write_image(path, clip[0])

@@ -19,6 +19,10 @@ def seed_globally(seed: int, device: torch.device | None = None) -> None:
     """Seed Python's, NumPy's and torch's global generators, with that of `device`."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    seed_torch(seed, device)
+
+
+def seed_torch(seed: int, device: torch.device | None = None) -> None:
     # torch.manual_seed also visits every absent accelerator, which shows at small step times.
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type != "cpu":

@@ -129,9 +129,9 @@ def match_state(model: nn.Module, state: Mapping[str, Tensor], source: str) -> d
 
 def match_start(model: nn.Module, state: Mapping[str, Tensor], source: str) -> dict[str, Tensor]:
     """`match_state` for initial weights, which may lack whole sub-modules named in `model.optional_parts`."""
-    present = {name.partition(".")[0] for name in state}
-    absent = set(getattr(model, "optional_parts", ())) - present
-    own = {name: t for name, t in model.state_dict().items() if name.partition(".")[0] in absent}
+    parts = (f"{part}." for part in getattr(model, "optional_parts", ()))
+    absent = tuple(part for part in parts if not any(name.startswith(part) for name in state))
+    own = {name: t for name, t in model.state_dict().items() if name.startswith(absent)}
     matched = match_state(model, {**own, **state} if own else state, source)
     return {name: tensor for name, tensor in matched.items() if name not in own}
 

@@ -30,6 +30,8 @@ def config_changes(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[Ch
 
 def breaks_resume(change: Change, cfg: Mapping[str, Any]) -> bool:
     section, _, argument = change.key.partition(".")
+    if section == "conditions":
+        return _meanings(change.old) != _meanings(change.new)
     if section not in _FIXED:
         return section == "lora" or change.key in _FIXED_TYPES
     if argument in ("", "type"):
@@ -39,6 +41,11 @@ def breaks_resume(change: Change, cfg: Mapping[str, Any]) -> bool:
     # Pretrained weights may move. Their hash is checked when they have loaded.
     moved = argument == "pretrained" and change.old and change.new
     return not (moved or argument.partition(".")[0] in (*adjustable, *selector.reserved))
+
+
+def _meanings(conditions: list[dict[str, Any]] | None) -> dict[str, Any]:
+    """All but how often each is dropped, and where its weights lie, which their hash checks."""
+    return {spec["name"]: spec | {"p_drop": None, "pretrained": None} for spec in conditions or ()}
 
 
 def shared_argument_changes(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[Change]:

@@ -1,18 +1,16 @@
 """Names unreadable rows once, lists them in the run folder, and stops a run that has too many."""
 
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...utils.errors import UserError
-from ..run_folder import keep_json_lines
+from ..run_folder import REJECTED, append_json_lines, keep_json_lines
 from ..world import World
 from .loader import MicroBatch, Rejection
 
 log = logging.getLogger(__name__)
 
-FILE_NAME = "rejected.jsonl"
 NAMED_IN_LOG = 100
 # The share is judged on at least this many samples, and starts afresh after that many, so that
 # neither an unlucky first batch nor weeks of good ones decide it.
@@ -21,7 +19,7 @@ MIN_SAMPLES, MAX_SAMPLES = 64, 4096
 
 class Rejects:
     def __init__(self, run_dir: Path, max_rate: float, world: World) -> None:
-        self._path, self._max_rate, self._world = run_dir / FILE_NAME, max_rate, world
+        self._path, self._max_rate, self._world = run_dir / REJECTED, max_rate, world
         self._known: set[str] = world.on_main(lambda: {line["path"] for line in keep_json_lines(self._path)})
         self._fresh: dict[str, str] = {}
         self._samples = self._failures = 0.0
@@ -62,5 +60,6 @@ class Rejects:
             elif len(self._known) == NAMED_IN_LOG + 1:
                 log.warning("Further unreadable files are listed only in %s", self._path)
         if fresh and self._world.is_main:
-            with self._path.open("a", encoding="utf-8") as file:
-                file.writelines(json.dumps({"path": n, "reason": r}) + "\n" for n, r in fresh.items())
+            append_json_lines(
+                self._path, ({"path": name, "reason": reason} for name, reason in fresh.items())
+            )

@@ -1,1 +1,5 @@
-"""Evaluation, previews and logging: the hooks that every run has."""
+"""Evaluation, previews and logging. Importing this registers the hooks that a config may name."""
+
+from . import wandb
+
+__all__ = ["wandb"]

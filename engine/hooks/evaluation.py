@@ -10,22 +10,34 @@ from torch import nn
 
 from ...utils.config import Config
 from ...utils.errors import Unfit, Unreadable
-from ...utils.interfaces.data import Bucket, Dataset, row_name
+from ...utils.interfaces.data import Bucket, Dataset, all_buckets, row_name
 from ...utils.interfaces.training import Task, Training
 from ...utils.seeding import derive_seed, seed_globally
 from ..data.loader import MicroBatch, Rejection, collate
 from ..data.order import SampleOrder, Slots, shuffled_rows
 from ..data.rejects import Rejects
 from ..precision import autocast
+from ..run_folder import SCORES, append_json_lines, keep_json_lines
 from ..world import World
+from .scoring import Score, Scoring
 
 log = logging.getLogger(__name__)
 
 
 class Evaluation:
-    """Measures `SPLIT_loss`, and whatever the task's own `evaluate` adds."""
+    """Measures `SPLIT_loss` and its parts, the `scoring`, and whatever the task's own `evaluate` adds."""
 
-    def __init__(self, split: str, dataset: Dataset, rejects: Rejects, cfg: Config, world: World) -> None:
+    def __init__(
+        self,
+        split: str,
+        dataset: Dataset,
+        rejects: Rejects,
+        cfg: Config,
+        world: World,
+        scoring: Scoring | None,
+    ) -> None:
+        self.scores: dict[str, Score] = {}  # of the last measurement
+        self._scoring = scoring
         self._split, self._dataset, self._rejects = split, dataset, rejects
         self._cfg, self._world = cfg, world
         self._plan: list[tuple[Bucket, list[int]]] = []
@@ -37,29 +49,52 @@ class Evaluation:
                 rows = list(itertools.islice(shuffled_rows([pool], cfg.seed), share))
                 self._plan += [(pool.bucket, rows[i : i + size]) for i in range(0, len(rows), size)]
 
+    def before_train(self, training: Training) -> None:
+        if training.world.is_main:
+            keep_json_lines(training.run_dir / SCORES, lambda line: line["step"] <= training.step)
+
     def after_step(self, training: Training) -> None:
-        if training.due(self._cfg.eval.every):
-            with training.inference_model() as model:
-                training.metrics |= self.measure(training.task, model)
+        if not training.due(self._cfg.eval.every):
+            return
+        with training.inference_model() as model:
+            training.metrics |= self.measure(training.task, model)
+        if self.scores and training.world.is_main:
+            lines = ({"step": training.step, "name": n} | score._asdict() for n, score in self.scores.items())
+            append_json_lines(training.run_dir / SCORES, lines)
 
     def measure(self, task: Task, model: nn.Module) -> dict[str, float]:
         """A collective. Call it without gradients."""
-        world, losses = self._world, []
+        world = self._world
         with autocast(self._cfg.train.precision, world.device):
-            for micro in self._batches():
-                weight = float(task.weight(micro.batch)) if hasattr(task, "weight") else len(micro.rows)
-                losses.append(
-                    (micro.number, weight, task.loss(model, micro.on(world.device)).float().mean().item())
-                )
+            mine = [self._losses(task, model, micro) for micro in self._batches()]
             batches = (micro.on(world.device) for micro in self._batches())
             own: dict[str, Any] = task.evaluate(model, batches, world) if hasattr(task, "evaluate") else {}
         self._rejects.publish()
-        losses = sorted(item for found in world.gather(losses) for item in found)
+        losses = sorted(item for found in world.gather(mine) for item in found)
         if not losses:
             log.warning("No %s row fits a bucket, so there is nothing to evaluate", self._split)
             return {}
-        loss = sum(weight * value for _, weight, value in losses) / sum(weight for _, weight, _ in losses)
-        return {f"{self._split}_{name}": float(value) for name, value in ({"loss": loss} | own).items()}
+        if self._scoring is not None:
+            self.scores = {f"{self._split}_{n}": s for n, s in self._scoring.measure(task, model).items()}
+            if hasattr(task, "release"):
+                task.release()
+        means = {}
+        for name in dict.fromkeys(name for _, _, values in losses for name in values):
+            terms = [(weight, values[name]) for _, weight, values in losses if name in values]
+            means[name] = sum(weight * value for weight, value in terms) / sum(weight for weight, _ in terms)
+        results = {f"{self._split}_{name}": float(value) for name, value in (means | own).items()}
+        return results | {name: score.value for name, score in self.scores.items()}
+
+    def _losses(self, task: Task, model: nn.Module, micro: MicroBatch) -> tuple[int, float, dict[str, float]]:
+        """The batch's number, its weight, and its losses under each name that they count towards."""
+        batch, (frames, fps, width, height) = micro.on(self._world.device), micro.bucket
+        losses = {"loss": task.loss(model, batch)}
+        if hasattr(task, "loss_parts"):
+            losses |= {f"loss_{name}": loss for name, loss in task.loss_parts(model, batch).items()}
+        if len(all_buckets(self._cfg.data)) > 1:
+            losses[f"loss_{frames}f_{fps:g}fps_{width}x{height}"] = losses["loss"]
+        weight = float(task.weight(micro.batch)) if hasattr(task, "weight") else len(micro.rows)
+        return micro.number, weight, {name: loss.float().mean().item() for name, loss in losses.items()}
 
     def _batches(self) -> Iterator[MicroBatch]:
         """This rank's batches, each with the generators seeded for it. Unusable rows are left out."""

@@ -1,16 +1,15 @@
 """Writes the numbers that the loop and the other hooks recorded."""
 
-import json
 import logging
-import math
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ...utils.files import sync
 from ...utils.interfaces.training import Training
 from ...utils.logs import progress_bar
-from ..run_folder import METRICS, keep_json_lines
+from ..run_folder import METRICS, append_json_lines, keep_json_lines
 from ..speed import RATES
 
 log = logging.getLogger(__name__)
@@ -19,7 +18,9 @@ log = logging.getLogger(__name__)
 class MetricsWriter:
     """`metrics.jsonl`, TensorBoard and the log. A line has each number's mean since the line before."""
 
-    def __init__(self) -> None:
+    def __init__(self, hooks: Mapping[str, Any]) -> None:
+        """Those of `hooks` that have `after_log` are told of each line."""
+        self._hooks = hooks
         self._values: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # a sum and a count
         self._board: Any = None
         self._written: Path | None = None
@@ -45,14 +46,15 @@ class MetricsWriter:
             self._values.clear()
 
     def _write(self, training: Training, values: dict[str, float]) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self._written = training.run_dir / METRICS
-        with self._written.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": training.step} | finite) + "\n")
+        append_json_lines(self._written, [{"step": training.step} | values])
         for name, value in values.items():
             self._board.add_scalar(name, value, training.step)
         level = logging.INFO if any(name.startswith("val_") for name in values) else logging.DEBUG
         log.log(level, "step %d: %s", training.step, ", ".join(f"{n} {v:.4g}" for n, v in values.items()))
+        for hook in self._hooks.values():
+            if hasattr(hook, "after_log"):
+                hook.after_log(training, values)
 
     def close(self) -> None:
         if self._board is not None:

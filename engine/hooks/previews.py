@@ -1,5 +1,6 @@
 """Previews with the EMA weights, drawn by all ranks and written by rank 0."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from ...utils.config import Config
 from ...utils.config.specs import build
+from ...utils.files import write_text
 from ...utils.interfaces.data import Bucket, Dataset
 from ...utils.interfaces.training import Picture, Task, Training, Visual
 from ...utils.media.write import write_image, write_video
@@ -15,11 +17,12 @@ from ...utils.seeding import derive_seed, seed_globally
 from ..data.loader import MicroBatches
 from ..data.order import SampleOrder, Slots
 from ..precision import autocast
+from ..run_folder import CAPTIONS, preview_folder
 from ..signals import stop_requested
 
 
 class Previews:
-    """Writes `samples/step_N/`: one file per picture, and `sheet.png` with all of them."""
+    """Writes `samples/step_N/`: one file per picture, their captions, and `sheet.png` with all of them."""
 
     def __init__(self, cfg: Config, task: Task, dataset: Dataset) -> None:
         self._cfg = cfg
@@ -53,15 +56,19 @@ class Previews:
             training.task.release()
         pictures = {index: picture for found in world.gather(mine) for index, picture in found.items()}
         if world.is_main and pictures:
-            folder = training.run_dir / "samples" / f"step_{training.step:08d}"
+            folder = preview_folder(training.run_dir, training.step)
             _write([pictures[index] for index in sorted(pictures)], folder)
 
 
 def _write(pictures: list[Picture], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    captions = {}
     for index, (frames, fps, caption) in enumerate(pictures):
+        path = folder / f"{index:04d}.{'png' if len(frames) == 1 else 'mp4'}"
         if len(frames) == 1:
-            write_image(folder / f"{index:04d}.png", captioned(frames, caption)[0])
+            write_image(path, captioned(frames, caption)[0])
         else:
-            write_video(folder / f"{index:04d}.mp4", captioned(frames, caption), fps)
+            write_video(path, captioned(frames, caption), fps)
+        captions[path.name] = caption
     write_image(folder / "sheet.png", contact_sheet([(p.frames, p.caption) for p in pictures]))
+    write_text(folder / CAPTIONS, json.dumps(captions, indent=1) + "\n")

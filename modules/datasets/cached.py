@@ -1,7 +1,7 @@
 """A media data set that decodes a clip only when the cache lacks it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -18,7 +18,8 @@ from ...utils.interfaces.data import Bucket
 from ...utils.media.types import MediaFile, MediaInfo
 from .cached_rows import CachedRows, amount
 from .clips import Window
-from .encodings import Facts
+from .encodings import Encodings, Facts
+from .media import MediaDataset
 
 FILL_FRAMES = 64  # frames decoded at a time by `cineloom cache`
 ESTIMATE_FILES = 16  # the estimate opens this many files
@@ -42,10 +43,21 @@ class Sample(NamedTuple):
     caption: str
     text: TextEmbedding | None
     fps: float
+    frames: Tensor | None = None  # for conditions that are computed from pixels
 
 
 class CachedMedia(CachedRows[tuple[int, int]]):
     """Posteriors and text embeddings. `entry_bytes` gives the size of one frame's and of one text's."""
+
+    def __init__(
+        self,
+        dataset: MediaDataset,
+        cache: Encodings,
+        entry_bytes: Callable[[], tuple[int, int]],
+        with_frames: bool,
+    ) -> None:
+        super().__init__(dataset, cache, entry_bytes)
+        self._with_frames = with_frames
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Sample:
         file, signature = self._dataset.locate(row)
@@ -60,7 +72,8 @@ class CachedMedia(CachedRows[tuple[int, int]]):
         encoded = self._cache.read_clip(key, window.first, bucket.frames)
         entry = Entry(text is not None, encoded is not None, key, window.first, None if stored else facts)
         clip = self._dataset.read(window) if encoded is None else encoded
-        return Sample(entry, clip, caption, text, bucket.fps)
+        frames = self._dataset.read(window) if self._with_frames else None
+        return Sample(entry, clip, caption, text, bucket.fps, frames)
 
     def collate(self, samples: Sequence[Sample]) -> dict[str, Any]:
         """`encoded` and `text` have the samples that were found, and `video` those that were not."""
@@ -72,6 +85,8 @@ class CachedMedia(CachedRows[tuple[int, int]]):
         for key, has_clip in {"encoded": True, "video": False}.items():
             if clips := [sample.clip for sample in samples if sample.entry.has_clip == has_clip]:
                 batch[key] = torch.stack(clips)
+        if frames := [sample.frames for sample in samples if sample.frames is not None]:
+            batch["frames"] = torch.stack(frames)
         if texts := [sample.text for sample in samples if sample.text is not None]:
             batch["text"] = TextEmbedding.join(texts)
         return batch

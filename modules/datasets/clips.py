@@ -17,7 +17,7 @@ from .findings import Finding, Findings
 from .sources import Rows
 
 REMEMBERED_FILES = 65536
-REMEMBERED_BYTES = 32 * 2**20  # a small set of small clips is decoded only once
+REMEMBERED_BYTES = 96 * 2**20  # a small set of small clips is decoded only once
 
 CropMode = Literal["center", "random", "stretch"]
 

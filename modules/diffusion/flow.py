@@ -27,6 +27,7 @@ class FlowMatching:
         sample_steps: the number of Euler steps.
     """
 
+    num_timesteps = TIME_SCALE
     #: The arguments that may change when a run is resumed: none alters what a prediction means.
     adjustable: ClassVar[tuple[str, ...]] = ("timesteps", "logit_mean", "logit_std", "shift", "sample_steps")
 
@@ -43,8 +44,11 @@ class FlowMatching:
 
     def loss(self, denoise: Denoise, x0: Tensor) -> Tensor:
         """The loss of each sample, float32 `[batch]`."""
-        x0 = x0.float()
-        sigma = self.shifted(self._draw_levels(len(x0), x0.device))
+        return self.loss_at(denoise, x0, self.shifted(self._draw_levels(len(x0), x0.device)))
+
+    def loss_at(self, denoise: Denoise, x0: Tensor, levels: Tensor) -> Tensor:
+        """`loss`, at these noise levels."""
+        x0, sigma = x0.float(), levels
         # Not randn_like: its values would depend on the memory layout of x0.
         eps = torch.randn(x0.shape, device=x0.device)
         x_t = torch.lerp(x0, eps, sigma.view(-1, *[1] * (x0.ndim - 1)))

@@ -131,6 +131,12 @@ class GaussianDiffusion:
             loss = loss + diversity_loss((x_t - sigma * prediction) / alpha)
         return loss
 
+    def loss_at(self, denoise: Denoise, x0: Tensor, levels: Tensor) -> Tensor:
+        """`loss`, at timesteps given as shares of their range."""
+        return self.loss(
+            denoise, x0, t=(levels * self.num_timesteps).long().clamp(max=self.num_timesteps - 1)
+        )
+
     @torch.no_grad()
     def sample(
         self,

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
-import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from ...utils.errors import UserError, suggest
 from ...utils.interfaces.components import TextEmbedding
 from ...utils.registry import EMBEDDER
 from ...utils.weights import SUFFIXES, match_state, on_meta, read_state
+from ..observers import cover
 
 log = logging.getLogger(__name__)
 
@@ -125,15 +125,6 @@ class FrozenOpenCLIPTextVisualEmbedder(FrozenOpenCLIPEmbedder):
         std = x.new_tensor(preprocess.get("std", OPENAI_DATASET_STD)).view(3, 1, 1)
         embedding: Tensor = self.clip.encode_image((((x + 1) / 2 - mean) / std).to(weight.dtype))
         return embedding
-
-
-def cover(pixels: Tensor, height: int, width: int) -> Tensor:
-    """Scale images to cover this size, then crop their centre."""
-    scale = max(height / pixels.shape[2], width / pixels.shape[3])
-    scaled = [round(side * scale) for side in pixels.shape[2:]]
-    pixels = F.interpolate(pixels, scaled, mode="bicubic", antialias=True).clamp(-1, 1)
-    top, left = (scaled[0] - height) // 2, (scaled[1] - width) // 2
-    return pixels[:, :, top : top + height, left : left + width]
 
 
 def build_clip(model_cfg: Mapping[str, Any], vision: bool) -> Any:

@@ -27,6 +27,11 @@ class Denoiser(nn.Module, ABC):
         self.context_dim = context_dim
         self.spatial_multiple = spatial_multiple  # latent height and width are multiples of this
 
+    @property
+    def optional_parts(self) -> list[str]:
+        """Initial weights may lack any of the conditions' encoders."""
+        return [f"conditions.{name}" for name in self._modules.get("conditions") or ()]  # type: ignore[attr-defined]
+
     @abstractmethod
     def forward(
         self,

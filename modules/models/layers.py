@@ -4,7 +4,10 @@ import math
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
+
+Patch = tuple[int, int, int]  # frames, height and width
 
 
 class XavierLinear(nn.Linear):
@@ -47,3 +50,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None = None) -> T
     mask = None if key_mask is None else key_mask[:, None, None]
     q, k, v = (x.to(v.dtype).transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+
+
+def to_patches(x: Tensor, patch_size: Patch) -> Tensor:
+    """A clip as `[batch, frames, rows, columns, values]`. Its last frame repeats to fill the last patch."""
+    pt, ph, pw = patch_size
+    if missing := -x.shape[2] % pt:
+        x = torch.cat([x, x[:, :, -1:].expand(-1, -1, missing, -1, -1)], dim=2)
+    return rearrange(x, "b c (t pt) (h ph) (w pw) -> b t h w (c pt ph pw)", pt=pt, ph=ph, pw=pw)

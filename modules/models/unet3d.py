@@ -13,14 +13,16 @@ from torch import Tensor, nn
 
 from ...utils.errors import UserError
 from ...utils.interfaces.components import StockPipeline
+from ...utils.interfaces.conditions import ConditionShape, Given
 from ...utils.registry import MODEL
 from ..diffusion.schedulers import SCHEDULER_CLASSES
 from ..hub import library_class
 from . import unet_diffusers
+from .condition_encoders import ConditionEncoders
 from .denoiser import Denoiser, DropoutRate
 from .layers import ZeroLinear, sinusoidal_features
 from .unet_attention import SpatialTransformer, TemporalTransformer
-from .unet_layers import NORM_GROUPS, NormConv, ResBlock, Upsample, ZeroConv2d, regroup
+from .unet_layers import NORM_GROUPS, NormConv, ResBlock, Upsample, ZeroConv2d, regroup, to_frames
 from .unet_names import from_vgen_name, to_vgen_name
 
 
@@ -63,6 +65,7 @@ class UNet3D(Denoiser):
         use_fps_condition: bool = False,
         dropout: DropoutRate = 0.1,
         y_dim: PositiveInt | None = None,
+        conditions: Mapping[str, ConditionShape] | None = None,
     ) -> None:
         super().__init__(in_dim, context_dim, spatial_multiple=2 ** (len(dim_mult) - 1))
         if dim % NORM_GROUPS:
@@ -120,6 +123,7 @@ class UNet3D(Denoiser):
             if level > 0:
                 block.append(Upsample(width))
         self.out = NormConv(ZeroConv2d(width, self.out_dim, 3, padding=1))
+        self.conditions = ConditionEncoders(conditions or {}, (1, 1, 1), dim, time_dim)
 
     def repeated_blocks(self) -> list[nn.Module]:
         return [*self.input_blocks, self.middle_block, *self.output_blocks]
@@ -131,21 +135,27 @@ class UNet3D(Denoiser):
         y: Tensor | None = None,
         fps: Tensor | None = None,
         y_mask: Tensor | None = None,
+        conditions: Mapping[str, Given] | None = None,
     ) -> Tensor:
         self.check_inputs(x, y)
         time = self.time_embed(sinusoidal_features(t, self.dim).to(x.dtype))
         if self.fps_embed is not None and fps is not None:
             time = time + self.fps_embed(sinusoidal_features(fps, self.dim).to(x.dtype))
-        conditions = (F.silu(time), *self.text_or_blank(x, y, y_mask))
+        maps = None
+        if conditions:
+            maps, time = self.conditions(conditions, x.new_zeros(len(x), *x.shape[2:], self.dim), time)
+        context = (F.silu(time), *self.text_or_blank(x, y, y_mask))
 
         h = regroup(x.permute(0, 2, 3, 4, 1).contiguous(), -1, *x.shape[3:])
         skips = []
         for block in self.input_blocks:
-            h = block(h, *conditions)
+            h = block(h, *context)
+            if maps is not None and not skips:
+                h = h + to_frames(maps, like=h).to(h.dtype)
             skips.append(h)
-        h = self.middle_block(h, *conditions)
+        h = self.middle_block(h, *context)
         for block in self.output_blocks:
-            h = block(torch.cat([h, skips.pop()], dim=1), *conditions)
+            h = block(torch.cat([h, skips.pop()], dim=1), *context)
         out: Tensor = rearrange(self.out(h), "(b t) c h w -> b c t h w", b=len(x))
         return out.clone(memory_format=torch.contiguous_format)  # FSDP warns of outputs that are views
 
@@ -173,7 +183,7 @@ class UNet3D(Denoiser):
 
 
 class Stage(nn.Sequential):
-    """Layers in a row, each given the conditions that it takes."""
+    """Layers in a row, each given what it takes of the time and the text."""
 
     def forward(  # type: ignore[override]
         self, x: Tensor, time: Tensor, text: Tensor, text_mask: Tensor | None

@@ -1,14 +1,17 @@
 """The 3D UNet, started from a model in diffusers' format, such as ModelScope's (Wang et al. 2023)."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveInt
 
+from ...utils.interfaces.conditions import ConditionShape
 from ...utils.registry import MODEL
 from ...utils.weights import on_meta
 from ..diffusion.schedulers import TrainedSchedule
 from ..hub import find, library_class
+from .condition_encoders import ConditionEncoders
 from .denoiser import DropoutRate
 from .diffusers_network import require_widths
 from .unet3d import UNet3D
@@ -36,6 +39,7 @@ class ModelScopeUNet(UNet3D):
         keep_schedule: bool = True,
         dropout: DropoutRate = 0.1,
         network_config: dict[str, Any] | None = None,
+        conditions: Mapping[str, ConditionShape] | None = None,
     ) -> None:
         assumed = {"in_dim": in_dim} | ({"context_dim": context_dim} if context_dim else {})
         arguments, state = network_config or assumed, None
@@ -49,5 +53,6 @@ class ModelScopeUNet(UNet3D):
             super().__init__(**arguments, dropout=dropout)
         if state is not None and not on_meta():
             self.load_state_dict(self.rename_foreign(state), assign=True)
+        self.conditions = ConditionEncoders(conditions or {}, (1, 1, 1), self.dim, 4 * self.dim)
         self.network_config = arguments  # checkpoints keep it, as they do a DiffusersNetwork's
         self.trained_schedule = TrainedSchedule.of(source) if keep_schedule else None

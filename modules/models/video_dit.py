@@ -1,6 +1,7 @@
 """A diffusion transformer (Peebles and Xie 2023) over 3D patches, with cross-attention to text."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,11 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ...utils.errors import UserError
+from ...utils.interfaces.conditions import ConditionShape, Given
 from ...utils.registry import MODEL
+from .condition_encoders import ConditionEncoders
 from .denoiser import Denoiser, DropoutRate
-from .layers import XavierLinear, ZeroLinear, sinusoidal_features
+from .layers import Patch, XavierLinear, ZeroLinear, sinusoidal_features, to_patches
 from .positions import MIN_HEAD_DIM, absolute_table, rotary_table
 from .text_encoder import TextEncoder
 from .transformer_layers import NormedAttention, mlp
@@ -54,6 +57,7 @@ class VideoDiT(Denoiser):
         dropout: DropoutRate = 0.0,
         vocab_size: PositiveInt | None = None,
         text_depth: NonNegativeInt = 6,
+        conditions: Mapping[str, ConditionShape] | None = None,
     ) -> None:
         super().__init__(in_dim, context_dim, spatial_multiple=math.lcm(*patch_size[1:]))
         if dim % (2 * num_heads) or dim < MIN_HEAD_DIM * num_heads:
@@ -77,6 +81,7 @@ class VideoDiT(Denoiser):
         self.text_norm = nn.LayerNorm(context_dim)
         self.text_embed = mlp(context_dim, dim, dim)
         self.pooled_text_embed = XavierLinear(dim, dim)
+        self.conditions = ConditionEncoders(conditions or {}, patch_size, dim, dim)
         self.blocks = nn.ModuleList(
             DiTBlock(dim, self.head_dim, math.ceil(dim * mlp_ratio), dropout) for _ in range(depth)
         )
@@ -93,6 +98,7 @@ class VideoDiT(Denoiser):
         y: Tensor | None = None,
         fps: Tensor | None = None,
         y_mask: Tensor | None = None,
+        conditions: Mapping[str, Given] | None = None,
     ) -> Tensor:
         if self.text_encoder is not None and y is not None:
             y = self.text_encoder(y, y_mask)
@@ -105,12 +111,14 @@ class VideoDiT(Denoiser):
         condition = condition + self.time_embed(sinusoidal_features(t, SCALAR_FEATURES).to(x.dtype))
         if self.fps_embed is not None and fps is not None:
             condition = condition + self.fps_embed(sinusoidal_features(fps, SCALAR_FEATURES).to(x.dtype))
-        condition = F.silu(condition)[:, None]
 
         patches = to_patches(x, self.patch_size)
         grid = (patches.shape[1], patches.shape[2], patches.shape[3])
         # Under autocast the residual stream keeps the input's precision; only the branches are narrowed.
-        tokens = self.patch_embed(patches.flatten(1, 3)).to(x.dtype)
+        tokens, condition = self.conditions(
+            conditions or {}, self.patch_embed(patches).to(x.dtype), condition
+        )
+        tokens, condition = tokens.flatten(1, 3), F.silu(condition)[:, None]
         if self.absolute_positions:
             tokens = tokens + absolute_table(grid, tokens.shape[-1], self.position_base, x.device).to(x.dtype)
         rotary = rotary_table(grid, self.head_dim, self.position_base, x.device)
@@ -162,14 +170,6 @@ def masked_mean(tokens: Tensor, mask: Tensor | None) -> Tensor:
     return (tokens * weights[..., None]).sum(dim=1)
 
 
-def to_patches(x: Tensor, patch_size: tuple[int, int, int]) -> Tensor:
-    """A clip as `[batch, frames, rows, columns, values]`. Its last frame repeats to fill the last patch."""
-    pt, ph, pw = patch_size
-    if missing := -x.shape[2] % pt:
-        x = torch.cat([x, x[:, :, -1:].expand(-1, -1, missing, -1, -1)], dim=2)
-    return rearrange(x, "b c (t pt) (h ph) (w pw) -> b t h w (c pt ph pw)", pt=pt, ph=ph, pw=pw)
-
-
-def from_patches(patches: Tensor, patch_size: tuple[int, int, int]) -> Tensor:
+def from_patches(patches: Tensor, patch_size: Patch) -> Tensor:
     pt, ph, pw = patch_size
     return rearrange(patches, "b t h w (c pt ph pw) -> b c (t pt) (h ph) (w pw)", pt=pt, ph=ph, pw=pw)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...utils.errors import UserError
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import TASK
-from .pixels import check_buckets, to_pixels
+from ..pixels import check_buckets, to_pixels
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,8 @@
 """Text-conditioned diffusion, on latents or on pixels."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import random
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import torch
@@ -12,14 +13,20 @@ from ...utils.arguments import named_parameters, takes_any_name
 from ...utils.cache import CacheStore
 from ...utils.errors import UserError
 from ...utils.interfaces.components import Denoise, TextEmbedding
+from ...utils.interfaces.conditions import Chosen, Given
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import TASK
+from ...utils.seeding import seed_torch
+from ..conditions.files import File
 from ..datasets.cached import CachedMedia
 from ..datasets.encodings import Encodings
 from ..datasets.media import MediaDataset
 from ..diffusion.guidance import guided
+from ..pixels import NoAutoEncoder, check_buckets, check_shape, latent_shape, to_frames, to_pixels
+from .conditioning import Conditioning
 from .encoders import Encoders
-from .pixels import NoAutoEncoder, check_buckets, check_shape, latent_shape, to_frames
+
+BANDS = 4  # of timesteps, in an evaluation
 
 
 @TASK.register_class("diffusion")
@@ -31,6 +38,8 @@ class DiffusionTask:
         negative_prompt: that null text. Sampling steers away from it.
         guide_scale: the guidance that sampling uses unless told otherwise.
         guidance_rescale: from 0 to 1, how far a guided prediction is scaled back, against overexposure.
+        p_drop_all, p_keep_all: the chances that a sample has none of the `conditions`, and all of them.
+            Otherwise each is dropped by its own `p_drop`.
     """
 
     fixed_shapes = True
@@ -47,7 +56,12 @@ class DiffusionTask:
         negative_prompt: str = "",
         guide_scale: NonNegativeFloat = 9.0,
         guidance_rescale: Annotated[float, Field(ge=0, le=1)] = 0.0,
+        conditions: Mapping[str, Chosen] | None = None,
+        p_drop_all: Annotated[float, Field(ge=0, le=1)] = 0.1,
+        p_keep_all: Annotated[float, Field(ge=0, le=1)] = 0.1,
     ) -> None:
+        if p_drop_all + p_keep_all > 1:
+            raise UserError("task.p_keep_all: with task.p_drop_all, it adds up to more than 1")
         for key, component in {"model": model, "embedder": embedder, "diffusion": diffusion}.items():
             if component is None:
                 raise UserError(f"{key}: the diffusion task needs one")
@@ -58,20 +72,55 @@ class DiffusionTask:
         self.encoders = Encoders(self.auto_encoder, embedder, negative_prompt, device)
         self.p_zero, self.negative_prompt, self.guide_scale = p_zero, negative_prompt, guide_scale
         self.guidance_rescale = guidance_rescale
+        self.conditioning = Conditioning(conditions or {}, self._latents, device)
+        self.p_drop_all, self.p_keep_all = p_drop_all, p_keep_all
+        longest = max(bucket.frames for bucket in buckets)
+        if idle := self.conditioning.chosen.keys() - self.conditioning.usable(longest):
+            raise UserError(f"conditions: {min(idle)} needs longer clips than data.frame_lens has")
         check_buckets(self.auto_encoder, model, buckets)
         if trained := getattr(model, "trained_schedule", None):
             trained.require(diffusion)
         # A plugin's denoiser is given only the optional inputs that it names.
         forward = type(model).forward
         self._inputs = {"y", *named_parameters(forward), *(["fps"] if takes_any_name(forward) else [])}
+        if conditions and "conditions" not in self._inputs:
+            raise UserError(f"conditions: {type(model).__name__}.forward needs a parameter of that name")
 
     def loss(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+        loss: Tensor = self.diffusion.loss(*self._problem(model, batch))
+        return loss
+
+    def loss_parts(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The loss within each band of timesteps, if the diffusion can be asked for one."""
+        if not hasattr(self.diffusion, "loss_at"):
+            return {}
+        denoise, latents = self._problem(model, batch)
+        parts = {}
+        for band in range(BANDS):
+            levels = (band + torch.rand(len(latents), device=self.device)) / BANDS
+            low, high = (round(self.diffusion.num_timesteps * edge / BANDS) for edge in (band, band + 1))
+            parts[f"t{low}_{high}"] = self.diffusion.loss_at(denoise, latents, levels)
+        return parts
+
+    def _problem(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[Denoise, Tensor]:
+        """A batch's latents, and the denoiser with all that it is told of them."""
         encoded, text = self.encoders.encode(batch)
         latents = self.auto_encoder.sample_latents(encoded)
         if model.training and self.p_zero:
             text = self._drop_captions(text)
-        loss: Tensor = self.diffusion.loss(self._denoiser(model, text, batch["fps"]), latents)
-        return loss
+        return self._denoiser(model, text, batch["fps"], self._given(batch, encoded)), latents
+
+    def _given(self, batch: Mapping[str, Any], encoded: Tensor) -> dict[str, Given]:
+        if not self.conditioning.chosen:
+            return {}
+        frames = 1 + (encoded.shape[2] - 1) * self.auto_encoder.temporal_compression
+        kept = self.conditioning.draw(len(encoded), frames, self.p_drop_all, self.p_keep_all)
+        # Generators of their own, so that adding a condition changes no timestep and no noise. And latents
+        # of their own, or a condition would give the target's posterior noise away.
+        with torch.random.fork_rng([self.device] * (self.device.type == "cuda")):
+            seed_torch(random.getrandbits(63), self.device)
+            latents = self.auto_encoder.sample_latents(encoded)
+            return self.conditioning.of_batch(kept, batch.get("frames", batch.get("video")), latents)
 
     def _drop_captions(self, text: TextEmbedding) -> TextEmbedding:
         null = self.encoders.null_text
@@ -79,11 +128,13 @@ class DiffusionTask:
         mask = None if text.mask is None or null.mask is None else torch.where(drop, null.mask, text.mask)
         return TextEmbedding(torch.where(drop[..., None], null.tokens, text.tokens), mask)
 
-    def _denoiser(self, model: nn.Module, text: TextEmbedding, fps: Tensor) -> Denoise:
-        conditions = self._conditions(text, fps)
+    def _denoiser(
+        self, model: nn.Module, text: TextEmbedding, fps: Tensor, given: Mapping[str, Given]
+    ) -> Denoise:
+        inputs = self._model_inputs(text, fps) | ({"conditions": given} if self.conditioning.chosen else {})
 
         def denoise(x: Tensor, t: Tensor) -> Tensor:
-            prediction: Tensor = model(x, t, **conditions)
+            prediction: Tensor = model(x, t, **inputs)
             if getattr(prediction, "shape", None) != x.shape:  # the loss would broadcast it in silence
                 found = list(prediction.shape) if torch.is_tensor(prediction) else type(prediction).__name__
                 raise UserError(f"model: should return a tensor like its input, {list(x.shape)}, not {found}")
@@ -91,7 +142,7 @@ class DiffusionTask:
 
         return denoise
 
-    def _conditions(self, text: TextEmbedding, fps: Tensor) -> dict[str, Tensor | None]:
+    def _model_inputs(self, text: TextEmbedding, fps: Tensor) -> dict[str, Any]:
         inputs = {"y": text.tokens, "fps": fps, "y_mask": text.mask}
         return {name: value for name, value in inputs.items() if name in self._inputs}
 
@@ -99,7 +150,9 @@ class DiffusionTask:
         """Arguments for the model with the shapes of a micro-batch, for the memory estimate."""
         x = torch.empty(batch_size, *latent_shape(self.auto_encoder, bucket), device=self.device)
         numbers = torch.ones(batch_size, device=self.device)
-        return (x, numbers.long()), self._conditions(self.encoders.embed([""] * batch_size), numbers)
+        return (x, numbers.long()), self._model_inputs(self.encoders.embed([""] * batch_size), numbers) | (
+            {"conditions": {}} if self.conditioning.chosen else {}
+        )
 
     @torch.no_grad()
     def generate(
@@ -117,8 +170,12 @@ class DiffusionTask:
         negative_prompt: str | None = None,
         as_float: bool = False,
         noise_offset: float = 0.0,
+        conditions: Mapping[str, Tensor] | None = None,
     ) -> Tensor:
-        """uint8 `[prompts, frames, height, width, 3]`. Each clip's noise comes from its own seed."""
+        """uint8 `[prompts, frames, height, width, 3]`. Each clip's noise comes from its own seed.
+
+        `conditions` are batches of one, for all prompts. Both sides of the guidance have them.
+        """
         bucket = self.bucket_for(frames, size, fps)
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         noise = self.starting_noise(bucket, generators)
@@ -127,14 +184,21 @@ class DiffusionTask:
             noise += noise_offset * torch.stack(offsets)
         rates = torch.full((len(prompts),), bucket.fps, device=self.device)
         negative = self.negative_prompt if negative_prompt is None else negative_prompt
+        rows = torch.arange(len(prompts), device=self.device)
+        given = {
+            name: Given(v.expand(len(rows), *v.shape[1:]), rows) for name, v in (conditions or {}).items()
+        }
         denoise = guided(
-            self._denoiser(model, self.encoders.embed(prompts), rates),
-            self._denoiser(model, self.encoders.embed([negative] * len(prompts)), rates),
+            self._denoiser(model, self.encoders.embed(prompts), rates, given),
+            self._denoiser(model, self.encoders.embed([negative] * len(prompts)), rates, given),
             self.guide_scale if guidance is None else guidance,
             self.guidance_rescale if guidance_rescale is None else guidance_rescale,
         )
         latents = self.diffusion.sample(denoise, noise.to(self.device), steps=steps, generators=generators)
         return self._decode(latents, as_float)
+
+    def read_conditions(self, named: Mapping[str, File], bucket: Bucket) -> dict[str, Tensor]:
+        return self.conditioning.of_files(named, bucket)
 
     def starting_noise(self, bucket: Bucket, generators: Sequence[torch.Generator]) -> Tensor:
         shape = latent_shape(self.auto_encoder, bucket)
@@ -150,7 +214,32 @@ class DiffusionTask:
     @torch.no_grad()
     def reconstruct(self, frames: Tensor) -> Tensor:
         """Frames as they come back from the autoencoder."""
-        return self._decode(self.auto_encoder.sample_latents(self.encoders.encode_clips(frames)))
+        return self._decode(self._latents(frames))
+
+    def _latents(self, frames: Tensor) -> Tensor:
+        latents: Tensor = self.auto_encoder.sample_latents(self.encoders.encode_clips(frames))
+        return latents
+
+    def clips_to_score(
+        self,
+        model: nn.Module,
+        batch: Mapping[str, Any],
+        bucket: Bucket,
+        seeds: Sequence[int],
+        wanted: Collection[str],
+    ) -> dict[str, Any]:
+        """What metrics take. The model is given the captions alone. Clips are rounded as in a file."""
+        captions, clips = list(batch["caption"]), {"real": batch["video"]}
+        if "reconstructed" in wanted:
+            clips["reconstructed"] = self.reconstruct(batch["video"])
+        if "generated" in wanted:
+            size = bucket.width, bucket.height
+            clips["generated"] = self.generate(
+                model, captions, seeds, frames=bucket.frames, size=size, fps=bucket.fps
+            )
+        return {name: to_pixels(frames.to(self.device)) for name, frames in clips.items()} | {
+            "captions": captions
+        }
 
     def release(self) -> None:
         """Called after a preview, which needed the encoders."""
@@ -172,7 +261,7 @@ class DiffusionTask:
         elif dataset.crop == "random":
             obstacle = "each random crop has other latents"
         self.encoders.cache = Encodings(store, obstacle)
-        return CachedMedia(dataset, self.encoders.cache, self._entry_bytes)
+        return CachedMedia(dataset, self.encoders.cache, self._entry_bytes, self.conditioning.need_frames)
 
     def _entry_bytes(self) -> tuple[int, int]:
         """About the size of one frame's posterior (a mean and a variance per latent), and of one text."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...utils.interfaces.components import TextEmbedding
 from ..datasets.encodings import Encodings
-from .pixels import pad_to_multiple, to_pixels
+from ..pixels import pad_to_multiple, to_pixels
 
 IDLE_BATCHES = 32  # an encoder that the cache has spared for this long leaves the device
 DEFAULT_CHUNK = 16

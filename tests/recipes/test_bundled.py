@@ -15,6 +15,7 @@ SIZES = {
     "caption_vit_gpt2": (150, 155),
     "char_lm": (14, 15),
     "char_lm_small": (1, 2),
+    "compose": (1, 1.5),
     "inflection": (0.5, 3),
     "inflection_base": (7.3, 7.5),
     "t2i": (800, 900),

@@ -52,6 +52,50 @@ def clip(dim=TEXT_DIM):
     return CLIPTextModel(config).eval(), tokenizer
 
 
+VISION = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def write_clip(folder):
+    """Both towers, with their tokenizer and their preprocessor."""
+    from transformers import CLIPConfig, CLIPImageProcessor, CLIPModel
+
+    text, tokenizer = clip()
+    vision = VISION | {"image_size": 16, "patch_size": 4}
+    model = CLIPModel(CLIPConfig(text_config=text.config.to_dict(), vision_config=vision, projection_dim=12))
+    for part in (model, tokenizer, CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)):
+        part.save_pretrained(folder)
+    return folder
+
+
+def write_depth_model(folder):
+    from transformers import (
+        DepthAnythingConfig,
+        DepthAnythingForDepthEstimation,
+        Dinov2Config,
+        DPTImageProcessor,
+    )
+
+    backbone = Dinov2Config(**VISION, image_size=28, out_indices=[1, 2], reshape_hidden_states=False)
+    sizes = {"reassemble_hidden_size": 16, "fusion_hidden_size": 8, "head_hidden_size": 8}
+    config = DepthAnythingConfig(
+        backbone_config=backbone, neck_hidden_sizes=[8, 8], reassemble_factors=[2, 1], **sizes
+    )
+    torch.manual_seed(0)
+    model = shaken(DepthAnythingForDepthEstimation(config))
+    model.head.conv3.bias.data.fill_(1)  # or its last ReLU might leave nothing
+    model.save_pretrained(folder)
+    DPTImageProcessor(size={"height": 28, "width": 28}).save_pretrained(folder)
+    return folder
+
+
+def write_dino(folder):
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    shaken(Dinov2Model(Dinov2Config(**VISION, image_size=28))).save_pretrained(folder)
+    return folder
+
+
 def vae(channels=(32, 32), layers=1, **options):
     """Stable Diffusion's autoencoder, shrinking each side twice. LDM's always has 32 norm groups."""
     from diffusers import AutoencoderKL

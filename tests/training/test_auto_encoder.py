@@ -8,7 +8,7 @@ import torch
 from support import jobs, runs
 
 import cineloom
-from cineloom.modules.tasks.pixels import to_pixels
+from cineloom.modules.pixels import to_pixels
 
 SMALL = {"type": "AutoencoderKL", "block_out_channels": [8, 8], "layers_per_block": 1, "norm_num_groups": 2}
 

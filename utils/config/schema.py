@@ -37,6 +37,19 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _as_specs(value: Any) -> Any:
+    """A type alone will do for a spec, one spec for a list, and null for none."""
+    items = [] if value is None or value is False else value if isinstance(value, list) else [value]
+    return [{"type": item} if isinstance(item, str) else item for item in items]
+
+
+def _name_each(key: str, sections: list[Any]) -> None:
+    for index, section in enumerate(sections):
+        section.name = section.name or section.type.replace(".", "_")
+        if section.name in [other.name for other in sections[:index]]:
+            raise ValueError(f"{key}[{index}]: there is a {section.name} already; give this one another name")
+
+
 def _dotted(value: Any) -> Any:
     """An override nests the parts of a name such as `decoder.head`."""
     if not isinstance(value, dict):
@@ -72,6 +85,7 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
 Every = Annotated[Count | Literal["epoch"], _off_means(0)]
 FilePath = Annotated[str, BeforeValidator(_path_text), AfterValidator(_absolute)]
+Name = Annotated[str, Field(pattern=r"^\w[\w-]*$")]
 Spec = dict[str, Any]
 
 
@@ -252,6 +266,8 @@ class Checkpoint(Section):
 class Log(Section):
     every: Every = 10
     """Steps between lines of `metrics.jsonl`. A line has the mean since the one before."""
+    report: bool = True
+    """Keep `report.html` in the run folder up to date."""
 
 
 class Profile(Section):
@@ -261,11 +277,24 @@ class Profile(Section):
     """Updates in the trace."""
 
 
+class Metric(Section):
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    """A `METRIC` type. Its arguments stand beside it."""
+    name: Name | None = None
+    """It is logged as `val_NAME`. Unset, that is the type."""
+
+
 class Eval(Section):
     every: Every = 0
     """Steps between evaluations."""
     max_samples: Size | Literal["all"] = 512
     """The most validation samples per bucket."""
+    metrics: Annotated[list[Metric], BeforeValidator(_as_specs)] = Field(default=[])
+    """Measures of the clips that the model makes for the held-out captions."""
+    metric_samples: Size | Literal["all"] = 256
+    """The most clips that the metrics are computed on."""
 
 
 class Optimizer(Section):
@@ -303,6 +332,17 @@ class AutoEncoder(Section):
     """The weight of the fit's KL term."""
 
 
+class Condition(Section):
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    """A `CONDITION` type. Its arguments stand beside it."""
+    name: Name | None = None
+    """What `--condition` and the stored weights call it. Unset, it is the type."""
+    p_drop: Share = 0.5
+    """The chance that a training sample goes without it."""
+
+
 class Recipe(Section):
     run_dir: FilePath
     """The run folder. The default is `runs/RECIPE`, plus the data's name if an override gives `data.path`."""
@@ -333,6 +373,8 @@ class Recipe(Section):
     """An `EMBEDDER` spec."""
     diffusion: Spec | None = None
     """A `DIFFUSION` spec."""
+    conditions: Annotated[list[Condition], BeforeValidator(_as_specs)] = Field(default=[])
+    """What the model learns to follow beside the text."""
     pretrain: Spec | None = None
     """A `PRETRAIN` spec."""
     lora: Lora | None = None
@@ -362,6 +404,10 @@ class Recipe(Section):
     def _sections_agree(self) -> Self:
         if self.schedule.get("warmup_steps") and self.schedule.get("warmup_ratio"):
             raise ValueError("give either schedule.warmup_steps or schedule.warmup_ratio")
+        _name_each("conditions", self.conditions)
+        _name_each("eval.metrics", self.eval.metrics)
+        if self.conditions and self.lora:
+            raise ValueError("lora trains only adapters, so it cannot train the encoders of conditions")
         if self.checkpoint.best and not self.eval.every:
             raise ValueError("checkpoint.best needs evaluations; set eval.every")
         return self

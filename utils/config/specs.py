@@ -42,20 +42,24 @@ SELECTORS = {
     for selector in (
         Selector(registry.ENGINE, ("cfg", "world")),
         Selector(
-            registry.TASK, ("model", "auto_encoder", "embedder", "diffusion", "buckets", "data", "device")
+            registry.TASK,
+            ("model", "auto_encoder", "embedder", "diffusion", "conditions", "buckets", "data", "device"),
         ),
         Selector(
-            registry.MODEL, ("in_dim", "out_dim", "context_dim", "network_config", "vocab_size", "vocabulary")
+            registry.MODEL,
+            ("in_dim", "out_dim", "context_dim", "network_config", "vocab_size", "vocabulary", "conditions"),
         ),
         Selector(registry.AUTO_ENCODER, reserved=_own_keys(schema.AutoEncoder)),
         Selector(registry.EMBEDDER),
         Selector(registry.DIFFUSION),
+        Selector(registry.CONDITION, ("latent_channels",), _own_keys(schema.Condition)),
         Selector(registry.PRETRAIN, ("model", "has_weights")),
         Selector(registry.OPTIMIZER, ("params",), _own_keys(schema.Optimizer)),
         Selector(registry.SCHEDULE),
         Selector(registry.VISUAL, ("task", "prompts", "examples", "seed"), _own_keys(schema.Preview)),
         Selector(registry.DATASETS, ("data", "run_dir", "world")),
         Selector(registry.HOOK),
+        Selector(registry.METRIC, reserved=_own_keys(schema.Metric)),
     )
 }
 
@@ -70,6 +74,14 @@ def find_specs(cfg: Mapping[str, Any]) -> Iterator[tuple[str, Selector, dict[str
             yield from ((f"{key}[{index}]", selector, item) for index, item in enumerate(found))
         elif found is not None:
             yield key, selector, found
+
+
+def frozen_section(cfg: Mapping[str, Any], name: str) -> Any:
+    """The spec of a frozen component, such as `embedder` or `conditions.depth`. None if `cfg` has none."""
+    key, _, condition = name.partition(".")
+    if not condition:
+        return cfg.get(key)
+    return next((spec for spec in cfg.get(key) or () if spec["name"] == condition), None)
 
 
 def build(key: str, section: Mapping[str, Any], **offered: Any) -> Any:

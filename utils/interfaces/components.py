@@ -109,7 +109,11 @@ class FittableAutoEncoder(AutoEncoder, Protocol):
 
 
 class Diffusion(Protocol):
-    """A `DIFFUSION`: a noising process with its loss and its sampler."""
+    """A `DIFFUSION`: a noising process with its loss and its sampler.
+
+    For the held-out loss by band, it also has `num_timesteps` and `loss_at(denoise, x0, levels)`, where
+    `levels`, `[batch]`, run from 0 to 1.
+    """
 
     def loss(self, denoise: Denoise, x0: Tensor) -> Tensor:
         """The loss of each sample, `[batch]`. Timesteps and noise come from torch's global generator."""

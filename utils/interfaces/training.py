@@ -43,6 +43,8 @@ class Task(Protocol):
 
     - `weight(batch) -> float`, a micro-batch's share in its update, such as its token count;
     - `evaluate(model, batches, world) -> dict[str, float]`, given this rank's validation batches;
+    - `loss_parts(model, batch) -> dict[str, Tensor]`, further held-out losses by name;
+    - `clips_to_score(model, batch, bucket, seeds, wanted)`, the inputs of `eval.metrics`;
     - `state_dict()` and `load_state_dict(state)`, for plain containers and tensors;
     - `can_cache(dataset)`, `cached(dataset, store)` and `encode(items)`, for `data.cache`;
     - `dataset_type`, the only built-in data set whose batches it takes;
@@ -120,6 +122,9 @@ class Hook(Protocol):
 
     def after_step(self, training: Training) -> None:
         """After each update, before it is logged and saved."""
+
+    def after_log(self, training: Training, values: Mapping[str, float]) -> None:
+        """On rank 0 alone, with each line of `metrics.jsonl`."""
 
     def after_train(self, training: Training) -> None:
         """After the last checkpoint, also when a signal stopped the run."""

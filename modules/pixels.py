@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...utils.errors import UserError
-from ...utils.interfaces.data import Bucket
+from ..utils.errors import UserError
+from ..utils.interfaces.data import Bucket
 
 
 def to_pixels(frames: Tensor) -> Tensor:

@@ -1,0 +1,91 @@
+"""What a run folder holds for the report. It may be read while the run writes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...utils.config.parse import read_yaml
+from ...utils.errors import UserError
+from ...utils.text import read_text
+from ..run_folder import CONFIG, METRICS, REJECTED, SCORES, read_json_lines, read_previews
+
+Curve = list[tuple[float, float]]
+
+
+@dataclass
+class Run:
+    name: str
+    config: dict[str, Any]
+    config_text: str
+    curves: dict[str, Curve]
+    scores: list[dict[str, Any]]  # of the last evaluation
+    rejected: list[dict[str, Any]]
+    previews: dict[int, list[tuple[Path, str]]]  # by step: each file, and its caption
+
+    @property
+    def step(self) -> int:
+        return int(max((curve[-1][0] for curve in self.curves.values()), default=0))
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    folders = list(dict.fromkeys(map(run_folder_of, paths)))
+    return [_read(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+
+
+def run_folder_of(path: Path) -> Path:
+    """A checkpoint stands for its run."""
+    folder = path.resolve()
+    if not folder.is_dir():
+        raise UserError(f"{path}: no such run folder")
+    if folder.parent.name == "checkpoints" and (folder.parents[1] / CONFIG).is_file():
+        return folder.parents[1]
+    if not (folder / CONFIG).is_file():
+        raise UserError(f"{path}: is no run folder, since it has no {CONFIG}")
+    if (folder / "manifest.json").is_file():
+        raise UserError(
+            f"{path}: an export, or a checkpoint outside its run, has no curves; give the run folder"
+        )
+    return folder
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """As little of each path as tells them apart."""
+    depths = range(1, max(len(folder.parts) for folder in folders) + 1)
+    options = ([Path(*folder.parts[-depth:]).as_posix() for folder in folders] for depth in depths)
+    return next(names for names in options if len(set(names)) == len(names))
+
+
+def _read(folder: Path, name: str) -> Run:
+    curves: dict[str, Curve] = {}
+    for line in read_json_lines(folder / METRICS, "step"):
+        for key, value in line.items():
+            if key != "step" and is_number(value):
+                curves.setdefault(key, []).append((line["step"], value))
+    scores = read_json_lines(folder / SCORES, "step")
+    steps = {int(p.name[5:]): p for p in folder.glob("samples/step_*") if p.name[5:].isdecimal()}
+    previews = {step: found for step in sorted(steps) if (found := read_previews(steps[step]))}
+    return Run(
+        name,
+        read_yaml(folder / CONFIG),
+        read_text(folder / CONFIG),
+        curves,
+        [score for score in scores if score["step"] == scores[-1]["step"]],
+        read_json_lines(folder / REJECTED),
+        previews,
+    )
+
+
+def is_number(value: object) -> bool:
+    """Whether it can be drawn: not NaN, and not so large that an axis would overflow."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e100
+
+
+def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Each value under its dotted key."""
+    flat = {}
+    for key, value in config.items():
+        flat |= (
+            flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        )
+    return flat
