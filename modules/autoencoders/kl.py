@@ -19,6 +19,7 @@ from ..hub import find, library_class
 from . import ldm
 
 STABLE_DIFFUSION_SCALE = 0.18215
+INITIAL_LOG_VARIANCE = -6.0
 LATENT_SCALE_FILE = "latent_scale.safetensors"
 
 
@@ -70,6 +71,8 @@ class AutoencoderKL(nn.Module):
             "scaling_factor": STABLE_DIFFUSION_SCALE if pretrained else 1.0,
         }
         self.network, measured = _open(pretrained, arguments) if pretrained else (_build(arguments), {})
+        if not pretrained:
+            _ready_for_fit(self.network)
         config = self.network.config
         self.latent_channels: int = config.latent_channels
         self.spatial_compression: int = 2 ** (len(config.block_out_channels) - 1)
@@ -146,6 +149,23 @@ def _build(arguments: dict[str, Any]) -> Any:
         up_block_types=["UpDecoderBlock2D"] * len(widths),
         **arguments,
     )
+
+
+@torch.no_grad()
+def _ready_for_fit(network: Any) -> None:
+    """Start as a plain stack of convolutions that keep their input's variance, with little posterior noise.
+
+    With torch's defaults, hardly any of the picture reaches the output at first. The fit then settles on
+    brightness alone and codes colour as the latents' strength, which a denoiser learns only slowly.
+    """
+    for name, layer in network.named_modules():
+        if name.endswith((".conv2", ".to_out.0")):  # they end the residual branches
+            layer.weight.zero_()
+            layer.bias.zero_()
+        elif isinstance(layer, nn.Conv2d) and not name.endswith(".conv1"):
+            layer.weight.mul_(0.1 if layer is network.decoder.conv_out else 3**0.5)
+            layer.bias.zero_()
+    network.quant_conv.bias[network.config.latent_channels :] = INITIAL_LOG_VARIANCE
 
 
 def _open(pretrained: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
