@@ -1,5 +1,7 @@
 """The transformers of the 3D UNet. They take frames laid out as in `unet_layers`."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -36,12 +38,11 @@ class TemporalAttention(Attention):
     """Self-attention over the frames of `[batch, frames, pixels, dim]`, for each pixel apart."""
 
     def forward(self, x: Tensor, context: Tensor | None = None, key_mask: Tensor | None = None) -> Tensor:
-        mixed = self.to_v(x)
-        if x.shape[1] > 1:  # a lone frame can only attend to itself
-            # Pixels count as further heads, so nothing has to be transposed in memory.
-            q, k, v = map(self.split_heads, (self.to_q(x), self.to_k(x), mixed))
-            mixed = attend_in_parts(q, k, v).reshape(x.shape)
-        out: Tensor = self.to_out(mixed)
+        if x.shape[1] == 1:  # a lone frame can only attend to itself
+            return chained(self.to_v, self.to_out, x)
+        # Pixels count as further heads, so nothing has to be transposed in memory.
+        q, k, v = (self.split_heads(layer(x)) for layer in (self.to_q, self.to_k, self.to_v))
+        out: Tensor = self.to_out(attend_in_parts(q, k, v).reshape(x.shape))
         return out
 
 
@@ -62,9 +63,16 @@ class FeedForward(nn.Module):
         self.contract = nn.Linear(4 * dim, dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        value, gate = self.expand(x).chunk(2, dim=-1)
-        out: Tensor = self.contract(value * F.gelu(gate))
+        out: Tensor = self.contract(self.hidden(x))
         return out
+
+    def hidden(self, x: Tensor) -> Tensor:
+        if is_plain(self.expand):  # two products leave dense halves, and no gradients to join
+            halves = zip(self.expand.weight.chunk(2), self.expand.bias.chunk(2), strict=True)
+            value, gate = (F.linear(x, weight, bias) for weight, bias in halves)
+        else:
+            value, gate = self.expand(x).chunk(2, dim=-1)
+        return value * F.gelu(gate)
 
 
 class PointwiseConv(nn.Conv1d):
@@ -80,6 +88,24 @@ class PointwiseConv(nn.Conv1d):
 class ZeroPointwiseConv(PointwiseConv):
     def reset_parameters(self) -> None:
         zero_parameters(self)
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether its weight and bias say all that it does. With an adapter, it has to be called."""
+    return type(layer) in (nn.Linear, PointwiseConv, ZeroPointwiseConv)
+
+
+def chained(first: Any, second: Any, x: Tensor, between: Tensor | None = None) -> Tensor:
+    """`second(first(x) + between)` for two linear layers. Where that is less work, their weights multiply."""
+    if is_plain(first) and is_plain(second):
+        inner, outer = first.weight.flatten(1), second.weight.flatten(1)
+        (middle, entering), leaving, tokens = inner.shape, len(outer), x.shape[:-1].numel()
+        apart = tokens * middle * (entering + leaving * (between is None))
+        if leaving * entering * (middle + tokens) < apart:
+            joined = F.linear(x, outer @ inner, second.bias if first.bias is None else second(first.bias))
+            return joined if between is None else joined + F.linear(between, outer)
+    out: Tensor = second(first(x) if between is None else between + first(x))
+    return out
 
 
 class SpatialTransformer(nn.Module):
@@ -121,5 +147,5 @@ class TemporalTransformer(nn.Module):
         h = self.proj_in(self.norm(to_clips(x, batch)).permute(0, 2, 3, 1))  # [batch, frames, pixels, dim]
         h = h + self.attn1(self.norm1(h))
         h = h + self.attn2(self.norm2(h))
-        h = h + self.ff(self.norm3(h))
-        return x + to_frames(self.proj_out(h), like=x)
+        h = chained(self.ff.contract, self.proj_out, self.ff.hidden(self.norm3(h)), between=h)
+        return x + to_frames(h, like=x)

@@ -4,6 +4,8 @@ import zlib
 import numpy as np
 import pytest
 import torch
+from support import pretrained
+from torch.utils.flop_counter import FlopCounterMode
 
 from cineloom.modules.models import UNet3D, unet_attention
 from cineloom.modules.models.unet_layers import TemporalConv
@@ -86,3 +88,23 @@ def test_temporal_attention_can_be_left_out():
     model = UNet3D(dim=32, dim_mult=(1,), num_res_blocks=1, head_dim=16, temporal_attention=False)
     assert not any(isinstance(m, unet_attention.TemporalTransformer) for m in model.modules())
     assert model(torch.randn(1, 4, 2, 3, 3), torch.tensor([5])).shape == (1, 4, 2, 3, 3)
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+def test_joining_linear_layers_saves_work_and_changes_no_output_or_gradient(frames, monkeypatch):
+    torch.manual_seed(0)
+    block = pretrained.shaken(unet_attention.TemporalTransformer(32, 16, 96).double())
+    x = torch.randn(2 * frames, 32, 12, 12, dtype=torch.float64, requires_grad=True)
+
+    def passes():
+        with FlopCounterMode(display=False) as counter:
+            block(x.detach(), batch=2)
+        out = block(x, batch=2)
+        gradients = torch.autograd.grad(out.square().sum(), [x, *block.parameters()], materialize_grads=True)
+        return (out, gradients), counter.get_total_flops()
+
+    joined, less = passes()
+    monkeypatch.setattr(unet_attention, "is_plain", lambda layer: False)
+    apart, more = passes()
+    torch.testing.assert_close(joined, apart)
+    assert less < 0.9 * more
