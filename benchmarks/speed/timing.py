@@ -43,5 +43,10 @@ def speedup(work: str, ours: float, peer_name: str, peer: float, target: float |
     return row if target is None else row._replace(target=f"{target:g}x", met=peer / ours >= target)
 
 
+def skipped(work: str, peer_name: str, error: Exception) -> Row:
+    cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+    return Row(work, "", peer_name, f"skipped: {cause}")
+
+
 def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"

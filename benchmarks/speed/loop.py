@@ -1,0 +1,77 @@
+"""What the loop costs on the default recipe, beside a bare one on the same model and tensors."""
+
+import copy
+import itertools
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .inline import train_with
+from .jobs import cineloom
+from .timing import Row, duration
+
+TURN, TURNS = 10, 30  # updates that a side makes in a row, and how often. Ten hold one line of metrics
+MOST_OVERHEAD = 0.05
+
+
+class BareLoop:
+    """The same arithmetic on ready tensors: the loss, clipping, fused AdamW and the EMA."""
+
+    def __init__(self, training: Any) -> None:
+        self.task, self.cfg = training.task, training.cfg
+        self.model = copy.deepcopy(training.task.model)
+        self.parameters = list(self.model.parameters())
+        self.averages = [parameter.detach().clone() for parameter in self.parameters]
+        self.optimizer = torch.optim.AdamW(self.parameters, 2e-3, weight_decay=0, fused=True)
+        batches = [training._source[g].batch for g in range(TURN)]
+        self.batches = itertools.cycle([self.task.encoders.encode(batch) for batch in batches])
+
+    def update(self) -> None:
+        encoded, text = next(self.batches)
+        latents, (tokens, mask) = (
+            self.task.auto_encoder.sample_latents(encoded),
+            self.task._drop_captions(text),
+        )
+        loss = self.task.diffusion.loss(lambda x, t: self.model(x, t, y=tokens, y_mask=mask), latents)
+        loss.mean().backward()
+        torch.nn.utils.clip_grad_norm_(self.parameters, self.cfg.train.clip_norm, foreach=True)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        with torch.no_grad():
+            torch._foreach_lerp_(self.averages, self.parameters, 1 - self.cfg.ema.decay)
+
+
+def rows() -> Iterator[Row]:
+    turns: list[tuple[float, float, float]] = []  # our time, how much of it was loading, and the bare time
+    state: dict[str, Any] = {"loading": 0.0}
+
+    def take_turns(training: Any) -> None:
+        state["loading"] += training.metrics["data_wait"] * training.metrics["step_s"]
+        if training.step % TURN != 1:
+            return
+        ours = time.perf_counter() - state.get("started", 0.0)
+        bare = state["bare"] = state.get("bare") or BareLoop(training)
+        started = time.perf_counter()
+        for _ in range(TURN):
+            bare.update()
+        turns.append((ours, state["loading"], time.perf_counter() - started))
+        state.update(loading=0.0, started=time.perf_counter())
+
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {"run_dir": str(Path(scratch, "run")), "auto_encoder.fit_steps": 2, "preview.every": 0}
+        cineloom("cache", {"base": "t2v"}, *(f"{key}={value}" for key, value in settings.items()))
+        train_with(take_turns, "t2v", settings | {"train.steps": TURN * (2 * TURNS) + 1})
+    ours, loading, bare = np.array(turns[TURNS:]).T / TURN  # by then every row has been met
+    peer = f"a bare loop, {duration(np.median(bare))}"
+    for work, times, target in (
+        ("The loop's cost on the default recipe, given its batches", ours - loading, MOST_OVERHEAD),
+        ("The same, with loading in the training process", ours, None),
+    ):
+        overhead = float(np.median(times / bare)) - 1
+        row = Row(work, duration(np.median(times)), peer, f"{overhead:+.1%}")
+        yield row._replace(target=f"under {target:.0%}", met=overhead < target) if target else row

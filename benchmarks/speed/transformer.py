@@ -1,0 +1,50 @@
+"""How near the video transformer's passes come to this machine's rate for plain matrix products."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from cineloom import MODEL
+from cineloom.engine.data.loader import MicroBatch
+from cineloom.engine.flops import FlopTally
+from cineloom.utils.interfaces.data import Bucket
+
+from .timing import Row, best_times
+from .unet import one_pass
+
+SPEC = {"type": "VideoDiT", "dim": 768, "depth": 4, "num_heads": 12}
+LATENTS = (1, 4, 16, 16, 16)  # 1,024 tokens
+PRODUCT_SIDES = (1024, 2048, 3072)  # the peer is the fastest of these square products
+TARGET = 0.75
+
+
+def count_flops(model: nn.Module, *inputs: torch.Tensor) -> int:
+    """Of a forward and a backward pass. Attention counts without what its kernel recomputes."""
+    tally = FlopTally()
+    with tally.of(MicroBatch(0, Bucket(1, 1, 1, 1), [], inputs, [], 0)):
+        model(*inputs)
+    return tally.take()
+
+
+def rows() -> Iterator[Row]:
+    model = MODEL.build(SPEC)
+    for parameter in model.parameters():
+        if not parameter.any():
+            nn.init.normal_(parameter, std=0.02)
+    inputs = torch.randn(LATENTS), torch.tensor([500]), torch.randn(1, 77, 1024)
+    sides = {"ours": one_pass(model, lambda: model(*inputs))}
+    for side in PRODUCT_SIDES:
+        a, b, out = torch.randn(3, side, side)
+        sides[str(side)] = lambda a=a, b=b, out=out: torch.mm(a, b, out=out)
+    times = best_times(sides, rounds=7)
+    ours = count_flops(model, *inputs) / times["ours"] / 1e9
+    peak = max(2 * side**3 / times[str(side)] for side in PRODUCT_SIDES) / 1e9
+    yield Row(
+        "Transformer passes, width 768, 1,024 tokens",
+        f"{ours:.1f} GFLOP/s",
+        f"`torch.mm`, {peak:.1f} GFLOP/s",
+        f"{ours / peak:.0%}",
+        f"{TARGET:.0%}",
+        ours / peak >= TARGET,
+    )
