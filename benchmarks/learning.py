@@ -85,20 +85,30 @@ def write_other_set(folder: Path, per_caption: int = 8) -> Path:
     return folder / "list.txt"
 
 
-def observe(clip: np.ndarray, words: Vocabulary) -> tuple[str | None, str | None]:
-    """The colour and the direction that a clip shows, or None for one that it does not show."""
+def find_shape(clip: np.ndarray) -> np.ndarray | None:
+    """bool `[frames, height, width]`, or None if some frame shows no shape."""
     pixels = clip.astype(float)
     contrast = np.linalg.norm(pixels - np.median(pixels, axis=(0, 1, 2)), axis=-1)
     shape = contrast > max(MIN_CONTRAST, 0.6 * np.percentile(contrast, 99))
-    if shape.sum(axis=(1, 2)).min() < 4:
+    return None if shape.sum(axis=(1, 2)).min() < 4 else shape
+
+
+def centres(clip: np.ndarray) -> np.ndarray | None:
+    """The shape's x and y in each frame."""
+    shape = find_shape(clip)
+    return None if shape is None else np.array([np.argwhere(mask).mean(axis=0)[::-1] for mask in shape])
+
+
+def observe(clip: np.ndarray, words: Vocabulary) -> tuple[str | None, str | None]:
+    """The colour and the direction that a clip shows, or None for one that it does not show."""
+    if (shape := find_shape(clip)) is None:
         return None, None
-    seen = np.median(pixels[shape], axis=0)
+    seen = np.median(clip[shape], axis=0)
     colour = min(words.colours, key=lambda name: float(np.linalg.norm(seen - words.colours[name])))
     if len(clip) == 1:
         return colour, None
 
-    centres = np.array([np.argwhere(mask).mean(axis=0)[::-1] for mask in shape])
-    travel = np.polyfit(np.linspace(0, 1, len(centres)), centres, 1)[0]
+    travel = np.polyfit(np.linspace(0, 1, len(clip)), centres(clip), 1)[0]
     if np.linalg.norm(travel) < MIN_TRAVEL * clip.shape[2]:
         return colour, None
     return colour, max(words.directions, key=lambda name: float(travel @ words.directions[name]))

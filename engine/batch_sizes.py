@@ -110,7 +110,8 @@ def _corrected(
     trials: Trials, curves: Mapping[int, Curve], sizes: dict[int, int]
 ) -> tuple[dict[int, int], dict[int, float]]:
     """Time the buckets in turns, which cancels a machine's drift, and move the sizes towards each other."""
-    lead, tried = _lead(curves), []
+    lead = _lead(curves)
+    tried: list[tuple[dict[int, int], dict[int, float]]] = []
     while len(tried) < CORRECTIONS and sizes not in [earlier for earlier, _ in tried]:
         times = trials.times(sizes, ROUNDS if len(sizes) > 1 else 1)
         tried.append((sizes, times))

@@ -87,7 +87,7 @@ def activation_bytes(model: nn.Module, inputs: tuple[Any, Any], cfg: Config) -> 
                     record(tensor, unrecomputed)
             return result
 
-    selecting = Selecting() if cfg.train.activation_checkpointing == "selective" else nullcontext()
+    selecting: Any = Selecting if cfg.train.activation_checkpointing == "selective" else nullcontext
     handles = [
         h for b in blocks for h in (b.register_forward_pre_hook(enter), b.register_forward_hook(leave))
     ]
@@ -96,7 +96,7 @@ def activation_bytes(model: nn.Module, inputs: tuple[Any, Any], cfg: Config) -> 
         state = tree_map_only(Tensor, _fake, dict(model.named_parameters()) | dict(model.named_buffers()))
         own = {tensor.untyped_storage()._cdata for tensor in state.values()}
         saving = torch.autograd.graph.saved_tensors_hooks(lambda t: record(t, kept[running[-1]]), lambda t: t)
-        with saving, selecting, autocast(cfg.train.precision, torch.device("cpu")):
+        with saving, selecting(), autocast(cfg.train.precision, torch.device("cpu")):
             torch.func.functional_call(model, state, *tree_map_only(Tensor, _fake, inputs))
     for handle in handles:
         handle.remove()

@@ -36,7 +36,7 @@ def optical_flow(clips: Tensor) -> Tensor:
                 flow = 2 * F.interpolate(flow, pair.shape[2:], mode="bilinear")
             for _ in range(1 if level else 2):
                 flow = _refined(flow, *pair.chunk(2, dim=1))
-        return flow.unflatten(0, (len(clips), -1)).transpose(1, 2)
+        return flow.reshape(len(clips), -1, *flow.shape[1:]).transpose(1, 2)
 
 
 def _refined(flow: Tensor, first: Tensor, second: Tensor) -> Tensor:

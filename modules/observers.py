@@ -41,7 +41,7 @@ class Observer(nn.Module):
             return
         network_class = self._network_class(self.source)
         # ViT's pooler is not published, and nothing here reads it.
-        options = (
+        options: Any = (
             {"add_pooling_layer": False} if "add_pooling_layer" in signature(network_class).parameters else {}
         )
         self.network = self.source.load(network_class, **options).eval().requires_grad_(False)
@@ -67,7 +67,7 @@ class Observer(nn.Module):
                 cover(chunk, *size) if crop else F.interpolate(chunk, size, mode="bicubic", antialias=True)
             )
             results.append(function(((sized.clamp(-1, 1) + 1) / 2 - mean) / std).float())
-        return torch.cat(results).unflatten(0, (len(clips), -1))
+        return torch.stack(torch.cat(results).chunk(len(clips)))
 
     def save_weights(self, folder: Path) -> Path:
         """Write the folder that, given as `pretrained`, rebuilds this."""
@@ -77,7 +77,7 @@ class Observer(nn.Module):
 
     def _network_class(self, source: Published) -> Any:
         configs, models = (library_class("transformers", name) for name in ("CONFIG_MAPPING", self.table))
-        kind = source.config.get("model_type")
+        kind = str(source.config.get("model_type", ""))
         if kind not in configs or configs[kind] not in models or not self._takes(kind, models[configs[kind]]):
             raise UserError(f"{source}: should be {self.purpose}, and is {kind or 'of no type'}")
         return models[configs[kind]]

@@ -26,7 +26,7 @@ def evaluate(run: Path, weights: Weights | None, overrides: Sequence[str]) -> No
         cfg.data.batch_sizes = {str(frames): 1 for frames in cfg.data.frame_lens}
     metrics = build_metrics(cfg, pipeline.task)
     results: dict[str, Any] = {}
-    details = {}
+    details: dict[str, Any] = {}
     with TemporaryDirectory() as scratch, torch.no_grad():
         cfg.run_dir = scratch
         with open_splits(cfg, world, "val", "test") as datasets:

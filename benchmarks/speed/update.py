@@ -41,7 +41,7 @@ class PlainLoop:
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             latents = self.vae.encode(torch.zeros(FRAMES, 3, *SIZE)).latent_dist.mode()
         inputs = latents.transpose(0, 1)[None], torch.ones(1), self.embedder([""]).tokens
-        self.encoding_share = counter.get_total_flops() / count_flops(task.model, *inputs)
+        self.encoding_share = counter.get_total_flops() / count_flops(self.unet, *inputs)
 
     def update(self) -> None:
         path, start = random.choice(self.files), random.randrange(SECONDS * FPS - FRAMES) / FPS

@@ -83,7 +83,7 @@ def is_number(value: object) -> bool:
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Each value under its dotted key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= (
             flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}

@@ -160,11 +160,13 @@ def _ready_for_fit(network: Any) -> None:
     """
     for name, layer in network.named_modules():
         if name.endswith((".conv2", ".to_out.0")):  # they end the residual branches
-            layer.weight.zero_()
-            layer.bias.zero_()
+            gain = 0.0
         elif isinstance(layer, nn.Conv2d) and not name.endswith(".conv1"):
-            layer.weight.mul_(0.1 if layer is network.decoder.conv_out else 3**0.5)
-            layer.bias.zero_()
+            gain = 0.1 if layer is network.decoder.conv_out else 3**0.5
+        else:
+            continue
+        layer.get_parameter("weight").mul_(gain)
+        layer.get_parameter("bias").zero_()
     network.quant_conv.bias[network.config.latent_channels :] = INITIAL_LOG_VARIANCE
 
 

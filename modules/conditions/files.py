@@ -35,7 +35,7 @@ def read(file: File, bucket: Bucket, frames: int, first: int = 0) -> Tensor:
         return torch.from_numpy(read_clip(file, frames, bucket.fps, first / bucket.fps, size))
     chosen = _frames(file)[first : first + frames]
     fitted = [ImageOps.fit(Image.fromarray(frame), size, Image.Resampling.BILINEAR) for frame in chosen]
-    return torch.from_numpy(np.stack(fitted))
+    return torch.from_numpy(np.array(fitted))
 
 
 def read_whole(file: File, bucket: Bucket, least: int = 1) -> Tensor:

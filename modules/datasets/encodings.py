@@ -2,7 +2,8 @@
 
 import json
 import struct
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import safetensors.torch
 import torch
@@ -12,9 +13,15 @@ from ...utils.cache import CacheStore
 from ...utils.interfaces.components import TextEmbedding
 from ...utils.interfaces.data import Bucket
 from ...utils.media.types import Crop, MediaInfo
+from ...utils.memo import Memo
+
+T = TypeVar("T")
 
 # Raise this when the same file, size and crop would be read into other pixels.
 PREPROCESSING_VERSION = 1
+
+# For a small entry, opening its file and parsing it is nearly all of the cost of a read.
+REMEMBERED_BYTES, LARGEST_REMEMBERED = 64 * 2**20, 64 * 2**10
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _FRAME_HEADER = struct.Struct("<4I")  # the type, channels, height and width
@@ -34,12 +41,23 @@ class Encodings:
 
     def __init__(self, store: CacheStore, obstacle: str | None) -> None:
         self.store, self.obstacle = store, obstacle
+        self._recent: Memo[tuple[str, int, int], Any] = Memo(REMEMBERED_BYTES)
+
+    def _read(self, key: str, parse: Callable[[list[bytes]], T], first: int = 0, count: int = 1) -> T | None:
+        """An entry never changes, so the small ones are remembered. The caller must not change them."""
+        found: T | None = self._recent.get((key, first, count))
+        if found is None and (records := self.store.read(key, first, count)) is not None:
+            found, size = parse(records), count * len(records[0]) + 1024
+            if size <= LARGEST_REMEMBERED:
+                self._recent.put((key, first, count), found, size)
+        return found
 
     def read_facts(self, signature: str) -> Facts | None:
-        if (records := self.store.read(f"facts/{PREPROCESSING_VERSION}/{signature}")) is None:
-            return None
-        digest, info = json.loads(records[0])
-        return Facts(signature, digest, MediaInfo(*info))
+        def parse(records: list[bytes]) -> Facts:
+            digest, info = json.loads(records[0])
+            return Facts(signature, digest, MediaInfo(*info))
+
+        return self._read(f"facts/{PREPROCESSING_VERSION}/{signature}", parse)
 
     def write_facts(self, facts: Facts) -> None:
         record = json.dumps([facts.digest, facts.info]).encode().ljust(_FACTS_BYTES)
@@ -55,11 +73,7 @@ class Encodings:
 
     def read_clip(self, key: str, first: int, frames: int) -> Tensor | None:
         """The posterior's parameters, `[channels, frames, height, width]`."""
-        if (records := self.store.read(key, first, frames)) is None:
-            return None
-        kind, *shape = _FRAME_HEADER.unpack_from(records[0])
-        values = bytearray().join(memoryview(record)[_FRAME_HEADER.size :] for record in records)
-        return torch.frombuffer(values, dtype=_DTYPES[kind]).view(frames, *shape).transpose(0, 1)
+        return self._read(key, _parse_clip, first, frames)
 
     def write_clip(self, key: str, first: int, encoded: Tensor) -> None:
         frames = encoded.transpose(0, 1).cpu().contiguous()
@@ -77,8 +91,9 @@ class Encodings:
 
     def read_text(self, text: str) -> TextEmbedding | None:
         """A batch of one."""
-        records = self.store.read(self._text_key(text))
-        return None if records is None else TextEmbedding(**safetensors.torch.load(records[0]))
+        return self._read(
+            self._text_key(text), lambda found: TextEmbedding(**safetensors.torch.load(found[0]))
+        )
 
     def write_text(self, text: str, embedded: TextEmbedding) -> None:
         tensors = {name: t.cpu().contiguous() for name, t in embedded._asdict().items() if t is not None}
@@ -86,3 +101,9 @@ class Encodings:
 
     def _text_key(self, text: str) -> str:
         return f"text/{self.store.encoders['embedder']}/{text}"
+
+
+def _parse_clip(records: list[bytes]) -> Tensor:
+    kind, *shape = _FRAME_HEADER.unpack_from(records[0])
+    values = bytearray().join(memoryview(record)[_FRAME_HEADER.size :] for record in records)
+    return torch.frombuffer(values, dtype=_DTYPES[kind]).view(len(records), *shape).transpose(0, 1)

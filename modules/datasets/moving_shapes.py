@@ -2,6 +2,8 @@
 
 import itertools
 import random
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,12 +32,19 @@ def _fill(folder: Path) -> None:
         COLOURS, SHAPES, DIRECTIONS, range(CLIPS_PER_CAPTION)
     ):
         path = folder / f"{colour}_{shape}_{direction}_{number:02d}.mp4"
-        write_video(path, _clip(COLOURS[colour], shape, DIRECTIONS[direction], rng), FPS)
+        write_video(
+            path,
+            draw_clip(COLOURS[colour], partial(distance_outside, shape), DIRECTIONS[direction], rng),
+            FPS,
+        )
         path.with_suffix(".txt").write_text(f"a {colour} {shape} moving {direction}\n")
 
 
-def _clip(
-    colour: tuple[int, int, int], shape: str, direction: tuple[int, int], rng: random.Random
+def draw_clip(
+    colour: tuple[int, int, int],
+    outside: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    direction: tuple[int, int],
+    rng: random.Random,
 ) -> np.ndarray:
     """uint8 `[FRAMES, SIDE, SIDE, 3]`. The shape stays whole within the picture."""
     velocity = SPEED * np.array(direction)
@@ -44,7 +53,7 @@ def _clip(
     centres = middle + velocity * (np.arange(FRAMES)[:, None] - (FRAMES - 1) / 2)
     grid = np.arange(SIDE) + 0.5
     x, y = grid[None, None, :] - centres[:, 0, None, None], grid[None, :, None] - centres[:, 1, None, None]
-    coverage = np.clip(0.5 - distance_outside(shape, x, y), 0, 1)[..., None]
+    coverage = np.clip(0.5 - outside(x, y), 0, 1)[..., None]
     frames: np.ndarray = np.round(coverage * colour + (1 - coverage) * GROUND).astype(np.uint8)
     return frames
 

@@ -30,7 +30,7 @@ class Denoiser(nn.Module, ABC):
     @property
     def optional_parts(self) -> list[str]:
         """Initial weights may lack any of the conditions' encoders."""
-        return [f"conditions.{name}" for name in self._modules.get("conditions") or ()]  # type: ignore[attr-defined]
+        return [f"conditions.{name}" for name in getattr(self, "conditions", ())]
 
     @abstractmethod
     def forward(

@@ -147,7 +147,7 @@ class UNet3D(Denoiser):
         context = (F.silu(time), *self.text_or_blank(x, y, y_mask))
 
         h = regroup(x.permute(0, 2, 3, 4, 1).contiguous(), -1, *x.shape[3:])
-        skips = []
+        skips: list[Tensor] = []
         for block in self.input_blocks:
             h = block(h, *context)
             if maps is not None and not skips:

@@ -1,0 +1,81 @@
+"""What only a GPU can show. `benchmarks/gpu.py` runs these."""
+
+import math
+
+import pytest
+import torch
+from support import jobs, runs
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+CUDA = ["device=cuda", "parallel.nproc=1"]
+MODELS = pytest.mark.parametrize("model", [[], runs.UNET], ids=["transformer", "unet"])
+
+COUNT_WAITS = """
+import warnings, torch
+from cineloom import HOOK
+
+@HOOK.register_class()
+class Waits:
+    def after_step(self, training):
+        if training.step == 2:
+            self.catching = warnings.catch_warnings(record=True)
+            self.seen = self.catching.__enter__()
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+        elif training.step == 4:
+            torch.cuda.set_sync_debug_mode("default")
+            self.catching.__exit__(None, None, None)
+            print(sum("called a synchronizing" in str(warning.message) for warning in self.seen))
+"""
+
+
+@MODELS
+def test_half_precision_follows_float32(model, clips, tmp_path):
+    for precision in ("fp32", "bf16", "fp16"):
+        runs.train(
+            tmp_path / precision, clips, *CUDA, *model, f"train.precision={precision}", "model.dropout=0"
+        )
+    expected = runs.losses(tmp_path / "fp32")
+    assert runs.losses(tmp_path / "bf16") == pytest.approx(expected, rel=0.05)
+    assert all(map(math.isfinite, runs.losses(tmp_path / "fp16")))  # an overflow moves it on to other samples
+
+
+def test_an_update_waits_for_the_device_once(clips, tmp_path):
+    (tmp_path / "waits.py").write_text(COUNT_WAITS)
+    watched = [f"imports=[{tmp_path / 'waits.py'}]", "hooks=[{type: Waits}]", "data.num_workers=2"]
+    result = runs.train(
+        tmp_path / "run", clips, *CUDA, *watched, "train.precision=bf16", "conditions=[edges, motion]"
+    )
+    assert result.out == "2\n"
+
+
+def test_a_deterministic_run_resumes_bit_for_bit_and_samples(clips, tmp_path):
+    common = [*CUDA, *runs.UNET, "train.deterministic=true", "train.precision=bf16"]
+    runs.train(tmp_path / "whole", clips, *common)
+    for steps in (3, 6):
+        runs.train(tmp_path / "parts", clips, *common, f"train.steps={steps}")
+    runs.assert_same_state(tmp_path / "whole", tmp_path / "parts")
+    jobs.run("sample", tmp_path / "whole", "--prompt", "a clip", "--out", tmp_path / "out")
+    assert (tmp_path / "out/0000.mp4").is_file()
+
+
+def test_compiled_blocks_give_the_eager_run(clips, tmp_path):
+    for compiled in (False, True):
+        runs.train(tmp_path / str(compiled), clips, *CUDA, "train.tf32=false", f"train.compile={compiled}")
+    runs.assert_same_state(tmp_path / "False", tmp_path / "True", 1e-3)
+
+
+def test_measured_batch_sizes_fit(clips, tmp_path):
+    runs.train(tmp_path, clips, *CUDA, "data.batch_sizes=auto", "data.max_batch_size=64")
+    assert max(runs.latest(tmp_path).info["batch_sizes"].values()) > 1
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_gpus_equal_one_with_accumulation(strategy, clips, tmp_path):
+    runs.train(tmp_path / "one", clips, *CUDA, "train.tf32=false", "train.grad_accum=2")
+    runs.train(
+        tmp_path / "two", clips, "device=cuda", "train.tf32=false", f"parallel.strategy={strategy}", ranks=2
+    )
+    runs.assert_same_state(tmp_path / "one", tmp_path / "two", 1e-3)
