@@ -36,6 +36,7 @@ diffusion:
   zero_terminal_snr: true
   mean_type: v
   sample_steps: 25
+  eta: 1  # fresh noise at each step lets so small a model mend a frame in which it lost the shape
 
 task: {type: diffusion, p_zero: 0.1, guide_scale: 3}
 

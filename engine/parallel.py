@@ -114,10 +114,12 @@ class ParallelModel:
 
     def gradients(self) -> list[Tensor]:
         """This rank's part of each gradient. A parameter that no batch used gets zeros."""
+        gradients = []
         for parameter in self.parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        return [local(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
+            if (gradient := parameter.grad) is None:
+                gradient = parameter.grad = torch.zeros_like(parameter)
+            gradients.append(gradient if type(gradient) is Tensor else local(gradient))
+        return gradients
 
     def clear_gradients(self) -> None:
         if isinstance(self.wrapped, DistributedDataParallel):
