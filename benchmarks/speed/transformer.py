@@ -43,7 +43,9 @@ def rows() -> Iterator[Row]:
     flops = count_flops(model, *inputs)
     # Each side does about as much work in a turn. A shorter turn would find a quieter moment.
     repeats = {side: round(flops / (2 * side**3)) for side in PRODUCT_SIDES}
-    sides |= {str(side): partial(_products, count, *torch.randn(3, side, side)) for side, count in repeats.items()}
+    sides |= {
+        str(side): partial(_products, count, *torch.randn(3, side, side)) for side, count in repeats.items()
+    }
     times = best_times(sides, rounds=7)
     ours = flops / times["ours"] / 1e9
     peak = max(count * 2 * side**3 / times[str(side)] for side, count in repeats.items()) / 1e9
