@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import ZeroLinear, attend, zero_parameters
+from .layers import ZeroLinear, attend
+from .linear_chains import Affine, PointwiseConv, ZeroPointwiseConv, chained, is_plain, joined, narrow_norm
 from .unet_layers import GroupNorm, to_clips, to_frames, to_tokens
 
 ENTRY_NORM_EPS = 1e-6
@@ -37,12 +38,17 @@ class Attention(nn.Module):
 class TemporalAttention(Attention):
     """Self-attention over the frames of `[batch, frames, pixels, dim]`, for each pixel apart."""
 
-    def forward(self, x: Tensor, context: Tensor | None = None, key_mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, before: Affine | None = None) -> Tensor:  # type: ignore[override]
+        """With `before`, the input is `before(x)`."""
+
+        def entering(layer: nn.Linear) -> Any:
+            return layer if before is None else joined(before, layer)
+
         if x.shape[1] == 1:  # a lone frame can only attend to itself
-            return chained(self.to_v, self.to_out, x)
+            return chained(entering(self.to_v), self.to_out, x)
         # Pixels count as further heads, so nothing has to be transposed in memory.
-        q, k, v = (self.split_heads(layer(x)) for layer in (self.to_q, self.to_k, self.to_v))
-        out: Tensor = self.to_out(attend_in_parts(q, k, v).reshape(x.shape))
+        q, k, v = (self.split_heads(entering(layer)(x)) for layer in (self.to_q, self.to_k, self.to_v))
+        out: Tensor = self.to_out(attend_in_parts(q, k, v).reshape(*x.shape[:-1], -1))
         return out
 
 
@@ -73,39 +79,6 @@ class FeedForward(nn.Module):
         else:
             value, gate = self.expand(x).chunk(2, dim=-1)
         return value * F.gelu(gate)
-
-
-class PointwiseConv(nn.Conv1d):
-    """A linear layer on `[..., channels]` whose weight has a 1D convolution's shape, as in VGen's files."""
-
-    def __init__(self, in_channels: int, out_channels: int) -> None:
-        super().__init__(in_channels, out_channels, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.squeeze(-1), self.bias)
-
-
-class ZeroPointwiseConv(PointwiseConv):
-    def reset_parameters(self) -> None:
-        zero_parameters(self)
-
-
-def is_plain(layer: nn.Module) -> bool:
-    """Whether its weight and bias say all that it does. With an adapter, it has to be called."""
-    return type(layer) in (nn.Linear, PointwiseConv, ZeroPointwiseConv)
-
-
-def chained(first: Any, second: Any, x: Tensor, between: Tensor | None = None) -> Tensor:
-    """`second(first(x) + between)` for two linear layers. Where that is less work, their weights multiply."""
-    if is_plain(first) and is_plain(second):
-        inner, outer = first.weight.flatten(1), second.weight.flatten(1)
-        (middle, entering), leaving, tokens = inner.shape, len(outer), x.shape[:-1].numel()
-        apart = tokens * middle * (entering + leaving * (between is None))
-        if leaving * entering * (middle + tokens) < apart:
-            joined = F.linear(x, outer @ inner, second.bias if first.bias is None else second(first.bias))
-            return joined if between is None else joined + F.linear(between, outer)
-    out: Tensor = second(first(x) if between is None else between + first(x))
-    return out
 
 
 class SpatialTransformer(nn.Module):
@@ -144,8 +117,12 @@ class TemporalTransformer(nn.Module):
         self.proj_out = ZeroPointwiseConv(dim, channels)
 
     def forward(self, x: Tensor, batch: int) -> Tensor:
-        h = self.proj_in(self.norm(to_clips(x, batch)).permute(0, 2, 3, 1))  # [batch, frames, pixels, dim]
-        h = h + self.attn1(self.norm1(h))
+        tokens = self.norm(to_clips(x, batch)).permute(0, 2, 3, 1)  # [batch, frames, pixels, channels]
+        h = self.proj_in(tokens)
+        if h.shape[-1] >= 2 * tokens.shape[-1] and all(map(is_plain, self.attn1.children())):
+            h = h + self.attn1(*narrow_norm(tokens, self.proj_in, h, self.norm1))
+        else:
+            h = h + self.attn1(self.norm1(h))
         h = h + self.attn2(self.norm2(h))
         h = chained(self.ff.contract, self.proj_out, self.ff.hidden(self.norm3(h)), between=h)
         return x + to_frames(h, like=x)

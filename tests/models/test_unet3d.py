@@ -7,7 +7,7 @@ import torch
 from support import pretrained
 from torch.utils.flop_counter import FlopCounterMode
 
-from cineloom.modules.models import UNet3D, unet_attention
+from cineloom.modules.models import UNet3D, linear_chains, unet_attention
 from cineloom.modules.models.unet_layers import TemporalConv
 from cineloom.utils.registry import MODEL
 from cineloom.utils.weights import match_state
@@ -104,7 +104,8 @@ def test_joining_linear_layers_saves_work_and_changes_no_output_or_gradient(fram
         return (out, gradients), counter.get_total_flops()
 
     joined, less = passes()
-    monkeypatch.setattr(unet_attention, "is_plain", lambda layer: False)
+    for module in (linear_chains, unet_attention):
+        monkeypatch.setattr(module, "is_plain", lambda layer: False)
     apart, more = passes()
     torch.testing.assert_close(joined, apart)
-    assert less < 0.9 * more
+    assert less < 0.85 * more

@@ -33,7 +33,12 @@ def test_the_default_recipe_learns_colour_and_direction(sample_set, tmp_path):
     ]
     (tmp_path / "list.txt").write_text("\n".join(sorted(lines)))
     short = {"auto_encoder.fit_steps": 600, "train.steps": 1800, "ema.decay": 0.99, "preview.every": 0}
-    short |= {"auto_encoder.fit_batch_size": 8, "data.batch_sizes.1": 16}
+    short |= {
+        "auto_encoder.fit_batch_size": 8,
+        "data.batch_sizes.1": 16,
+        "schedule.type": "cosine",
+        "schedule.warmup_steps": 100,
+    }
     short |= {"data.val_fraction": 0}  # rows are held out by their paths, which differ from run to run
     run = cineloom.train("t2v", short | {"run_dir": tmp_path / "run", "data.path": tmp_path / "list.txt"})
 
