@@ -79,6 +79,10 @@ TRIALS: dict[str, tuple[Callable[[Case], tuple[str, dict[str, Any]]], Callable[[
     "Text alone, by the same measure": (lambda case: (case.prompt, {}), starts_and_obeys),
     "Edges alone: follows the path": (lambda case: ("", {"edges": case.clip}), follows_path),
     "Motion alone: follows the path": (lambda case: ("", {"motion": case.clip}), follows_path),
+    "Three frames and text: continues the path": (
+        lambda case: (case.prompt, {"masked_video": case.clip[:3]}),
+        follows_path,
+    ),
     "Three frames alone: continues the path": (
         lambda case: ("", {"masked_video": case.clip[:3]}),
         follows_path,

@@ -9,10 +9,13 @@ memory, or lacks a package, and the table says so.
 
 import argparse
 import importlib.util
+import os
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,8 +23,8 @@ from typing import Any
 import torch
 from speed.timing import best_times
 from speed.transformer import count_flops
+from speed.unet import random_model
 
-from cineloom import MODEL
 from cineloom.engine.blocks import wrap_blocks
 from cineloom.engine.precision import autocast
 from cineloom.engine.speed import peak_memory
@@ -48,7 +51,7 @@ def measure(recipe: str, overrides: dict[str, Any], peer: bool, tiny: bool) -> s
     device, cfg = torch.device("cpu" if tiny else "cuda"), load_config(recipe, overrides)
     widths = {"in_dim": 3, "vocab_size": 50257} if recipe == "t2v_dit_1b" else {}
     with device:
-        model = MODEL.build(cfg.model | widths | (TINY[recipe] if tiny else {}))
+        model = random_model(cfg.model | widths | (TINY[recipe] if tiny else {}))
         inputs = inputs_for(recipe, tiny)
     with autocast("bf16", device):
         flops = count_flops(model, *inputs)
@@ -94,18 +97,22 @@ def in_process(command: list[str], packages: list[str], deadline: float) -> tupl
     """Whether nothing failed, and the last line. A process can be stopped, and frees all its memory."""
     if lacking := [name for name in packages if importlib.util.find_spec(name) is None]:
         return True, f"skipped: {lacking[0]} is not installed"
-    try:
-        limit = max(0.0, deadline - time.monotonic())
-        result = subprocess.run(
-            [sys.executable, *command], cwd=ROOT, capture_output=True, text=True, timeout=limit
-        )
-    except subprocess.TimeoutExpired:
+    if (limit := deadline - time.monotonic()) <= 0:
         return True, "skipped: no time is left"
-    if result.returncode == 0:
-        return True, result.stdout.strip().splitlines()[-1]
-    if "OutOfMemoryError" in result.stderr:
+    pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, *command], cwd=ROOT, start_new_session=True, **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=limit)
+        except subprocess.TimeoutExpired:
+            return False, f"**stopped** after {limit:.0f} s"
+        finally:
+            with suppress(ProcessLookupError):  # or ranks that hang would stay on the device
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode == 0:
+        return True, out.strip().splitlines()[-1]
+    if "OutOfMemoryError" in err:
         return True, "skipped: out of memory"
-    print(result.stdout, result.stderr, sep="\n", file=sys.stderr)
+    print(out, err, sep="\n", file=sys.stderr)
     return False, "**failed**"
 
 

@@ -3,11 +3,11 @@ base: t2v
 
 conditions:
   - {type: first_frame, p_drop: 0.6}
-  - {type: masked_video, p_drop: 0.8}
+  - {type: masked_video, p_drop: 0.65}
   - {type: edges, p_drop: 0.75}
   - {type: motion, p_drop: 0.7}
 
-task: {p_zero: 0.25, p_drop_all: 0.2, p_keep_all: 0.05}
+task: {p_zero: 0.3, p_drop_all: 0.2, p_keep_all: 0.05}
 
 train: {steps: 7000}
 preview: {every: 3500}

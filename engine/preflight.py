@@ -5,8 +5,9 @@ import logging
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from ..utils.registry import DATASETS, HOOK
 from .blocks import repeated_blocks
 from .data.loader import Rejection
 from .data.order import SampleOrder, Slots, shuffled_rows
+from .hooks.evaluation import bucket_names
 from .lora import target_layers
 from .rates import rate_groups
 
@@ -70,14 +72,16 @@ def check_task(cfg: Config, task: Task) -> None:
         rate_groups(task.model, cfg.optimizer.lr_factors)
 
 
-def check_best(cfg: Config, task: Task, metrics: Iterable[str]) -> None:
-    best, known = cfg.checkpoint.best, [*LOOP_METRICS, *(f"val_{name}" for name in metrics)]
-    if (
-        best
-        and best not in known
-        and not (best.startswith("val_loss_") or cfg.hooks or hasattr(task, "evaluate"))
-    ):
+def check_best(cfg: Config, task: Task, metrics: Mapping[str, Any]) -> None:
+    if not (best := cfg.checkpoint.best):
+        return
+    parts = [*getattr(task, "loss_part_names", ()), *bucket_names(cfg).values()]
+    known = [*LOOP_METRICS, *(f"val_{name}" for name in metrics), *(f"val_loss_{part}" for part in parts)]
+    if best not in known and not (cfg.hooks or hasattr(task, "evaluate")):
         raise UserError(f"checkpoint.best: the evaluation gives no '{best}'. {suggest(best, known)}")
+    mode = getattr(metrics.get(best.removeprefix("val_")), "best_mode", cfg.checkpoint.best_mode)
+    if mode != cfg.checkpoint.best_mode:
+        raise UserError(f"checkpoint.best: this would keep the worst {best}; set checkpoint.best_mode={mode}")
 
 
 def check_compiler(cfg: Config, device: torch.device) -> None:

@@ -49,7 +49,10 @@ class Trials:
             free: float = torch.cuda.mem_get_info(device)[0]
         else:
             free = _free_host_memory() / self._world.local_size - (2 * trained + moments) / model.replicas
-        return min(self._world.gather(USABLE_MEMORY * free - moments))
+        # A trial starts without gradients, and an update's later micro-batches with all. DDP always has them.
+        is_replicated = model.replicas == self._world.size > 1
+        gradients = trained * (self._cfg.train.grad_accum > 1 and not is_replicated)
+        return min(self._world.gather(USABLE_MEMORY * free - moments - gradients))
 
     def memory(self, frames: int, size: int) -> int:
         """The most bytes that the passes add."""

@@ -94,14 +94,25 @@ def _input_side(source: Published) -> int:
 
 
 class FrameFeatures(Observer):
-    """A vector for each frame: the class token of a transformer such as DINOv2, or a convnet's mean."""
+    """A vector for each frame: the class token, as DINOv2 has one, or else the mean over the picture."""
 
     purpose = "a vision model such as DINOv2, ViT or ResNet"
+
+    def __init__(self, key: str, pretrained: str) -> None:
+        super().__init__(key, pretrained)
+        names = (name for name, _ in self.network.named_parameters())
+        self._has_class_token = any(name.endswith(("cls_token", "class_embedding")) for name in names)
+        try:
+            self(torch.zeros(1, 3, 1, self.side, self.side))
+        except (ValueError, RuntimeError, TypeError, AttributeError) as error:
+            raise UserError(f"{self.source}: does not describe single pictures ({error})") from error
 
     def forward(self, clips: Tensor) -> Tensor:
         def features(x: Tensor) -> Tensor:
             hidden: Tensor = self.network(pixel_values=x).last_hidden_state
-            return hidden[:, 0] if hidden.ndim == 3 else hidden.mean(dim=(2, 3))
+            if hidden.ndim == 4:
+                return hidden.mean(dim=(2, 3))
+            return hidden[:, 0] if self._has_class_token else hidden.mean(dim=1)
 
         return self.each_frame(features, clips)
 

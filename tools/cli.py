@@ -161,4 +161,4 @@ def _condition(text: str) -> tuple[str, Path]:
     name, _, file = text.partition("=")
     if not (name and file):
         raise argparse.ArgumentTypeError(f"should be like edges=clip.mp4, got '{text}'")
-    return name, Path(file).expanduser()
+    return name, Path(os.path.expanduser(file))  # noqa: PTH111 (pathlib's raises for an unknown user)

@@ -13,6 +13,7 @@ from ..engine.data.rejects import Rejects
 from ..engine.data.splits import open_splits
 from ..engine.hooks.evaluation import Evaluation
 from ..engine.hooks.scoring import Scoring, build_metrics
+from ..engine.precision import cuda_kernels
 from ..engine.world import World
 from ..utils.errors import UserError
 from .pipeline import load
@@ -27,7 +28,7 @@ def evaluate(run: Path, weights: Weights | None, overrides: Sequence[str]) -> No
     metrics = build_metrics(cfg, pipeline.task)
     results: dict[str, Any] = {}
     details: dict[str, Any] = {}
-    with TemporaryDirectory() as scratch, torch.no_grad():
+    with TemporaryDirectory() as scratch, torch.no_grad(), cuda_kernels(cfg, world.device):
         cfg.run_dir = scratch
         with open_splits(cfg, world, "val", "test") as datasets:
             rejects = Rejects(Path(scratch), cfg.data.max_failure_rate, world)

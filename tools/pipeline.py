@@ -18,7 +18,7 @@ from ..engine.checkpoint.locate import open_stored, read_weights
 from ..engine.checkpoint.snapshot import load_own_state
 from ..engine.checkpoint.stored import Stored, Weights
 from ..engine.lora import load_merged
-from ..engine.precision import autocast
+from ..engine.precision import autocast, cuda_kernels
 from ..engine.world import choose_device
 from ..utils.arguments import named_parameters
 from ..utils.config import Config, Overrides, resolve_config
@@ -121,7 +121,7 @@ class Pipeline:
         for start in range(0, len(prompts), count):
             batch = prompts[start : start + count]
             seeds = [derive_seed(seed, "prompt", start + index) for index in range(len(batch))]
-            with autocast(self.cfg.train.precision, self.device):
+            with autocast(self.cfg.train.precision, self.device), cuda_kernels(self.cfg, self.device):
                 clips = task.generate(self.model, batch, seeds, **options)
             yield from ((clip, bucket.fps) for clip in clips.numpy())
 

@@ -1,16 +1,17 @@
 """`cineloom sample`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..engine.checkpoint.stored import Weights
-from ..utils.errors import UserError
+from ..engine.checkpoint.locate import open_stored
+from ..engine.checkpoint.stored import Stored, Weights
+from ..utils.errors import UserError, suggest
 from ..utils.files import make_folder
 from ..utils.logs import progress_bar
 from ..utils.media.write import write_image, write_video
 from ..utils.text import read_text
-from .pipeline import load, with_first_frame
+from .pipeline import Pipeline, with_first_frame
 
 
 def sample(
@@ -32,7 +33,8 @@ def sample(
     if not (prompts or prompt or named):
         raise UserError("give --prompt or --prompts, or a condition")
     texts = read_prompts(prompts) if prompts else list(prompt or ())
-    pipeline = load(run, weights=weights, overrides=overrides)
+    _check_conditions(named, stored := open_stored(run))
+    pipeline = Pipeline(stored, weights, overrides)
     texts = texts or [getattr(pipeline.task, "negative_prompt", "")]  # what a dropped caption became
     make_folder(out, "--out")
     with progress_bar("sample", len(texts), "clip") as bar:
@@ -44,6 +46,17 @@ def sample(
                 write_video(path, clip, fps)
             bar.write(str(path))
             bar.update()
+
+
+def _check_conditions(named: Mapping[str, Path], stored: Stored) -> None:
+    """The likely mistakes, before a large model has loaded. The task finds the others."""
+    known = [spec["name"] for spec in stored.config.get("conditions", ())]
+    for key, file in named.items():
+        if key.partition(".")[0] not in known:
+            advice = suggest(key, known) if known else "It was trained without any."
+            raise UserError(f"condition {key}: the model has no such condition. {advice}")
+        if not file.exists():
+            raise UserError(f"condition {key}: {file}: missing")
 
 
 def read_prompts(path: Path) -> list[str]:

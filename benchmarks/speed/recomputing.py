@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 
-from cineloom import MODEL
 from cineloom.engine.blocks import wrap_blocks
 from cineloom.engine.trials import added_memory
 from cineloom.utils.config import load_config
@@ -20,7 +19,7 @@ MODELS = {"UNet": unet.SPEC, "Transformer": transformer.SPEC | {"dim": 512, "dep
 def rows() -> Iterator[Row]:
     inputs = torch.randn(transformer.LATENTS), torch.tensor([500]), torch.randn(1, 77, 1024)
     for name, spec in MODELS.items():
-        original, sides, memory = MODEL.build(spec), {}, {}
+        original, sides, memory = unet.random_model(spec), {}, {}
         for mode in MODES:
             model = copy.deepcopy(original)
             wrap_blocks(

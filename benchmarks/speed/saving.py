@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from cineloom.engine.checkpoint.stored import checkpoint_folder
+
 from .inline import train_with
 from .jobs import write_clips
 from .timing import Row, duration
@@ -39,6 +41,8 @@ def rows() -> Iterator[Row]:
         step, seconds = training.step, training.metrics["step_s"]
         pauses[step], updates[step] = time.perf_counter() - state.get("ended", 0.0) - seconds, seconds
         if step % EVERY == 0:
+            earlier = checkpoint_folder(training.run_dir, step - EVERY)
+            assert step == EVERY or earlier.is_dir(), "a write outlasted the interval; raise EVERY"
             blocking.append(blocking_save(training, training.run_dir / "blocking.pt"))
         state["ended"] = time.perf_counter()
 

@@ -6,13 +6,12 @@ from functools import partial
 import torch
 from torch import nn
 
-from cineloom import MODEL
 from cineloom.engine.data.loader import MicroBatch
 from cineloom.engine.flops import FlopTally
 from cineloom.utils.interfaces.data import Bucket
 
 from .timing import Row, best_times
-from .unet import one_pass
+from .unet import one_pass, random_model
 
 SPEC = {"type": "VideoDiT", "dim": 768, "depth": 2, "num_heads": 12}
 LATENTS = (1, 4, 16, 16, 16)  # 1,024 tokens
@@ -34,10 +33,7 @@ def _products(count: int, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -
 
 
 def rows() -> Iterator[Row]:
-    model = MODEL.build(SPEC)
-    for parameter in model.parameters():
-        if not parameter.any():
-            nn.init.normal_(parameter, std=0.02)
+    model = random_model(SPEC)
     inputs = torch.randn(LATENTS), torch.tensor([500]), torch.randn(1, 77, 1024)
     sides = {"ours": one_pass(model, lambda: model(*inputs))}
     flops = count_flops(model, *inputs)

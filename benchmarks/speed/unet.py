@@ -15,13 +15,19 @@ SPEC = {"type": "UNet3D", "dim": 64, "dim_mult": [1, 2, 4], "num_res_blocks": 1,
 PARAMETERS = 36_808_324
 
 
-def twins(spec: dict[str, Any]) -> tuple[nn.Module, nn.Module]:
-    """Our UNet and diffusers', with equal random weights. No branch is left at its zero start."""
+def random_model(spec: dict[str, Any]) -> Any:
+    """No branch is left at its zero start, where the backward pass would work on zeros."""
     torch.manual_seed(0)
-    ours = MODEL.build(spec)
-    for parameter in ours.parameters():
+    model = MODEL.build(spec)
+    for parameter in model.parameters():
         if not parameter.any():
             nn.init.normal_(parameter, std=0.02)
+    return model
+
+
+def twins(spec: dict[str, Any]) -> tuple[nn.Module, nn.Module]:
+    """Our UNet and diffusers', with equal weights."""
+    ours = random_model(spec)
     return ours.train(), copy.deepcopy(ours.to_diffusers()["unet"]).requires_grad_().train()
 
 

@@ -24,6 +24,12 @@ from .scoring import Score, Scoring
 log = logging.getLogger(__name__)
 
 
+def bucket_names(cfg: Config) -> dict[Bucket, str]:
+    """The buckets that have a loss of their own. A lone one has `loss`."""
+    buckets = all_buckets(cfg.data)
+    return {b: f"{b.frames}f_{b.fps:g}fps_{b.width}x{b.height}" for b in buckets if len(buckets) > 1}
+
+
 class Evaluation:
     """Measures `SPLIT_loss` and its parts, the `scoring`, and whatever the task's own `evaluate` adds."""
 
@@ -87,12 +93,12 @@ class Evaluation:
 
     def _losses(self, task: Task, model: nn.Module, micro: MicroBatch) -> tuple[int, float, dict[str, float]]:
         """The batch's number, its weight, and its losses under each name that they count towards."""
-        batch, (frames, fps, width, height) = micro.on(self._world.device), micro.bucket
+        batch = micro.on(self._world.device)
         losses = {"loss": task.loss(model, batch)}
         if hasattr(task, "loss_parts"):
             losses |= {f"loss_{name}": loss for name, loss in task.loss_parts(model, batch).items()}
-        if len(all_buckets(self._cfg.data)) > 1:
-            losses[f"loss_{frames}f_{fps:g}fps_{width}x{height}"] = losses["loss"]
+        if name := bucket_names(self._cfg).get(micro.bucket):
+            losses[f"loss_{name}"] = losses["loss"]
         weight = float(task.weight(micro.batch)) if hasattr(task, "weight") else len(micro.rows)
         return micro.number, weight, {name: loss.float().mean().item() for name, loss in losses.items()}
 

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -103,19 +103,23 @@ class Scoring:
         return plan
 
     def _usable(self, pool: Pool) -> Iterator[tuple[Bucket, int]]:
-        for row in shuffled_rows([pool], self._cfg.seed):
+        return (
+            (pool.bucket, row) for row, _ in self._loaded(shuffled_rows([pool], self._cfg.seed), pool.bucket)
+        )
+
+    def _loaded(self, rows: Iterable[int], bucket: Bucket) -> Iterator[tuple[int, Any]]:
+        for row in rows:
+            seed_globally(seed := derive_seed(self._cfg.seed, "scoring", row), self._world.device)
             try:
-                self._load(row, pool.bucket)
+                yield row, self._dataset.load(row, bucket, np.random.default_rng(seed))
             except (Unreadable, Unfit):
                 continue
-            yield pool.bucket, row
-
-    def _load(self, row: int, bucket: Bucket) -> Any:
-        seed_globally(seed := derive_seed(self._cfg.seed, "scoring", row), self._world.device)
-        return self._dataset.load(row, bucket, np.random.default_rng(seed))
 
     def _rows(self, task: Any, model: nn.Module, bucket: Bucket, rows: list[int]) -> dict[str, Tensor]:
-        batch = collate(self._dataset, [self._load(row, bucket) for row in rows])
+        samples = dict(self._loaded(rows, bucket))  # a file may have gone since the plan was made
+        if not (rows := list(samples)):
+            return {}
+        batch = collate(self._dataset, list(samples.values()))
         seeds = [derive_seed(self._cfg.seed, "scoring noise", row) for row in rows]
         wanted = {name for metric in self._metrics.values() for name in _inputs(metric)}
         with autocast(self._cfg.train.precision, self._world.device):
@@ -132,10 +136,10 @@ class Scoring:
         return found
 
     def _summarise(self, batches: list[dict[str, Tensor]]) -> dict[str, Score]:
-        scores, count = {}, sum(len(rows) for _, rows in self._plan or ())
+        scores, batches = {}, list(filter(None, batches))
         clips = "; ".join(dict.fromkeys(str(bucket) for bucket, _ in self._plan or ()))
         for name, metric in self._metrics.items():
-            if count < getattr(metric, "min_samples", 1):
+            if (count := sum(len(batch[name]) for batch in batches)) < getattr(metric, "min_samples", 1):
                 log.warning("%s is not measured: only %d held-out rows fit %s", name, count, self._slot)
                 continue
             rows = torch.cat([batch[name] for batch in batches])

@@ -15,6 +15,7 @@ from ...utils.errors import RunError
 from ...utils.files import no_space_cause
 from ...utils.logs import console_logging
 from ...utils.plugins import load_plugins
+from ..precision import cuda_kernels
 from ..world import World, choose_device
 from .allocator import keep_freed_memory
 from .failure import find_cause, leaving_with_the_others
@@ -38,9 +39,6 @@ def run_rank(job: Job, cfg: Config, placement: Placement) -> None:
         device = choose_device(cfg.device, placement.local_rank)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            torch.set_float32_matmul_precision("high" if cfg.train.tf32 else "highest")
-            torch.backends.cudnn.allow_tf32 = cfg.train.tf32
-            torch.backends.cudnn.benchmark = not cfg.train.deterministic  # a bucket's shapes never change
         elif device.type == "cpu":
             keep_freed_memory()
         world = World(device, placement.rank, placement.size, placement.local_size)
@@ -64,7 +62,8 @@ def run_rank(job: Job, cfg: Config, placement: Placement) -> None:
 
 def _run(job: Job, cfg: Config, world: World) -> None:
     try:
-        job(cfg, world)
+        with cuda_kernels(cfg, world.device):
+            job(cfg, world)
     except Exception as error:
         if isinstance(error, RunError) or (cause := no_space_cause(error)) is None:
             raise

@@ -1,5 +1,6 @@
 """What a run folder holds for the report. It may be read while the run writes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,7 +65,11 @@ def _read(folder: Path, name: str) -> Run:
                 curves.setdefault(key, []).append((line["step"], value))
     scores = read_json_lines(folder / SCORES, "step")
     steps = {int(p.name[5:]): p for p in folder.glob("samples/step_*") if p.name[5:].isdecimal()}
-    previews = {step: found for step in sorted(steps) if (found := read_previews(steps[step]))}
+    # A resume from an earlier checkpoint cuts the curves back, and leaves the later previews where they are.
+    last = max((curve[-1][0] for curve in curves.values()), default=math.inf)
+    previews = {
+        step: found for step in sorted(steps) if step <= last and (found := read_previews(steps[step]))
+    }
     return Run(
         name,
         read_yaml(folder / CONFIG),

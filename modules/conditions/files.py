@@ -10,10 +10,14 @@ from torch import Tensor
 from ...utils.errors import Unreadable, UserError
 from ...utils.interfaces.data import Bucket
 from ...utils.media.read import probe, read_clip
-from ...utils.media.types import MediaFile
+from ...utils.media.types import Crop, MediaFile
 
 #: A path, or uint8 `[height, width, 3]` or `[frames, height, width, 3]`.
 File = str | os.PathLike[str] | np.ndarray
+
+
+class Stretched(Bucket):
+    """The bucket of a model whose clips were stretched to their size, and not cropped."""
 
 
 def length(file: File, bucket: Bucket) -> int:
@@ -30,12 +34,13 @@ def length(file: File, bucket: Bucket) -> int:
 
 def read(file: File, bucket: Bucket, frames: int, first: int = 0) -> Tensor:
     """uint8 `[frames, height, width, 3]`, framed as training frames its clips."""
-    size = bucket.width, bucket.height
+    size, stretch = (bucket.width, bucket.height), isinstance(bucket, Stretched)
     if not isinstance(file, np.ndarray):
-        return torch.from_numpy(read_clip(file, frames, bucket.fps, first / bucket.fps, size))
-    chosen = _frames(file)[first : first + frames]
-    fitted = [ImageOps.fit(Image.fromarray(frame), size, Image.Resampling.BILINEAR) for frame in chosen]
-    return torch.from_numpy(np.array(fitted))
+        crop = Crop("stretch" if stretch else "cover")
+        return torch.from_numpy(read_clip(file, frames, bucket.fps, first / bucket.fps, size, crop=crop))
+    fit = Image.Image.resize if stretch else ImageOps.fit
+    chosen = map(Image.fromarray, _frames(file)[first : first + frames])
+    return torch.from_numpy(np.array([fit(frame, size, Image.Resampling.BILINEAR) for frame in chosen]))
 
 
 def read_whole(file: File, bucket: Bucket, least: int = 1) -> Tensor:

@@ -29,6 +29,11 @@ class MaskedVideo:
     def from_file(self, file: files.File, bucket: Bucket, mask: files.File | None = None) -> Tensor:
         if mask is not None:
             visible = files.read_whole(mask, bucket).float().mean(dim=-1) < 127.5
+            if visible.all() or not visible.any():
+                found = "nothing" if visible.all() else "everything (what is transparent counts as white)"
+                raise UserError(
+                    f"the mask should be white where to repaint and black elsewhere, and marks {found}"
+                )
             return _showing(to_pixels(files.read_whole(file, bucket)[None]), visible[None])
         if bucket.frames == 1:
             raise UserError("a single frame cannot be continued; give a mask")

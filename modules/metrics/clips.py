@@ -20,6 +20,8 @@ class ClipSimilarity(nn.Module):
         pretrained: a CLIP model's hub name or transformers folder.
     """
 
+    best_mode = "max"
+
     def __init__(self, pretrained: str = "openai/clip-vit-base-patch32") -> None:
         super().__init__()
         self.clip = Clip("eval.metrics.clip_similarity.pretrained", pretrained)
@@ -40,7 +42,7 @@ class TemporalConsistency(nn.Module):
         pretrained: a vision model of transformers.
     """
 
-    min_frames = 2
+    min_frames, best_mode = 2, "max"
 
     def __init__(self, pretrained: str = DEFAULT_NETWORK) -> None:
         super().__init__()
@@ -67,7 +69,7 @@ class AmountOfMotion:
 class Psnr:
     """How well the autoencoder returns held-out clips, in dB. No sample can be sharper than that."""
 
-    extractor = "the run's autoencoder"
+    extractor, best_mode = "the run's autoencoder", "max"
 
     def measure(self, real: Tensor, reconstructed: Tensor) -> Tensor:
         error = (real - reconstructed).square().flatten(1).mean(dim=1)

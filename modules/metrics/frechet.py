@@ -40,7 +40,7 @@ class Frechet(nn.Module):
         embedder: or an `EMBEDDER` spec that takes pictures, whose tokens are averaged.
     """
 
-    min_samples = 2
+    min_samples, best_mode = 2, "min"
 
     def __init__(
         self,

@@ -41,7 +41,8 @@ def is_plain(layer: object) -> bool:
 
 def joined(first: Any, second: Any) -> Affine:
     """Two plain layers as one."""
-    bias = second.bias if first.bias is None else second(first.bias)
+    # As a matrix: for a vector, torch changes the product in place, which selective checkpointing refuses.
+    bias = second.bias if first.bias is None else second(first.bias[None])[0]
     return Affine(second.weight.flatten(1) @ first.weight.flatten(1), bias)
 
 

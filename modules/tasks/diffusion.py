@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Annotated, Any
 
 import torch
@@ -17,7 +18,7 @@ from ...utils.interfaces.conditions import Chosen, Given
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import TASK
 from ...utils.seeding import seed_torch
-from ..conditions.files import File
+from ..conditions.files import File, Stretched
 from ..datasets.cached import CachedMedia
 from ..datasets.encodings import Encodings
 from ..datasets.media import MediaDataset
@@ -57,6 +58,7 @@ class DiffusionTask:
         guide_scale: NonNegativeFloat = 9.0,
         guidance_rescale: Annotated[float, Field(ge=0, le=1)] = 0.0,
         conditions: Mapping[str, Chosen] | None = None,
+        data: Any = None,
         p_drop_all: Annotated[float, Field(ge=0, le=1)] = 0.1,
         p_keep_all: Annotated[float, Field(ge=0, le=1)] = 0.1,
     ) -> None:
@@ -73,6 +75,7 @@ class DiffusionTask:
         self.p_zero, self.negative_prompt, self.guide_scale = p_zero, negative_prompt, guide_scale
         self.guidance_rescale = guidance_rescale
         self.conditioning = Conditioning(conditions or {}, self._latents, device)
+        self._stretches = data is not None and data.dataset.get("crop") == "stretch"
         self.p_drop_all, self.p_keep_all = p_drop_all, p_keep_all
         longest = max(bucket.frames for bucket in buckets)
         if idle := self.conditioning.chosen.keys() - self.conditioning.usable(longest):
@@ -90,17 +93,22 @@ class DiffusionTask:
         loss: Tensor = self.diffusion.loss(*self._problem(model, batch))
         return loss
 
-    def loss_parts(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The loss within each band of timesteps, if the diffusion can be asked for one."""
+    @property
+    def loss_part_names(self) -> list[str]:
+        """The bands of timesteps, if the diffusion can be asked for the loss within one."""
         if not hasattr(self.diffusion, "loss_at"):
-            return {}
+            return []
+        edges = (round(self.diffusion.num_timesteps * edge / BANDS) for edge in range(BANDS + 1))
+        return [f"t{low}_{high}" for low, high in pairwise(edges)]
+
+    def loss_parts(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         denoise, latents = self._problem(model, batch)
-        parts = {}
-        for band in range(BANDS):
-            levels = (band + torch.rand(len(latents), device=self.device)) / BANDS
-            low, high = (round(self.diffusion.num_timesteps * edge / BANDS) for edge in (band, band + 1))
-            parts[f"t{low}_{high}"] = self.diffusion.loss_at(denoise, latents, levels)
-        return parts
+        return {
+            name: self.diffusion.loss_at(
+                denoise, latents, (band + torch.rand(len(latents), device=self.device)) / BANDS
+            )
+            for band, name in enumerate(self.loss_part_names)
+        }
 
     def _problem(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[Denoise, Tensor]:
         """A batch's latents, and the denoiser with all that it is told of them."""
@@ -198,7 +206,7 @@ class DiffusionTask:
         return self._decode(latents, as_float)
 
     def read_conditions(self, named: Mapping[str, File], bucket: Bucket) -> dict[str, Tensor]:
-        return self.conditioning.of_files(named, bucket)
+        return self.conditioning.of_files(named, Stretched(*bucket) if self._stretches else bucket)
 
     def starting_noise(self, bucket: Bucket, generators: Sequence[torch.Generator]) -> Tensor:
         shape = latent_shape(self.auto_encoder, bucket)

@@ -38,7 +38,9 @@ def test_previews_come_at_the_first_step_at_intervals_and_at_the_end(run):
         f"step_0000000{n}" for n in (1, 4, 6)
     ]
     last = run / "samples/step_00000006"
-    assert sorted(path.name for path in last.iterdir()) == ["0000.mp4", "0001.mp4", "0002.mp4", "sheet.png"]
+    clips = ["0000.mp4", "0001.mp4", "0002.mp4"]
+    assert sorted(path.name for path in last.iterdir()) == [*clips, "captions.json", "sheet.png"]
+    assert list(json.loads((last / "captions.json").read_text())) == clips
     alone, beside = (probe(MediaFile(str(last / name))) for name in ("0000.mp4", "0001.mp4"))
     assert beside.width == 3 * alone.width and beside.duration == pytest.approx(0.5)
 
@@ -138,7 +140,8 @@ def test_init_from_starts_at_step_zero_with_the_weights(run, clips, tmp_path):
 
 
 def test_evaluate_repeats_the_runs_own_figure(run):
-    assert json.loads(jobs.run("evaluate", run).out) == {"val_loss": runs.metrics(run)[-1]["val_loss"]}
+    logged = {name: value for name, value in runs.metrics(run)[-1].items() if name.startswith("val_")}
+    assert json.loads(jobs.run("evaluate", run).out) == logged
 
 
 def test_the_python_api_trains_a_mapping(clips, tmp_path):

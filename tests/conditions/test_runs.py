@@ -91,13 +91,24 @@ def test_sample_takes_a_first_frame_of_any_size_and_needs_no_prompt_with_a_condi
     [
         ([], "give --prompt or --prompts, or a condition"),
         (["--first-frame", "absent.png"], "condition first_frame: absent.png: missing"),
+        (["--condition", "edges=~no-such-user/a.mp4"], "~no-such-user/a.mp4: missing"),
         (["--condition", "depth=x.png"], "condition depth: the model has no such condition"),
         (["--first-frame", "x.png", "--condition", "first_frame=x.png"], "is given twice"),
-        (["--first-frame", "x.png", "--frames", "1"], "applies to clips of 2 frames or more"),
+        (["--first-frame", __file__, "--frames", "1"], "applies to clips of 2 frames or more"),
     ],
 )
 def test_a_mistake_in_sampling_exits_2(arguments, message, trained, tmp_path):
     assert message in jobs.run("sample", trained, "--out", tmp_path / "out", *arguments, expect=2).err
+
+
+def test_a_file_is_framed_as_the_training_clips_were(trained, tmp_path):
+    wide = np.zeros((16, 64, 3), np.uint8)
+    wide[:, :16] = 255  # a centre crop would lose this
+    Image.fromarray(wide).save(tmp_path / "wide.png")
+    for crop, has_edge in (("center", False), ("stretch", True)):
+        task = cineloom.load(trained, overrides={"data.dataset.crop": crop}).task
+        for file in (wide, tmp_path / "wide.png"):
+            assert task.read_conditions({"edges": file}, task.buckets[1])["edges"].any() == has_edge
 
 
 def test_a_preview_has_a_sample_for_each_condition(trained):

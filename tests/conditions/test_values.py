@@ -95,6 +95,8 @@ def test_with_a_mask_what_is_white_is_repainted(tmp_path):
     [
         ({"edge": numbered(6)}, "no such condition. Did you mean 'edges'"),
         ({"masked_video.mask": numbered(1)}, "needs masked_video beside it"),
+        ({"masked_video": numbered(6), "masked_video.mask": numbered(1) // 20}, "marks nothing"),
+        ({"masked_video": numbered(6), "masked_video.mask": numbered(1) * 12}, "marks everything"),
         ({"motion": numbered(1)}, "condition motion: the array is one picture"),
         ({"edges": numbered(3)}, "has 3 frames at 8 fps, and the clip to sample has 6"),
         ({"edges": numbered(6) / 255}, "should be uint8"),

@@ -103,6 +103,7 @@ def test_evaluate_repeats_the_validation_loss_of_any_rank_count(tmp_path, clips)
     (held / "clip03.mp4").write_bytes(b"")
     runs.train(tmp_path / "run", clips, f"data.val_path={held}", "eval.every=6", ranks=2)
     result = jobs.run("evaluate", tmp_path / "run", f"data.test_path={held}")
-    logged = pytest.approx(runs.metrics(tmp_path / "run")[-1]["val_loss"], abs=1e-6)
-    assert json.loads(result.out) == {"val_loss": logged, "test_loss": logged}
+    logged = {name[4:]: value for name, value in runs.metrics(tmp_path / "run")[-1].items() if "val_" in name}
+    expected = {f"{split}_{name}": value for split in ("val", "test") for name, value in logged.items()}
+    assert json.loads(result.out) == pytest.approx(expected, abs=1e-6)
     assert result.err.count("clip03.mp4: empty") == 1

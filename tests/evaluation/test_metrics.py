@@ -104,6 +104,19 @@ def test_a_still_clip_is_consistent_and_has_no_motion(tmp_path):
     assert METRIC.build({"type": "motion"}).measure(clips).tolist() == pytest.approx([0, 1], abs=0.1)
 
 
+def test_a_network_without_a_class_token_gives_its_mean_and_one_for_videos_is_refused(tmp_path):
+    from transformers import SiglipVisionConfig, SiglipVisionModel, VideoMAEConfig, VideoMAEModel
+
+    network = SiglipVisionModel(SiglipVisionConfig(**pretrained.VISION, image_size=32)).eval()
+    network.save_pretrained(tmp_path / "pictures")
+    clip = torch.rand(1, 3, 1, 32, 32)
+    found = METRIC.build({"type": "frechet", "pretrained": str(tmp_path / "pictures")}).features(clip)
+    torch.testing.assert_close(found, network(clip[:, :, 0]).last_hidden_state.mean(dim=1), atol=1e-4, rtol=0)
+    VideoMAEModel(VideoMAEConfig(**pretrained.VISION, image_size=32)).save_pretrained(tmp_path / "videos")
+    with pytest.raises(UserError, match="does not describe single pictures"):
+        METRIC.build({"type": "frechet", "pretrained": str(tmp_path / "videos")})
+
+
 def test_psnr_is_in_decibels_of_the_full_range():
     real = torch.zeros(2, 3, 2, 4, 4)
     off = torch.tensor([0.2, 0.0]).view(2, 1, 1, 1, 1)

@@ -12,7 +12,16 @@ LATENT = (
 )
 
 PLUGIN = """
-from cineloom import EMBEDDER, METRIC
+from pathlib import Path
+from cineloom import EMBEDDER, HOOK, METRIC
+
+@HOOK.register_class()
+class Remove:
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def after_step(self, training):
+        self.path.unlink(missing_ok=True)
 
 @METRIC.register_class()
 class Words:
@@ -102,6 +111,21 @@ def test_evaluate_repeats_the_runs_figures(evaluated):
     assert "val_frechet" not in fewer
 
 
+def test_a_held_out_file_that_goes_missing_is_named_and_left_out(evaluated, clips, tmp_path):
+    held = runs.write_clips(tmp_path / "val", 3)
+    overrides = [
+        evaluated[1][0],
+        f"data.val_path={held}",
+        "eval={every: 1, metrics: [Words]}",
+        "train.steps=2",
+    ]
+    result = runs.train(
+        tmp_path / "run", clips, *overrides, f"hooks=[{{type: Remove, path: {held}/clip01.mp4}}]"
+    )
+    assert "clip01.mp4: missing" in result.err
+    assert [line["samples"] for line in runs.json_lines(tmp_path / "run/scores.jsonl")] == [3, 2]
+
+
 def test_evaluating_does_not_change_the_run(evaluated, clips, tmp_path):
     run, overrides = evaluated
     runs.train(tmp_path, clips, *overrides, "train.grad_accum=3", "eval.every=0", "checkpoint.best=null")
@@ -117,6 +141,8 @@ def test_evaluating_does_not_change_the_run(evaluated, clips, tmp_path):
         (["eval.metrics=[Misspelt]"], "Did you mean 'generated'?"),
         (["eval.metrics=[{type: frechet, name: FVD, embedder: {type: Colours}}]"], "this is not FVD"),
         (["eval.metrics=[motion]", "checkpoint.best=val_moton"], "Did you mean 'val_motion'?"),
+        (["checkpoint.best=val_loss_t0_25"], "Did you mean 'val_loss_t0_250'?"),
+        ([LATENT, "eval.metrics=[psnr]", "checkpoint.best=val_psnr"], "set checkpoint.best_mode=max"),
     ],
 )
 def test_a_mistake_exits_2_before_training(overrides, message, evaluated, clips, tmp_path):

@@ -110,6 +110,12 @@ def test_a_line_being_written_odd_values_and_odd_names_are_no_obstacle(copied, t
     assert (copied / "metrics.jsonl").read_bytes() == before
 
 
+def test_previews_beyond_the_curves_belong_to_an_abandoned_branch(copied):
+    shutil.copytree(copied / "samples/step_00000003", copied / "samples/step_00000009")
+    jobs.run("report", copied, "--out", copied.parent / "page.html")
+    assert (copied.parent / "page.html").read_text().count("<video") == 2
+
+
 def test_mistakes_exit_2_and_replace_nothing(copied, tmp_path):
     assert "no such run folder" in jobs.run("report", tmp_path / "absent", expect=2).err
     assert "is no run folder" in jobs.run("report", tmp_path, expect=2).err

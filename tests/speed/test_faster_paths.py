@@ -25,7 +25,7 @@ class Graphs:
 """
 
 
-@pytest.mark.parametrize("model", [[], runs.UNET], ids=["transformer", "unet"])
+@pytest.mark.parametrize("model", [[], [*runs.UNET, "model.num_heads=8"]], ids=["transformer", "unet"])
 def test_selective_checkpointing_gives_the_same_run(model, clips, tmp_path):
     for mode in ("none", "selective"):
         runs.train(tmp_path / mode, clips, "train.steps=2", f"train.activation_checkpointing={mode}", *model)

@@ -13,6 +13,7 @@ class Metric(Protocol):
     - `summarise(rows) -> float`, given the rows of all clips in one order; without it, their mean;
     - `extractor` and `preprocessing`, texts that are recorded with each result;
     - `label`, the name to log it under in place of its type, unless the config gives another;
+    - `best_mode`, `min` or `max`, to refuse a `checkpoint.best_mode` that would keep the worst;
     - `min_frames` and `min_samples`, below which it has no meaning.
     """
 

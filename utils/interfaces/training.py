@@ -43,7 +43,7 @@ class Task(Protocol):
 
     - `weight(batch) -> float`, a micro-batch's share in its update, such as its token count;
     - `evaluate(model, batches, world) -> dict[str, float]`, given this rank's validation batches;
-    - `loss_parts(model, batch) -> dict[str, Tensor]`, further held-out losses by name;
+    - `loss_parts(model, batch) -> dict[str, Tensor]`, further held-out losses, and `loss_part_names`;
     - `clips_to_score(model, batch, bucket, seeds, wanted)`, the inputs of `eval.metrics`;
     - `state_dict()` and `load_state_dict(state)`, for plain containers and tensors;
     - `can_cache(dataset)`, `cached(dataset, store)` and `encode(items)`, for `data.cache`;
