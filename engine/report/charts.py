@@ -63,7 +63,10 @@ def _thinned(curve: Curve) -> Curve:
     """The means of runs of neighbouring points."""
     if len(curve) <= MOST_POINTS:
         return curve
-    return [tuple(part.mean(axis=0).tolist()) for part in np.array_split(np.array(curve), MOST_POINTS)]
+    size = -(-len(curve) // MOST_POINTS)
+    return [
+        tuple(np.mean(curve[start : start + size], axis=0).tolist()) for start in range(0, len(curve), size)
+    ]
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -20,7 +20,7 @@ POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-
 STYLE = Markup("""
 :root { color-scheme: light dark; --faint: #8884; --muted: color-mix(in srgb, CanvasText 65%, Canvas); }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 76rem; margin: 0 auto; padding: 1rem; }
-h1, h3, td, th { overflow-wrap: anywhere; }
+h1, h3, p, summary, #rejected tbody th, #config td { overflow-wrap: anywhere; }
 h2 { margin-top: 2rem; border-bottom: 1px solid var(--faint); }
 h3 { font-size: 1rem; margin: 1.2rem 0 .3rem; }
 p { margin: .3rem 0; }
@@ -70,7 +70,7 @@ def _page(runs: Sequence[Run]) -> str:
     parts = [name for name in names if re.fullmatch(r"val_loss_(t\d+_\d+|\d+f_.*)", name)]
     main = sorted((n for n in names if n not in (*parts, *MEASURED)), key=lambda n: n in ("lr", "grad_norm"))
     sections = {
-        "Summary": [_summary(runs, labels, [n for n in names if n in (*main, *MEASURED)])],
+        "Summary": [_summary(runs, labels, [*main, *(n for n in names if n in MEASURED)])],
         "Curves": _charts(runs, main),
         "Samples": list(samples(runs, labels)),
         "Held-out loss by timestep and bucket": _charts(runs, parts),

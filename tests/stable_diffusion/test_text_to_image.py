@@ -27,7 +27,8 @@ FITTED = {
     "auto_encoder.block_out_channels": [8, 8],
     "auto_encoder.layers_per_block": 1,
     "auto_encoder.norm_num_groups": 2,
-    "auto_encoder.fit_steps": 3,
+    "auto_encoder.fit_steps": 20,  # or its pictures would still be nearly flat
+    "auto_encoder.fit_lr": 0.01,
 }
 
 
