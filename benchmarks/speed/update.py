@@ -20,7 +20,7 @@ from .transformer import count_flops
 from .unet import SPEC
 
 SIZE, SOURCE, SECONDS, ROUNDS = (128, 128), (256, 256), 3, 6
-AUTO_ENCODER = {"type": "AutoencoderKL", "block_out_channels": [32, 64, 96, 96], "layers_per_block": 1}
+AUTO_ENCODER = {"type": "AutoencoderKL", "block_out_channels": [64, 96, 96, 96], "layers_per_block": 1}
 
 
 class PlainLoop:

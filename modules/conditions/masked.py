@@ -37,10 +37,10 @@ class MaskedVideo:
             return _showing(to_pixels(files.read_whole(file, bucket)[None]), visible[None])
         if bucket.frames == 1:
             raise UserError("a single frame cannot be continued; give a mask")
-        found = files.length(file, bucket)
-        known = min(found, bucket.frames // 2)
+        length = files.length(file, bucket)
+        known = min(length, bucket.frames // 2)
         clip = torch.zeros(bucket.frames, bucket.height, bucket.width, 3, dtype=torch.uint8)
-        clip[:known] = files.read(file, bucket, known, first=found - known)
+        clip[:known] = files.read(file, bucket, known, first=length - known)
         visible = (torch.arange(bucket.frames) < known).view(1, -1, 1, 1).expand(1, *clip.shape[:3])
         return _showing(to_pixels(clip[None]), visible)
 

@@ -119,14 +119,18 @@ class Encoders:
         entries = batch["cached"]
         if cache.obstacle:
             return self.encode_clips(batch["video"])
+        for entry in entries:
+            if entry.new_facts:
+                cache.write_facts(entry.new_facts)
+        if "video" not in batch:
+            whole: Tensor = batch["encoded"].to(self._device).contiguous()
+            return whole
         found = iter(batch["encoded"].to(self._device) if "encoded" in batch else ())
-        made = iter(self._encode_in_chunks(batch["video"].unbind()) if "video" in batch else ())
+        made = iter(self._encode_in_chunks(batch["video"].unbind()))
         encoded = [next(found if entry.has_clip else made) for entry in entries]
         for entry, clip in zip(entries, encoded, strict=True):
             if not entry.has_clip:
                 cache.write_clip(entry.clip_key, entry.first_frame, clip)
-            if entry.new_facts:
-                cache.write_facts(entry.new_facts)
         return torch.stack(encoded).contiguous()
 
     def _encode_in_chunks(self, clips: Sequence[Tensor]) -> Sequence[Tensor]:
