@@ -9,5 +9,5 @@ conditions:
 
 task: {p_zero: 0.3, p_drop_all: 0.2, p_keep_all: 0.05}
 
-train: {steps: 7000}
-preview: {every: 3500}
+train: {steps: 4000}
+preview: {every: 2000}

@@ -18,7 +18,7 @@ auto_encoder:
   norm_num_groups: 4
   mid_block_attention: false
   chunk_size: 32
-  fit_steps: 1000
+  fit_steps: 700
   fit_lr: 3e-3
 
 embedder: {type: HashEmbedder, dim: 64, max_words: 23}
@@ -44,6 +44,6 @@ optimizer: {type: AdamW, lr: 2e-3, betas: [0.9, 0.99]}
 schedule: {type: constant, warmup_steps: 100}
 ema: {decay: 0.995}
 
-train: {steps: 4500, clip_norm: 1}
+train: {steps: 3000, clip_norm: 1}
 checkpoint: {every: 1000}
 preview: {every: 1500}
