@@ -7,7 +7,7 @@ conditions:
   - {type: edges, p_drop: 0.75}
   - {type: motion, p_drop: 0.7}
 
-task: {p_zero: 0.3, p_drop_all: 0.2, p_keep_all: 0.05}
+task: {p_zero: 0.3, p_drop_all: 0.2, p_keep_all: 0.05, guide_scale: 3}
 
-train: {steps: 4000}
-preview: {every: 2000}
+train: {steps: 6000}
+preview: {every: 3000}

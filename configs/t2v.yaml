@@ -38,7 +38,7 @@ diffusion:
   sample_steps: 25
   eta: 1  # fresh noise at each step lets so small a model mend a frame in which it lost the shape
 
-task: {type: diffusion, p_zero: 0.1, guide_scale: 3}
+task: {type: diffusion, p_zero: 0.1, guide_scale: 2.5}  # more guidance shifts the colours
 
 optimizer: {type: AdamW, lr: 2e-3, betas: [0.9, 0.99]}
 schedule: {type: constant, warmup_steps: 100}
