@@ -9,5 +9,5 @@ conditions:
 
 task: {p_zero: 0.3, p_drop_all: 0.2, p_keep_all: 0.05, guide_scale: 3}
 
-train: {steps: 6000}
-preview: {every: 3000}
+train: {steps: 5000}
+preview: {every: 2500}

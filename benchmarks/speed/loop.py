@@ -15,7 +15,7 @@ from .inline import train_with
 from .jobs import cineloom
 from .timing import Row, duration
 
-TURN, TURNS = 10, 30  # updates that a side makes in a row, and how often. Ten hold one line of metrics
+UPDATES, BATCHES = 300, 10  # as many updates go before, in which every row is met and cached
 MOST_OVERHEAD = 0.05
 
 
@@ -28,7 +28,7 @@ class BareLoop:
         self.parameters = list(self.model.parameters())
         self.averages = [parameter.detach().clone() for parameter in self.parameters]
         self.optimizer = torch.optim.AdamW(self.parameters, 2e-3, weight_decay=0, fused=True)
-        batches = [training._source[g].batch for g in range(TURN)]
+        batches = [training._source[g].batch for g in range(BATCHES)]
         self.batches = itertools.cycle([self.task.encoders.encode(batch) for batch in batches])
 
     def update(self) -> None:
@@ -48,30 +48,30 @@ class BareLoop:
 
 def rows() -> Iterator[Row]:
     turns: list[tuple[float, float, float]] = []  # our time, how much of it was loading, and the bare time
-    state: dict[str, Any] = {"loading": 0.0}
+    state: dict[str, Any] = {}
 
     def take_turns(training: Any) -> None:
-        state["loading"] += training.metrics["data_wait"] * training.metrics["step_s"]
-        if training.step % TURN != 1:
-            return
+        """After every update, so that a machine's changing speed reaches both sides alike."""
         ours = time.perf_counter() - state.get("started", 0.0)
+        if training.step < UPDATES - BATCHES:
+            return
         bare = state["bare"] = state.get("bare") or BareLoop(training)
         started = time.perf_counter()
-        for _ in range(TURN):
-            bare.update()
-        turns.append((ours, state["loading"], time.perf_counter() - started))
-        state.update(loading=0.0, started=time.perf_counter())
+        bare.update()
+        loading = training.metrics["data_wait"] * training.metrics["step_s"]
+        turns.append((ours, loading, time.perf_counter() - started))
+        state["started"] = time.perf_counter()
 
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"run_dir": str(Path(scratch, "run")), "auto_encoder.fit_steps": 2, "preview.every": 0}
         cineloom("cache", {"base": "t2v"}, *(f"{key}={value}" for key, value in settings.items()))
-        train_with(take_turns, "t2v", settings | {"train.steps": TURN * (2 * TURNS) + 1})
-    ours, loading, bare = np.array(turns[TURNS:]).T / TURN  # by then every row has been met
-    peer = f"a bare loop, {duration(np.median(bare))}"
-    for work, times, target in (
+        train_with(take_turns, "t2v", settings | {"train.steps": 2 * UPDATES})
+    ours, loading, bare = np.mean(turns[-UPDATES:], axis=0)  # a mean, as only some updates write metrics
+    peer = f"a bare loop, {duration(bare)}"
+    for work, seconds, target in (
         ("The loop's cost on the default recipe, given its batches", ours - loading, MOST_OVERHEAD),
         ("The same, with loading in the training process", ours, None),
     ):
-        overhead = float(np.median(times / bare)) - 1
-        row = Row(work, duration(np.median(times)), peer, f"{overhead:+.1%}")
+        overhead = float(seconds / bare) - 1
+        row = Row(work, duration(seconds), peer, f"{overhead:+.1%}")
         yield row._replace(target=f"under {target:.0%}", met=overhead < target) if target else row
