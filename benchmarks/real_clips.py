@@ -21,6 +21,7 @@ from cineloom.modules.metrics.frechet import frechet_distance
 from cineloom.modules.pixels import to_pixels
 
 SETTINGS = ["train.steps=1200", "eval.every=300", "preview.every=300", "eval.metrics=[frechet, motion, psnr]"]
+SETTINGS += ["auto_encoder.fit_steps=1000", "task.guide_scale=3"]
 BLUR_RADII = (0, 0.5, 1, 2)
 
 
