@@ -54,6 +54,7 @@ def build_trainer(
     task, read = parts.task, datasets
     weights, factors = _prepare_model(cfg, task.model, start)
     freeze_unrated(task.model, cfg.optimizer.lr_factors)
+    model_name = type(task.model).__name__  # sharding renames the class
     model = ParallelModel(task.model, cfg, world, getattr(task, "fixed_shapes", False))
     assign_weights(model.module, weights)
     if cfg.data.cache:  # the task fetches the encoders when the cache lacks something
@@ -91,7 +92,7 @@ def build_trainer(
         write_config(cfg, Path(cfg.run_dir))
     log.info(
         "Training %s (%s parameters) to step %d, on %d x %s, with %d micro-batches per update",
-        *(type(task.model).__name__, f"{sum(p.numel() for p in model.parameters):,}", trainer.total_steps),
+        *(model_name, f"{sum(p.numel() for p in model.parameters):,}", trainer.total_steps),
         *(world.size, world.device.type, world.size * cfg.train.grad_accum),
     )
     return trainer

@@ -86,6 +86,11 @@ def test_other_data_by_override_gets_a_run_folder_of_its_own(path, name):
     assert load_config("t2v", [f"data.path={path}"]).run_dir == str(Path("runs", name).absolute())
 
 
+@pytest.mark.parametrize("hooks", ["wandb", "[wandb]", "{type: wandb}"])
+def test_a_hook_may_be_given_by_its_type_alone(hooks):
+    assert load_config("t2v", [f"hooks={hooks}"]).hooks == load_config("t2v", ["hooks=[{type: wandb}]"]).hooks
+
+
 def test_the_usual_ways_to_switch_something_off_all_work():
     words = ["data.cache=none", "preview=null", "ema=null", "hooks=null", "train.clip_norm=0"]
     cfg = load_config("t2v", words)
@@ -121,6 +126,7 @@ def test_data_paths_resolve_from_the_working_directory(tmp_path, monkeypatch):
         ("preview.evry=3", r"^preview\.evry: .* Did you mean 'every'\?"),
         ("schedule.type=cosin", r"^schedule\.type: .* Did you mean 'cosine'\?"),
         ("hooks=[{type: Nope}]", r"^hooks\[0\]\.type: unknown HOOK type 'Nope'"),
+        ("hooks=[Nope]", r"^hooks\[0\]\.type: unknown HOOK type 'Nope'"),
         ("train.steps=-1", r"^train\.steps: should be greater than 0, got -1"),
         ("train.steps=yes", r"^train\.steps: should be a number"),
         ("train.steps=null", r"either train\.steps or train\.epochs"),

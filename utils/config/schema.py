@@ -382,7 +382,7 @@ class Recipe(Section):
     optimizer: Optimizer = Optimizer()
     schedule: Spec = Field(default={"type": "constant"})
     """`constant`, `linear` or `cosine`, with its arguments."""
-    hooks: list[Spec] = Field(default=[])
+    hooks: Annotated[list[Spec], BeforeValidator(_as_specs)] = Field(default=[])
     """`HOOK` specs."""
     data: Data = Field(default={}, validate_default=True)
     train: Train = Field(default={}, validate_default=True)
@@ -395,10 +395,10 @@ class Recipe(Section):
     profile: Annotated[Profile | None, _switch(on={}, off=None)] = None
     """`true`, or this section, writes a trace of a few updates into `run_dir/profile`."""
 
-    @field_validator("hooks", "ema", "eval", "preview", mode="before")
+    @field_validator("ema", "eval", "preview", mode="before")
     @classmethod
-    def _null_is_off(cls, value: Any, info: ValidationInfo) -> Any:
-        return ([] if info.field_name == "hooks" else {}) if value is None or value is False else value
+    def _null_is_off(cls, value: Any) -> Any:
+        return {} if value is None or value is False else value
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
