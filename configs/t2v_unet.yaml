@@ -10,5 +10,3 @@ model:
   head_dim: 16
   num_heads: 2
   dropout: 0
-
-train: {steps: 3000}
