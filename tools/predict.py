@@ -8,7 +8,7 @@ from pathlib import Path
 from ..engine.checkpoint.stored import Weights
 from ..modules.datasets.listing.sidecar_writer import SidecarWriter
 from ..utils.errors import Unusable, UserError
-from ..utils.logs import progress_bar
+from ..utils.logs import print_result, progress_bar
 from ..utils.media.types import MediaFile
 from ..utils.weights import first_few
 from .pipeline import load
@@ -39,7 +39,7 @@ def predict(
                 log.warning("%s: %s", name, output)
                 failed.append(name)
             else:
-                bar.write(json.dumps({"input": name, "output": output}))
+                print_result(json.dumps({"input": name, "output": output}))
                 if write_sidecars:
                     sidecars.write(Path(item.path), output)
             bar.update()

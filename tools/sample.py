@@ -8,7 +8,7 @@ from ..engine.checkpoint.locate import open_stored
 from ..engine.checkpoint.stored import Stored, Weights
 from ..utils.errors import UserError, suggest
 from ..utils.files import make_folder
-from ..utils.logs import progress_bar
+from ..utils.logs import print_result, progress_bar
 from ..utils.media.write import write_image, write_video
 from ..utils.text import read_text
 from .pipeline import Pipeline, with_first_frame
@@ -44,7 +44,7 @@ def sample(
                 write_image(path, clip[0])
             else:
                 write_video(path, clip, fps)
-            bar.write(str(path))
+            print_result(str(path))
             bar.update()
 
 

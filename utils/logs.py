@@ -1,6 +1,8 @@
 """Messages and progress bars on standard error, and the run folder's `log.txt`."""
 
+import io
 import logging
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -87,6 +89,18 @@ def progress_bar(label: str, total: int, unit: str, *, initial: int = 0, show: b
         smoothing=0.05,
         dynamic_ncols=True,
     )
+
+
+def print_result(line: str) -> None:
+    """Print to standard output. A progress bar is redrawn for it only if both go to the same place."""
+    try:
+        shared = os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except io.UnsupportedOperation:  # a stream in memory
+        shared = False
+    if shared:
+        tqdm.write(line)
+    else:
+        print(line, flush=True)
 
 
 # A bar's monitor thread and its semaphore would outlive forks and kills, for no gain here.

@@ -45,6 +45,13 @@ def test_previews_come_at_the_first_step_at_intervals_and_at_the_end(run):
     assert beside.width == 3 * alone.width and beside.duration == pytest.approx(0.5)
 
 
+def test_a_redirected_progress_bar_is_not_redrawn_for_each_result(run, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a clip\n" * 20)
+    result = jobs.run("sample", run, "--prompts", tmp_path / "prompts.txt", "--out", tmp_path / "out")
+    assert len(result.out.splitlines()) == 20
+    assert 0 < result.err.count("/20") < 20
+
+
 def test_sample_writes_one_clip_per_prompt_in_order(run, tmp_path):
     (tmp_path / "prompts.txt").write_bytes("clip number 1\r\n\r\ncafé\r\nclip number 1\r\n".encode("utf-16"))
     result = jobs.run(
