@@ -126,6 +126,12 @@ def score(
     return shares if len(clips[0]) > 1 else {"colour": shares["colour"]}
 
 
+def steady(clips: Sequence[np.ndarray], asked: Sequence[tuple[str, ...]], words: Vocabulary) -> float:
+    """The share of clips in which every frame has the prompt's colour. `score` overlooks a flicker."""
+    pairs = zip(clips, asked, strict=True)
+    return float(np.mean([all(observe(f[None], words)[0] == wish[1] for f in clip) for clip, wish in pairs]))
+
+
 def read_sample(path: Path) -> np.ndarray:
     return (
         np.asarray(Image.open(path).convert("RGB"))[None] if path.suffix == ".png" else read_clip(path, 8, 8)
@@ -162,7 +168,8 @@ def main() -> None:
         (folder / "prompts.txt").write_text("".join(f"{caption}\n" for caption, *_ in asked))
         cineloom("sample", folder / "run", "--prompts", folder / "prompts.txt", "--out", folder / "clips")
         clips = [read_sample(path) for path in sorted((folder / "clips").glob("[0-9]*"))]
-    print(json.dumps({"minutes": round(minutes, 2), "clips": len(clips)} | score(clips, asked, words)))
+    shares = score(clips, asked, words) | {"every_frame": steady(clips, asked, words)}
+    print(json.dumps({"minutes": round(minutes, 2), "clips": len(clips)} | shares))
 
 
 if __name__ == "__main__":

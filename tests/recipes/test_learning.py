@@ -26,6 +26,15 @@ def test_the_measure_reads_real_clips_and_gives_a_still_one_no_direction(sample_
     assert observe(np.zeros_like(clip), SAMPLE) == (None, None)
 
 
+def test_one_frame_of_another_colour_makes_a_clip_unsteady(sample_set):
+    red, blue = (
+        cineloom.read_clip(sample_set / f"{colour}_circle_left_00.mp4", 8, 8) for colour in ("red", "blue")
+    )
+    clips, asked = [red, np.concatenate([red[:7], blue[7:]])], [("", "red", "circle", "left")] * 2
+    assert score(clips, asked, SAMPLE)["colour"] == 1
+    assert benchmark["steady"](clips, asked, SAMPLE) == 0.5
+
+
 def test_the_default_recipe_learns_colour_and_direction(sample_set, tmp_path):
     asked = SAMPLE._replace(colours=("red", "blue"), directions=("left", "right")).captions()
     lines = [
