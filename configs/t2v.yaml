@@ -40,7 +40,7 @@ diffusion:
 
 task: {type: diffusion, p_zero: 0.1, guide_scale: 2.5}  # more guidance shifts the colours
 
-optimizer: {type: AdamW, lr: 2e-3, betas: [0.9, 0.99]}
+optimizer: {type: AdamW, lr: 1.4e-3, betas: [0.9, 0.95]}  # at a higher rate, some seeds learn motion late
 schedule: {type: constant, warmup_steps: 100}
 ema: {decay: 0.995}
 
