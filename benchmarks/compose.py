@@ -21,7 +21,7 @@ from learning import SAMPLE, centres, cineloom, observe, score
 from PIL import Image
 
 from cineloom import load
-from cineloom.modules.datasets import moving_shapes as shapes
+from cineloom.modules.datasets.synthetic import moving_shapes as shapes
 
 FRAMES, SIDE = 8, 32
 NEAR = 2.0  # pixels between two centres that count as one place. A shape is 11 wide, and travels 13

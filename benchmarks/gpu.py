@@ -25,9 +25,9 @@ from speed.timing import best_times
 from speed.transformer import count_flops
 from speed.unet import random_model
 
-from cineloom.engine.blocks import wrap_blocks
+from cineloom.engine.distributed.blocks import wrap_blocks
 from cineloom.engine.precision import autocast
-from cineloom.engine.speed import peak_memory
+from cineloom.engine.profiling.speed import peak_memory
 from cineloom.utils.config import load_config
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -28,7 +28,7 @@ import yaml
 from cineloom.engine.checkpoint.saver import UNFINISHED
 from cineloom.engine.checkpoint.stored import Checkpoint, list_checkpoints
 from cineloom.engine.checkpoint.tensors import read_tensors
-from cineloom.engine.speed import MEASURED
+from cineloom.engine.profiling.speed import MEASURED
 from cineloom.utils.media.write import write_video
 
 TRAIN_NET = Path(__file__).resolve().parents[1] / "train_net.py"

@@ -23,7 +23,7 @@ import numpy as np
 from PIL import Image
 
 from cineloom import read_clip
-from cineloom.modules.datasets import moving_shapes
+from cineloom.modules.datasets.synthetic import moving_shapes
 from cineloom.utils.media.write import write_video
 
 Colour = tuple[int, int, int]

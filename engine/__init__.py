@@ -1,5 +1,6 @@
 """The launcher, the one training loop, and what surrounds it. Importing this registers its components."""
 
-from . import job, optimizers, schedules
+from . import job
+from .optim import optimizers, schedules
 
 __all__ = ["job", "optimizers", "schedules"]

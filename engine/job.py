@@ -16,7 +16,6 @@ from ..utils.interfaces.data import Dataset
 from ..utils.logs import file_logging
 from ..utils.registry import ENGINE
 from ..utils.weights import diffusers_files, first_few, match_start, read_state
-from .assembly import Parts, assemble, rehearse
 from .checkpoint.changes import shared_argument_changes
 from .checkpoint.locate import open_stored
 from .checkpoint.resume import find_checkpoint, keep_batch_sizes, settle_accumulation
@@ -26,14 +25,22 @@ from .data.loader import require_fillable
 from .data.order import SampleOrder, Slots
 from .data.rejects import Rejects
 from .data.splits import open_splits
-from .fit import encoder_changes, fit_auto_encoder
-from .hooks.scoring import build_metrics
-from .parallel import shard_count
-from .preflight import check_best, check_compiler, check_hooks, check_task, check_validation, unreadable_rows
+from .distributed.parallel import shard_count
+from .distributed.world import World
+from .evaluation.scoring import build_metrics
 from .run_folder import lock_run
-from .session import build_trainer
+from .setup.assembly import Parts, assemble, rehearse
+from .setup.fit import encoder_changes, fit_auto_encoder
+from .setup.preflight import (
+    check_best,
+    check_compiler,
+    check_hooks,
+    check_task,
+    check_validation,
+    unreadable_rows,
+)
+from .setup.session import build_trainer
 from .signals import stop_requested
-from .world import World
 
 log = logging.getLogger(__name__)
 

@@ -1,29 +1,7 @@
-"""What the registries build. Importing this registers every built-in component."""
+"""What the registries build. Importing this registers all that its folders hold."""
 
-from . import autoencoders, conditions, diffusion, embedders, metrics, models, pretrain, tasks, visuals
-from .datasets import captions, media, plain_text, vgen_plugin
-from .datasets.inflection import dataset as inflection
-from .models.text import blip, characters, git, inflector, prefix, vit_gpt2
+import importlib
+import pkgutil
 
-__all__ = [
-    "autoencoders",
-    "blip",
-    "captions",
-    "characters",
-    "conditions",
-    "diffusion",
-    "embedders",
-    "git",
-    "inflection",
-    "inflector",
-    "media",
-    "metrics",
-    "models",
-    "plain_text",
-    "prefix",
-    "pretrain",
-    "tasks",
-    "vgen_plugin",
-    "visuals",
-    "vit_gpt2",
-]
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -18,8 +18,8 @@ from ..utils.registry import (
     TASK,
     VISUAL,
 )
+from .commands.train import train
 from .pipeline import load, load_weights
-from .train import train
 
 __all__ = [
     "AUTO_ENCODER",

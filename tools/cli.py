@@ -50,7 +50,7 @@ def _function(command: str, arguments: dict[str, Any]) -> Callable[..., object]:
         arguments["overrides"] = [*arguments["overrides"], "parallel.nproc=1"]
     if arguments.pop("dry_run", False):
         command = "dry_run"
-    module = import_module(f".{'train' if command == 'cache' else command}", __package__)
+    module = import_module(f".commands.{'train' if command == 'cache' else command}", __package__)
     function: Callable[..., object] = getattr(module, command)
     return function
 

@@ -13,13 +13,13 @@ import torch
 from torch import nn
 
 from .. import modules  # noqa: F401  (registers the built-in components)
-from ..engine.assembly import assemble
 from ..engine.checkpoint.locate import open_stored, read_weights
 from ..engine.checkpoint.snapshot import load_own_state
 from ..engine.checkpoint.stored import Stored, Weights
-from ..engine.lora import load_merged
+from ..engine.distributed.world import choose_device
 from ..engine.precision import autocast, cuda_kernels
-from ..engine.world import choose_device
+from ..engine.setup.assembly import assemble
+from ..engine.setup.lora import load_merged
 from ..utils.arguments import named_parameters
 from ..utils.config import Config, Overrides, resolve_config
 from ..utils.config.merge import override

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import cineloom
-from cineloom.engine.trainer import Trainer
+from cineloom.engine.loop.trainer import Trainer
 
 _after_step: list[Callable[[Trainer], None]] = []
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from cineloom.engine.blocks import wrap_blocks
-from cineloom.engine.trials import added_memory
+from cineloom.engine.distributed.blocks import wrap_blocks
+from cineloom.engine.profiling.trials import added_memory
 from cineloom.utils.config import load_config
 
 from . import transformer, unet

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from cineloom.engine.data.loader import MicroBatch
-from cineloom.engine.flops import FlopTally
+from cineloom.engine.profiling.flops import FlopTally
 from cineloom.utils.interfaces.data import Bucket
 
 from .timing import Row, best_times

@@ -8,8 +8,8 @@ from pathlib import Path
 from ...utils.config import Config
 from ...utils.config.parse import read_yaml
 from ...utils.errors import UserError
+from ..distributed.world import World
 from ..run_folder import CONFIG, METRICS
-from ..world import World
 from .changes import breaks_resume, config_changes
 from .stored import Checkpoint, Damaged, list_checkpoints, newest_whole
 

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from ...utils.config import Config
 from ...utils.errors import RunError
 from ...utils.files import no_space_cause, sync, write_text
-from ..frozen import Frozen, write_held
+from ..distributed.world import World
 from ..run_folder import write_config
-from ..world import World
+from ..setup.encoders import Frozen, write_held
 from .snapshot import Snapshot
 from .stored import INFO, STATE, Checkpoint, checkpoint_folder, file_digest, files_in, list_checkpoints
 from .tensors import write_tensors

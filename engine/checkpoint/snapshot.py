@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ...utils.config import Config
 from ...utils.errors import UserError
-from ..frozen import Frozen
+from ..loop.update import Updater
 from ..precision import LossScale
-from ..update import Updater
+from ..setup.encoders import Frozen
 from .state import Progress, collect_state, restore_state, tied_names
 from .stored import Checkpoint
 

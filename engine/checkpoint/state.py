@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ...utils.weights import match_state
-from ..shards import as_sharded
-from ..update import Updater
+from ..distributed.shards import as_sharded
+from ..loop.update import Updater
 from .stored import Checkpoint
 from .tensors import read_tensors
 

@@ -17,10 +17,10 @@ from ...utils.config.specs import SELECTORS, is_built_in
 from ...utils.errors import Unreadable, Unusable, UserError
 from ...utils.interfaces.data import CachedDataset, Dataset, row_name
 from ...utils.logs import progress_bar
-from ..assembly import ENCODERS, Parts
+from ..distributed.world import World
 from ..precision import autocast
+from ..setup.assembly import ENCODERS, Parts
 from ..signals import stop_requested
-from ..world import World
 from .loader import Rejection
 from .rejects import Rejects
 from .workers import in_workers

@@ -15,7 +15,7 @@ from ...utils.config import Config
 from ...utils.errors import NotDownloaded, RunError, Unfit, Unreadable, Unusable, UserError
 from ...utils.interfaces.data import Bucket, Dataset, row_name
 from ...utils.seeding import derive_seed, seed_globally
-from ..world import World
+from ..distributed.world import World
 from .order import Draw, SampleOrder, shuffled_rows
 from .workers import in_workers
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...utils.errors import UserError
+from ..distributed.world import World
 from ..run_folder import REJECTED, append_json_lines, keep_json_lines
-from ..world import World
 from .loader import MicroBatch, Rejection
 
 log = logging.getLogger(__name__)

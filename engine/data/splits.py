@@ -11,7 +11,7 @@ from ...utils.config.specs import build
 from ...utils.errors import UserError
 from ...utils.interfaces.data import Bucket, Dataset
 from ...utils.seeding import derive_seed, seed_globally
-from ..world import World
+from ..distributed.world import World
 
 
 @dataclass

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from ...utils.config import Config
 from ...utils.errors import RunError, UserError
 from ...utils.plugins import load_plugins
+from ..distributed.world import World
 from ..signals import exit_with_parent, ignore_stop_signals
-from ..world import World
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from typing import Any
 from ...utils.files import sync
 from ...utils.interfaces.training import Training
 from ...utils.logs import progress_bar
+from ..profiling.speed import RATES
 from ..run_folder import METRICS, append_json_lines, keep_json_lines
-from ..speed import RATES
 
 log = logging.getLogger(__name__)
 

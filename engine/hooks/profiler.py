@@ -7,7 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 from ...utils.config import Config
 from ...utils.files import replacing, write_text
 from ...utils.interfaces.training import Training
-from ..speed import quieten_profiler
+from ..profiling.speed import quieten_profiler
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from ...utils.errors import RunError, UserError
-from ..world import World
+from ..distributed.world import World
 
 GRACE_SECONDS = 5.0
 

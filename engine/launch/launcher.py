@@ -7,8 +7,8 @@ import torch
 
 from ...utils.config import Config
 from ...utils.errors import UserError
+from ..distributed.world import choose_device
 from ..signals import exit_with_parent, stop_on_signals
-from ..world import choose_device
 from .rank import Job, Placement, run_rank
 from .supervisor import supervise
 

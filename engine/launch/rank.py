@@ -15,8 +15,8 @@ from ...utils.errors import RunError
 from ...utils.files import no_space_cause
 from ...utils.logs import console_logging
 from ...utils.plugins import load_plugins
+from ..distributed.world import World, choose_device
 from ..precision import cuda_kernels
-from ..world import World, choose_device
 from .allocator import keep_freed_memory
 from .failure import find_cause, leaving_with_the_others
 from .rendezvous import meet, meets_on_loopback

@@ -10,7 +10,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from ...utils.errors import RunError, UserError
-from ..world import World
+from ..distributed.world import World
 from .failure import name_ranks
 
 DEFAULT_PORT = "29500"

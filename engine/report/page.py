@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...utils.errors import UserError
 from ...utils.files import replacing
-from ..speed import MEASURED
+from ..profiling.speed import MEASURED
 from .charts import chart, colour, number
 from .markup import Markup, joined, table, tag
 from .records import Run, flattened, is_number, read_runs

@@ -15,7 +15,7 @@ from ...utils.errors import UserError
 from ...utils.interfaces.components import Posterior
 from ...utils.registry import AUTO_ENCODER, DISTRIBUTION
 from ...utils.weights import SUFFIXES, match_state, on_meta, read_state
-from ..hub import find, library_class
+from ..pretrained.hub import find, library_class
 from . import ldm
 
 STABLE_DIFFUSION_SCALE = 0.18215

@@ -1,5 +1,1 @@
-"""The built-in conditions. Importing this registers them."""
-
-from . import frames, masked, pretrained, structure
-
-__all__ = ["frames", "masked", "pretrained", "structure"]
+"""The built-in conditions."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import CONDITION
-from ..observers import Clip, Observer
+from ..pretrained.feature_extractors import Clip, Observer
 from . import files
 
 

@@ -12,7 +12,7 @@ from ...utils.errors import UserError
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import DATASETS
 from ...utils.text import read_text
-from .sources import plain_paths, validation_share
+from .video.sources import plain_paths, validation_share
 
 
 @DATASETS.register_class()

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...utils.errors import UserError
 from ...utils.interfaces.components import Denoise
 from ...utils.registry import DIFFUSION
-from ..hub import library_class
+from ..pretrained.hub import library_class
 
 TIME_SCALE = 1000  # the denoiser sees `t = 1000 * sigma`, the range that timestep embeddings are made for
 

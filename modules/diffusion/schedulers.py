@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ...utils.errors import NoCounterpart, UserError
-from ..hub import Published, library_class, sibling_config
+from ..pretrained.hub import Published, library_class, sibling_config
 from .schedules import Table, alpha_bars, quadratic_betas, with_zero_terminal_snr
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from ...utils.errors import UserError, suggest
 from ...utils.interfaces.components import TextEmbedding
 from ...utils.registry import EMBEDDER
 from ...utils.weights import SUFFIXES, match_state, on_meta, read_state
-from ..observers import cover
+from ..pretrained.feature_extractors import cover
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from ...utils.errors import NoCounterpart, UserError
 from ...utils.interfaces.components import TextEmbedding
 from ...utils.registry import EMBEDDER
 from ...utils.weights import on_meta
-from ..hub import Published, find, library_class
+from ..pretrained.hub import Published, find, library_class
 
 Precision = Literal["fp32", "bf16", "fp16"]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from ...utils.registry import EMBEDDER
-from ..vision import VIT, normalised, open_network
+from ..pretrained.vision import VIT, normalised, open_network
 
 
 @EMBEDDER.register_class()

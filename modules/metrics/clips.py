@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ...utils.registry import METRIC
 from ..filters import optical_flow
-from ..observers import Clip, FrameFeatures
+from ..pretrained.feature_extractors import Clip, FrameFeatures
 from .frechet import DEFAULT_NETWORK
 
 BEST_PSNR = 100.0  # of a clip that comes back unchanged

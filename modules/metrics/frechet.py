@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ...utils.config.schema import FilePath
 from ...utils.errors import UserError
 from ...utils.registry import EMBEDDER, METRIC
-from ..observers import FrameFeatures
 from ..pixels import to_frames
+from ..pretrained.feature_extractors import FrameFeatures
 from .i3d import I3d
 
 DEFAULT_NETWORK = "facebook/dinov2-small"

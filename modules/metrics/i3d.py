@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...utils.errors import UserError
 from ...utils.weights import match_state, read_state, state_digest
-from ..observers import cover
+from ..pretrained.feature_extractors import cover
 
 SIDE, CLASSES = 224, 400
 # Each block's channels: the pointwise branch; two branches that narrow, then convolve; the pooled branch.

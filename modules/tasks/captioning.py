@@ -21,9 +21,9 @@ from ...utils.media.decoder import Decoder
 from ...utils.media.read import read_clip
 from ...utils.media.types import Crop, MediaFile
 from ...utils.registry import TASK
-from ..datasets.captions import CachedFeatures, CaptionDataset, Lacking, read_middle
-from ..datasets.encodings import Encodings
+from ..cache.encodings import Encodings
 from ..datasets.listing.source import media_files
+from ..datasets.video.captions import CachedFeatures, CaptionDataset, Lacking, read_middle
 from ..metrics.captions import bleu4, cider
 from .encoders import Resident
 from .next_token import next_token_loss

@@ -18,10 +18,10 @@ from ...utils.interfaces.conditions import Chosen, Given
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import TASK
 from ...utils.seeding import seed_torch
+from ..cache.clips import CachedMedia
+from ..cache.encodings import Encodings
 from ..conditions.files import File, Stretched
-from ..datasets.cached import CachedMedia
-from ..datasets.encodings import Encodings
-from ..datasets.media import MediaDataset
+from ..datasets.video.media import MediaDataset
 from ..diffusion.guidance import guided
 from ..pixels import NoAutoEncoder, check_buckets, check_shape, latent_shape, to_frames, to_pixels
 from .conditioning import Conditioning

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...utils.interfaces.components import TextEmbedding
-from ..datasets.encodings import Encodings
+from ..cache.encodings import Encodings
 from ..pixels import pad_to_multiple, to_pixels
 
 IDLE_BATCHES = 32  # an encoder that the cache has spared for this long leaves the device

@@ -9,7 +9,7 @@ from support import captioners, runs
 from support.captioners import CAPTIONS
 
 import cineloom
-from cineloom.engine.world import World
+from cineloom.engine.distributed.world import World
 from cineloom.tools.cli import main
 
 KINDS = ["blip", "git", "vit_gpt2", "vit_gpt2 with a trained encoder"]

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from support import jobs, runs
 
 import cineloom
-from cineloom.engine.speed import MEASURED
+from cineloom.engine.profiling.speed import MEASURED
 from cineloom.utils.media.read import probe
 from cineloom.utils.media.types import MediaFile
 

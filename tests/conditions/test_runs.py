@@ -9,7 +9,7 @@ from PIL import Image
 from support import jobs, pretrained, runs
 
 import cineloom
-from cineloom.modules.models.condition_encoders import ConditionEncoders
+from cineloom.modules.models.layers.condition_encoders import ConditionEncoders
 from cineloom.utils.interfaces.conditions import ConditionShape, Given
 
 PLAIN = "conditions=[first_frame, masked_video, edges, motion]"

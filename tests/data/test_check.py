@@ -10,7 +10,7 @@ from support.clips import paint, write_clip
 from support.data import opened, verdicts, write_list, write_untidy
 
 from cineloom import read_clip
-from cineloom.modules.datasets.findings import findings_folder
+from cineloom.modules.datasets.video.findings import findings_folder
 from cineloom.utils.errors import Unusable
 
 CLIPS = ["data.frame_lens=[4, 8]", "data.batch_sizes={4: 2, 8: 4}"]

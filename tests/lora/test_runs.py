@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from support import pretrained, runs
 
 import cineloom
-from cineloom.engine.lora import DOWN, UP
+from cineloom.engine.setup.lora import DOWN, UP
 from cineloom.tools.cli import main
 from cineloom.utils.errors import UserError
 from cineloom.utils.seeding import derive_seed

@@ -5,8 +5,9 @@ import torch
 from support.pretrained import shaken
 from torch import nn
 
-from cineloom.engine.lora import DOWN, UP, add_adapters, merge_adapters, target_layers
-from cineloom.modules.models import UNet3D, VideoDiT
+from cineloom.engine.setup.lora import DOWN, UP, add_adapters, merge_adapters, target_layers
+from cineloom.modules.models.dit.video_dit import VideoDiT
+from cineloom.modules.models.unet3d.unet import UNet3D
 from cineloom.utils.config import Config
 from cineloom.utils.errors import UserError
 

@@ -7,8 +7,10 @@ import torch
 from support import pretrained
 from torch.utils.flop_counter import FlopCounterMode
 
-from cineloom.modules.models import UNet3D, linear_chains, unet_attention
-from cineloom.modules.models.unet_layers import TemporalConv
+from cineloom.modules.models.layers import linear_chains
+from cineloom.modules.models.unet3d import attention as unet_attention
+from cineloom.modules.models.unet3d.layers import TemporalConv
+from cineloom.modules.models.unet3d.unet import UNet3D
 from cineloom.utils.registry import MODEL
 from cineloom.utils.weights import match_state
 

@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from cineloom.modules.models import VideoDiT
-from cineloom.modules.models.positions import rotary_table, rotate
-from cineloom.modules.models.video_dit import from_patches, to_patches
+from cineloom.modules.models.dit.video_dit import VideoDiT, from_patches, to_patches
+from cineloom.modules.models.layers.positions import rotary_table, rotate
 
 
 @pytest.mark.parametrize("head_dim", [6, 32])

@@ -7,7 +7,7 @@ import pytest
 from support import jobs, runs
 
 import cineloom
-from cineloom.modules.datasets.moving_shapes import write_sample_set
+from cineloom.modules.datasets.synthetic.moving_shapes import write_sample_set
 
 benchmark = runpy.run_path(str(jobs.ROOT / "benchmarks/learning.py"))
 SAMPLE, observe, score = (benchmark[name] for name in ("SAMPLE", "observe", "score"))

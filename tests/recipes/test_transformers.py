@@ -9,7 +9,7 @@ import torch
 from support import jobs, pretrained, runs
 
 import cineloom
-from cineloom.engine.assembly import assemble
+from cineloom.engine.setup.assembly import assemble
 from cineloom.utils.config import load_config
 
 SMALL_1B = {

@@ -4,7 +4,7 @@ import pytest
 import yaml
 from support import jobs, runs
 
-from cineloom.engine import batch_sizes
+from cineloom.engine.profiling import batch_sizes
 
 AUTO = ["data.batch_sizes=auto", "data.max_batch_size=3"]
 

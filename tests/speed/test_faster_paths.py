@@ -8,8 +8,8 @@ import torch
 from support import jobs, runs
 
 from cineloom import MODEL
-from cineloom.engine.blocks import wrap_blocks
-from cineloom.engine.trials import added_memory
+from cineloom.engine.distributed.blocks import wrap_blocks
+from cineloom.engine.profiling.trials import added_memory
 from cineloom.utils.config import load_config
 
 COUNTING = """

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cineloom import MODEL
 from cineloom.engine.data.loader import MicroBatch
-from cineloom.engine.flops import FlopTally
+from cineloom.engine.profiling.flops import FlopTally
 from cineloom.utils.interfaces.data import Bucket
 
 SLOW_DATA = """

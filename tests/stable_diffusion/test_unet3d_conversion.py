@@ -9,7 +9,7 @@ from support import pretrained, runs
 
 import cineloom
 from cineloom import UserError
-from cineloom.modules.models import UNet3D
+from cineloom.modules.models.unet3d.unet import UNet3D
 from cineloom.tools.cli import main
 
 SMALL = {"dim": 32, "dim_mult": [1, 2], "num_res_blocks": 1, "attn_scales": [1], "head_dim": 8}

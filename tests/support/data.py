@@ -12,7 +12,7 @@ from support.clips import cut_off, write_clip
 from cineloom.engine.data.loader import MicroBatches
 from cineloom.engine.data.order import SampleOrder, Slots
 from cineloom.engine.data.splits import open_splits
-from cineloom.engine.world import World
+from cineloom.engine.distributed.world import World
 from cineloom.tools import api  # noqa: F401  (registers the components)
 from cineloom.utils.config import load_config
 

@@ -9,7 +9,7 @@ from support import jobs
 
 from cineloom.engine.checkpoint.stored import Checkpoint, list_checkpoints
 from cineloom.engine.checkpoint.tensors import read_tensors
-from cineloom.engine.speed import MEASURED
+from cineloom.engine.profiling.speed import MEASURED
 from cineloom.utils.media.write import write_video
 
 TINY = Path(__file__).with_name("tiny.yaml")

@@ -5,7 +5,7 @@ import torch
 from support import runs
 
 from cineloom.engine.checkpoint.stored import Checkpoint, checkpoint_folder
-from cineloom.engine.rates import rate_groups
+from cineloom.engine.optim.param_groups import rate_groups
 from cineloom.utils.errors import UserError
 from cineloom.utils.registry import SCHEDULE
 

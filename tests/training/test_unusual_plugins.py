@@ -101,7 +101,7 @@ def test_what_would_go_wrong_in_silence_or_later_is_refused(tmp_path, clips, imp
 
 
 def test_a_bad_file_that_is_held_out_is_named_too(tmp_path, clips):
-    from cineloom.modules.datasets.sources import read_training
+    from cineloom.modules.datasets.video.sources import read_training
 
     data = shutil.copytree(clips, tmp_path / "data")
     listing, row = read_training(str(data), 0.1)[1][0]

@@ -9,7 +9,7 @@ from support import jobs, runs, vgen
 
 import cineloom
 from cineloom import DATASETS, VISUAL
-from cineloom.engine.world import World
+from cineloom.engine.distributed.world import World
 from cineloom.utils.config import load_config
 from cineloom.utils.errors import Unfit, Unreadable, UserError
 from cineloom.utils.interfaces.data import Bucket

@@ -7,8 +7,8 @@ from support import jobs, runs, vgen
 
 import cineloom
 from cineloom import PRETRAIN, UserError
-from cineloom.engine.assembly import assemble
-from cineloom.tools.export import export
+from cineloom.engine.setup.assembly import assemble
+from cineloom.tools.commands.export import export
 from cineloom.utils.config import load_config
 
 

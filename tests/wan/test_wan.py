@@ -7,8 +7,8 @@ from support import pretrained, runs
 from support.wan import LATENTS_MEAN, LATENTS_STD, scaled_down, write_wan
 
 import cineloom
-from cineloom.modules.autoencoders.wan import AutoencoderKLWan
-from cineloom.modules.models.wan import WanTransformer
+from cineloom.modules.families.wan.autoencoder import AutoencoderKLWan
+from cineloom.modules.families.wan.transformer import WanTransformer
 from cineloom.tools.cli import main
 from cineloom.utils.config import load_config
 from cineloom.utils.errors import UserError

@@ -7,8 +7,8 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from ...engine.frozen import for_saving
-from ...engine.lora import DOWN, UP, adapted_layers
+from ...engine.setup.encoders import for_saving
+from ...engine.setup.lora import DOWN, UP, adapted_layers
 from ..pipeline import Pipeline
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ...modules.hub import library_class
+from ...modules.pretrained.hub import library_class
 from ...utils.errors import NoCounterpart
 from ...utils.interfaces.components import StockPipeline
 from ..pipeline import Pipeline

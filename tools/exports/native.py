@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import save_file
 
 from ...engine.checkpoint.stored import EXPORTED_MODEL, INFO, STATE, Export, file_digest, files_in
-from ...engine.frozen import for_saving, write_held
 from ...engine.run_folder import write_config
+from ...engine.setup.encoders import for_saving, write_held
 from ...utils.config import Config
 from ...utils.errors import UserError
 from ..pipeline import Pipeline

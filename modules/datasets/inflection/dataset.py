@@ -15,7 +15,7 @@ from ....utils.errors import UserError
 from ....utils.interfaces.data import Bucket
 from ....utils.registry import DATASETS
 from ....utils.seeding import derive_seed
-from ..sources import plain_paths, validation_share
+from ..video.sources import plain_paths, validation_share
 from .examples import Example, Word, vocabulary_of
 from .files import find_splits, read_examples
 from .rows import Row

@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from ..sample_sets import write_once
+from ..synthetic.sample_sets import write_once
 
 CONSONANTS, BACK, FRONT = "dhklmnprstv", "aou", "äöy"
 SIZES = {"train": 3000, "dev": 300, "test": 300}

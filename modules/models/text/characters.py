@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ....utils.registry import MODEL
 from ..denoiser import DropoutRate
-from ..layers import sinusoidal_features
+from ..layers.basic import sinusoidal_features
 from .layers import Block, KeyValues
 from .search import beam_search
 

@@ -15,7 +15,7 @@ from ....utils.weights import on_meta
 from ...datasets.inflection.examples import Example, Word
 from ...datasets.inflection.rows import MAX_FORMS
 from ..denoiser import DropoutRate
-from ..layers import XavierLinear, sinusoidal_features
+from ..layers.basic import XavierLinear, sinusoidal_features
 from .alphabet import END, PAD, START, UNKNOWN, Alphabet, Source
 from .layers import UNPACKED, Block, Context, KeyValues, Packing, embedding
 from .search import beam_search

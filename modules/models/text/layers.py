@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ....utils.errors import UserError
-from ..layers import XavierLinear
+from ..layers.basic import XavierLinear
 
 
 class Packing:

@@ -1,0 +1,1 @@
+"""The ranks, their mesh, and how networks are spread over it."""

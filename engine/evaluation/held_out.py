@@ -1,0 +1,122 @@
+"""Evaluation on held-out rows, with fixed noise and the same result on any number of ranks."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from ...utils.config import Config
+from ...utils.errors import Unfit, Unreadable
+from ...utils.interfaces.data import Bucket, Dataset, all_buckets, row_name
+from ...utils.interfaces.training import Task, Training
+from ...utils.seeding import derive_seed, seed_globally
+from ..data.loader import MicroBatch, Rejection, collate
+from ..data.order import SampleOrder, Slots, shuffled_rows
+from ..data.rejects import Rejects
+from ..distributed.world import World
+from ..precision import autocast
+from ..run_folder import SCORES, append_json_lines, keep_json_lines
+from .scoring import Score, Scoring
+
+log = logging.getLogger(__name__)
+
+
+def bucket_names(cfg: Config) -> dict[Bucket, str]:
+    """The buckets that have a loss of their own. A lone one has `loss`."""
+    buckets = all_buckets(cfg.data)
+    return {b: f"{b.frames}f_{b.fps:g}fps_{b.width}x{b.height}" for b in buckets if len(buckets) > 1}
+
+
+class Evaluation:
+    """Measures `SPLIT_loss` and its parts, the `scoring`, and whatever the task's own `evaluate` adds."""
+
+    def __init__(
+        self,
+        split: str,
+        dataset: Dataset,
+        rejects: Rejects,
+        cfg: Config,
+        world: World,
+        scoring: Scoring | None,
+    ) -> None:
+        self.scores: dict[str, Score] = {}  # of the last measurement
+        self._scoring = scoring
+        self._split, self._dataset, self._rejects = split, dataset, rejects
+        self._cfg, self._world = cfg, world
+        self._plan: list[tuple[Bucket, list[int]]] = []
+        for slot, pools in SampleOrder(dataset, Slots(cfg.data), cfg.seed).pools.items():
+            size, listed = cfg.data.batch_sizes[str(slot.frames)], sum(len(pool.rows) for pool in pools)
+            wanted = listed if cfg.eval.max_samples == "all" else cfg.eval.max_samples
+            for pool in pools:
+                share = -(-wanted * len(pool.rows) // listed)
+                rows = list(itertools.islice(shuffled_rows([pool], cfg.seed), share))
+                self._plan += [(pool.bucket, rows[i : i + size]) for i in range(0, len(rows), size)]
+
+    def before_train(self, training: Training) -> None:
+        if training.world.is_main:
+            keep_json_lines(training.run_dir / SCORES, lambda line: line["step"] <= training.step)
+
+    def after_step(self, training: Training) -> None:
+        if not training.due(self._cfg.eval.every):
+            return
+        with training.inference_model() as model:
+            training.metrics |= self.measure(training.task, model)
+        if self.scores and training.world.is_main:
+            lines = ({"step": training.step, "name": n} | score._asdict() for n, score in self.scores.items())
+            append_json_lines(training.run_dir / SCORES, lines)
+
+    def measure(self, task: Task, model: nn.Module) -> dict[str, float]:
+        """A collective. Call it without gradients."""
+        world = self._world
+        with autocast(self._cfg.train.precision, world.device):
+            mine = [self._losses(task, model, micro) for micro in self._batches()]
+            batches = (micro.on(world.device) for micro in self._batches())
+            own: dict[str, Any] = task.evaluate(model, batches, world) if hasattr(task, "evaluate") else {}
+        self._rejects.publish()
+        losses = sorted(item for found in world.gather(mine) for item in found)
+        if not losses:
+            log.warning("No %s row fits a bucket, so there is nothing to evaluate", self._split)
+            return {}
+        if self._scoring is not None:
+            self.scores = {f"{self._split}_{n}": s for n, s in self._scoring.measure(task, model).items()}
+            if hasattr(task, "release"):
+                task.release()
+        means = {}
+        for name in dict.fromkeys(name for _, _, values in losses for name in values):
+            terms = [(weight, values[name]) for _, weight, values in losses if name in values]
+            means[name] = sum(weight * value for weight, value in terms) / sum(weight for weight, _ in terms)
+        results = {f"{self._split}_{name}": float(value) for name, value in (means | own).items()}
+        return results | {name: score.value for name, score in self.scores.items()}
+
+    def _losses(self, task: Task, model: nn.Module, micro: MicroBatch) -> tuple[int, float, dict[str, float]]:
+        """The batch's number, its weight, and its losses under each name that they count towards."""
+        batch = micro.on(self._world.device)
+        losses = {"loss": task.loss(model, batch)}
+        if hasattr(task, "loss_parts"):
+            losses |= {f"loss_{name}": loss for name, loss in task.loss_parts(model, batch).items()}
+        if name := bucket_names(self._cfg).get(micro.bucket):
+            losses[f"loss_{name}"] = losses["loss"]
+        weight = float(task.weight(micro.batch)) if hasattr(task, "weight") else len(micro.rows)
+        return micro.number, weight, {name: loss.float().mean().item() for name, loss in losses.items()}
+
+    def _batches(self) -> Iterator[MicroBatch]:
+        """This rank's batches, each with the generators seeded for it. Unusable rows are left out."""
+        for number in range(self._world.rank, len(self._plan), self._world.size):
+            bucket, rows = self._plan[number]
+            seed_globally(derive_seed(self._cfg.seed, "evaluation", number), self._world.device)
+            samples = {}
+            for row in rows:
+                rng = np.random.default_rng(derive_seed(self._cfg.seed, "evaluation", number, row))
+                try:
+                    samples[row] = self._dataset.load(row, bucket, rng)
+                except Unreadable as error:
+                    self._rejects.note([Rejection(row_name(self._dataset, row), str(error))])
+                except Unfit:
+                    continue  # it belongs to other buckets
+            if samples:
+                yield MicroBatch(
+                    number, bucket, list(samples), collate(self._dataset, [*samples.values()]), [], 0
+                )

@@ -1,0 +1,40 @@
+"""The optimizers that `optimizer` selects."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from ...utils.registry import OPTIMIZER
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Groups = list[dict[str, Any]]
+
+
+@OPTIMIZER.register_function("AdamW")
+def adamw(
+    params: Groups,
+    lr: NonNegativeFloat = 1e-4,
+    betas: tuple[Decay, Decay] = (0.9, 0.999),
+    eps: PositiveFloat = 1e-8,
+    weight_decay: NonNegativeFloat = 0.0,
+) -> torch.optim.Optimizer:
+    # The fused kernel walks memory, so it needs a parameter and its gradient laid out alike.
+    fused = all(p.is_contiguous() and p.device.type in ("cuda", "cpu") for g in params for p in g["params"])
+    return torch.optim.AdamW(params, lr, tuple(betas), eps, weight_decay, fused=fused or None)  # type: ignore[arg-type]
+
+
+@OPTIMIZER.register_function("SGD")
+def sgd(
+    params: Groups,
+    lr: NonNegativeFloat = 1e-2,
+    momentum: Decay = 0.0,
+    weight_decay: NonNegativeFloat = 0.0,
+) -> torch.optim.Optimizer:
+    return torch.optim.SGD(params, lr, momentum, weight_decay=weight_decay)
+
+
+def moment_count(spec: Mapping[str, Any]) -> int:
+    """How many values the optimizer keeps for each weight."""
+    return 2 if spec["type"] == "AdamW" else int(bool(spec.get("momentum")))

@@ -1,0 +1,146 @@
+"""Trial passes at any batch size, for their time and memory. All ranks make the same, and agree."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from ...utils.errors import Unfit, Unreadable, UserError
+from ...utils.interfaces.data import Bucket, Dataset, Pool, pools_of, slot_buckets
+from ..data.loader import PROBE_ROWS, MicroBatch, collate
+from ..data.order import shuffled_rows
+from ..distributed.shards import local
+from ..loop.update import Updater
+from ..optim.optimizers import moment_count
+from .speed import quieten_profiler
+
+DISTINCT_ROWS = 8  # a larger trial batch repeats them
+USABLE_MEMORY = 0.85  # the rest is for fragmentation, and for batches that need more than the trial's
+
+
+class Trials:
+    def __init__(self, updater: Updater, dataset: Dataset) -> None:
+        self._updater, self._dataset, self._cfg, self._world = updater, dataset, updater.cfg, updater.world
+        pools: dict[int, list[Pool]] = {}
+        for bucket in dict.fromkeys(slot_buckets(self._cfg.data)):
+            pools.setdefault(bucket.frames, []).extend(pools_of(dataset, bucket))
+        self._samples = {frames: self._usable(found) for frames, found in pools.items()}
+        self.frame_counts = list(pools)
+        for frames, (_, rows) in self._samples.items():  # warms up; a full cache also spares the encoders
+            for sample in range(len(rows) if self._cfg.data.cache else 1):
+                updater.rehearse(self._batch(frames, 1, first=sample))
+
+    @cached_property
+    def room(self) -> float:
+        """The bytes that the passes may add, once the optimizer and a checkpoint have taken theirs."""
+        device, model = self._world.device, self._updater.model
+        trained = sum(local(parameter).nbytes for parameter in model.parameters)
+        moments = trained * moment_count(self._cfg.optimizer)
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            free: float = torch.cuda.mem_get_info(device)[0]
+        else:
+            free = _free_host_memory() / self._world.local_size - (2 * trained + moments) / model.replicas
+        # A trial starts without gradients, and an update's later micro-batches with all. DDP always has them.
+        is_replicated = model.replicas == self._world.size > 1
+        gradients = trained * (self._cfg.train.grad_accum > 1 and not is_replicated)
+        return min(self._world.gather(USABLE_MEMORY * free - moments - gradients))
+
+    def memory(self, frames: int, size: int) -> int:
+        """The most bytes that the passes add."""
+        micro = self._batch(frames, size)
+        return max(
+            self._world.gather(added_memory(lambda: self._updater.rehearse(micro), self._world.device))
+        )
+
+    def times(self, sizes: Mapping[int, int], rounds: int) -> dict[int, float]:
+        """Seconds for each frame count. Loading counts where no workers do it meanwhile."""
+        seconds: dict[int, list[float]] = {frames: [] for frames in sizes}
+        ready = {
+            frames: self._batch(frames, size) for frames, size in sizes.items() if self._cfg.data.num_workers
+        }
+        for _, (frames, size) in itertools.product(range(rounds), sizes.items()):
+            started = self._now()
+            self._updater.rehearse(ready.get(frames) or self._batch(frames, size))
+            seconds[frames].append(self._now() - started)
+        mine = {frames: statistics.median_low(times) for frames, times in seconds.items()}
+        everyone = self._world.gather(mine)
+        return {frames: statistics.fmean(theirs[frames] for theirs in everyone) for frames in sizes}
+
+    @contextmanager
+    def untuned(self) -> Iterator[None]:
+        before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.benchmark = before
+
+    def _now(self) -> float:
+        if self._world.device.type != "cpu":
+            torch.get_device_module(self._world.device).synchronize()
+        return time.perf_counter()
+
+    def _usable(self, pools: list[Pool]) -> tuple[Bucket, list[int]]:
+        """A few rows that load, of the largest bucket that has any."""
+        for bucket in sorted({pool.bucket for pool in pools}, key=lambda b: (-b.width * b.height, b)):
+            rows = shuffled_rows([pool for pool in pools if pool.bucket == bucket], self._cfg.seed)
+            usable = (row for row in itertools.islice(rows, PROBE_ROWS) if self._loads(row, bucket))
+            if found := self._world.on_main(lambda: list(itertools.islice(usable, DISTINCT_ROWS))):  # noqa: B023
+                return bucket, found
+        raise UserError(
+            f"data.batch_sizes: no sample of {pools[0].bucket.frames} frames loads, to measure with"
+        )
+
+    def _loads(self, row: int, bucket: Bucket) -> bool:
+        try:
+            self._load(row, bucket)
+        except (Unreadable, Unfit):  # training names such rows when it meets them
+            return False
+        return True
+
+    def _load(self, row: int, bucket: Bucket) -> Any:
+        return self._dataset.load(row, bucket, np.random.default_rng(self._cfg.seed))
+
+    def _batch(self, frames: int, size: int, first: int = 0) -> MicroBatch:
+        bucket, usable = self._samples[frames]
+        rows = list(itertools.islice(itertools.cycle(usable), first, first + size))
+        if self._cfg.data.num_workers:  # nothing times the loading, so each row is read once
+            loaded = {row: self._load(row, bucket) for row in set(rows)}
+            samples = [loaded[row] for row in rows]
+        else:
+            samples = [self._load(row, bucket) for row in rows]
+        return MicroBatch(0, bucket, rows, collate(self._dataset, samples), [], 0)
+
+
+def added_memory(action: Callable[[], object], device: torch.device) -> int:
+    """The most bytes of tensors that `action` holds at once, beyond those that were there."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        action()
+        return torch.cuda.max_memory_allocated(device) - before
+    quieten_profiler()
+    with torch.autograd.profiler.profile(profile_memory=True) as trace:
+        action()
+    assert trace.kineto_results is not None
+    changes = [(e.start_ns(), e.nbytes()) for e in trace.kineto_results.events() if e.name() == "[memory]"]
+    return max(itertools.accumulate((size for _, size in sorted(changes)), initial=0))
+
+
+def _free_host_memory() -> int:
+    """Within a container's or a scheduler's limit, where there is one."""
+    free = psutil.virtual_memory().available
+    with suppress(FileNotFoundError):  # not Linux
+        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition(":")[2].strip())
+        for limit in (folder / "memory.max" for folder in (group, *group.parents)):
+            if limit.is_file() and (text := limit.read_text().strip()).isdecimal():
+                free = min(free, int(text) - psutil.Process().memory_info().rss)
+    return int(free)

@@ -1,0 +1,1 @@
+"""Start-up, which runs one way: from the config to a plan, to parts, to a trainer."""

@@ -1,0 +1,33 @@
+"""Gives a model that was built on the meta device its initial weights, a part at a time."""
+
+import torch
+from torch import nn
+
+from ...utils.config.specs import is_built_in
+from ...utils.seeding import derive_seed
+
+
+def builds_on_meta(target: object) -> bool:
+    """Whether a class promises that its modules' `reset_parameters` do all of its initialisation.
+
+    A plugin's subclass must repeat the promise: its own constructor may set weights.
+    """
+    return bool(getattr(target, "meta_init", False) and (is_built_in(target) or "meta_init" in vars(target)))
+
+
+def materialise(module: nn.Module, name: str, seed: int) -> None:
+    """Allocate and initialise, on the CPU, whatever in `module` is still on the meta device.
+
+    Each sub-module is seeded from its own name, so the weights do not depend on the order of
+    the calls, the strategy or the device.
+    """
+    for path, part in module.named_modules(prefix=name):
+        if empty := [t for t in (*part.parameters(recurse=False), *part.buffers(recurse=False)) if t.is_meta]:
+            for tensor in empty:  # in place, since `to_empty` would untie shared weights
+                real = torch.empty_like(tensor, device="cpu")
+                is_parameter = isinstance(tensor, nn.Parameter)
+                torch.utils.swap_tensors(
+                    tensor, nn.Parameter(real, tensor.requires_grad) if is_parameter else real
+                )
+            torch.default_generator.manual_seed(derive_seed(seed, "weights", path))
+            part.reset_parameters()

@@ -1,0 +1,187 @@
+"""Low-rank adaptation (Hu et al. 2022) of any model, through peft.
+
+The base stays frozen. A checkpoint holds the adapters and the base's hash, and whoever reads it builds
+the base again the way the run did.
+"""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...utils.config import Config
+from ...utils.errors import UserError, suggest
+from ...utils.seeding import derive_seed, keeping_generators, seed_globally
+from ...utils.weights import match_start, state_digest
+from ..checkpoint.locate import read_weights
+from ..checkpoint.stored import Stored, Weights
+from .initialise import materialise
+from .pretraining import run_strategy
+
+log = logging.getLogger(__name__)
+
+ADAPTER = "default"  # peft's name for a model's only adapter
+DOWN, UP = f".lora_A.{ADAPTER}.weight", f".lora_B.{ADAPTER}.weight"
+DEFAULT_TARGET = "*Attention*"
+LAYER_TYPES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def adapt(model: nn.Module, cfg: Config, start: Stored | Mapping[str, Tensor] | None) -> None:
+    """Ready a new model for training. `start` is the checkpoint to continue, or the base's weights."""
+    if isinstance(start, Stored):
+        for key in ("init_from", "pretrain"):  # a resume need not repeat them, and later checkpoints do
+            cfg[key] = cfg[key] or start.config.get(key)
+    model.lora_base = _build_base(model, cfg, start)  # type: ignore[assignment]
+    if _origin(cfg)[0] == "seed":
+        log.warning(
+            "LoRA may be adapting random weights: there is no model.pretrained, init_from or pretrain"
+        )
+    add_adapters(model, cfg.lora, cfg.seed)
+    log.info("LoRA of rank %d trains %s parameters", cfg.lora.rank, f"{trained_parameters(model):,}")
+
+
+def load_merged(model: nn.Module, cfg: Config, stored: Stored, kind: Weights | None) -> dict[str, Tensor]:
+    """Give a new model the base of a LoRA checkpoint with its adapters merged in, and return those."""
+    if cfg.lora is None:
+        raise UserError(f"lora: cannot be switched off, since {stored.folder} holds adapters")
+    with keeping_generators():
+        _build_base(model, cfg, stored)
+    state = stored.trained_weights(kind)
+    model.load_state_dict(state, strict=False)  # the buffers, such as running statistics
+    merge_adapters(model, state, cfg.lora.alpha)
+    return {name: tensor for name, tensor in state.items() if name.endswith((DOWN, UP))}
+
+
+@torch.no_grad()
+def merge_adapters(base: nn.Module, adapters: Mapping[str, Tensor], alpha: float) -> None:
+    """Add `alpha / rank * B @ A` to the weight of each adapted layer."""
+    for layer in adapted_layers(adapters):
+        weight, down, up = base.get_parameter(f"{layer}.weight"), adapters[layer + DOWN], adapters[layer + UP]
+        weight.add_((up.flatten(1) @ down.flatten(1)).view(weight.shape), alpha=alpha / len(down))
+
+
+def adapted_layers(adapters: Mapping[str, Tensor]) -> list[str]:
+    return [name.removesuffix(DOWN) for name in adapters if name.endswith(DOWN)]
+
+
+def _build_base(model: nn.Module, cfg: Config, start: Stored | Mapping[str, Tensor] | None) -> str:
+    """Apply the seed, `pretrain` and `init_from` in turn, and return the hash of the result."""
+    materialise(model, "", cfg.seed)
+    seed_globally(derive_seed(cfg.seed, "build", "pretrain"))
+    begun = run_strategy(cfg, model, cfg.init_from is not None)
+    model.load_state_dict(begun.weights, strict=False)
+    if begun.gradient_factors:
+        log.warning("pretrain scales no gradients under LoRA, which freezes the whole base")
+    if cfg.init_from is not None:
+        if not Path(cfg.init_from).exists():
+            raise UserError(
+                f"init_from: the adapters' base is no longer at {cfg.init_from}; give its new place"
+            )
+        weights = start if isinstance(start, Mapping) else read_weights(Path(cfg.init_from))
+        model.load_state_dict(match_start(model, weights, f"init_from: {cfg.init_from}"), strict=False)
+    digest = state_digest(model)
+    if isinstance(start, Stored) and start.info["lora_base"] != digest:
+        key, source = _origin(cfg)
+        raise UserError(
+            f"{key}: the weights from {source} are not the base that the adapters in {start.folder} "
+            "were trained on"
+        )
+    return digest
+
+
+def _origin(cfg: Config) -> tuple[str, object]:
+    """The config key that has the last word on the base, and its value."""
+    origins = {
+        "init_from": cfg.init_from,
+        "pretrain": cfg.pretrain and cfg.pretrain.get("resume_checkpoint", cfg.pretrain.type),
+        "model.pretrained": cfg.model and cfg.model.get("pretrained"),
+        "seed": f"seed {cfg.seed}",
+    }
+    return next((key, source) for key, source in origins.items() if source)
+
+
+def add_adapters(model: nn.Module, lora: Config, seed: int) -> None:
+    """Freeze `model` and add adapters, which change no output yet. Its state dict then omits the base."""
+    with torch.device("cpu"):  # what a library makes while it is imported must not land on meta
+        from peft import LoraConfig, inject_adapter_in_model
+
+    layers = target_layers(model, lora.targets)
+    exactly = "|".join(map(re.escape, layers))  # in a list, peft would take each name as an ending
+    settings = LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=exactly
+    )
+    with keeping_generators():
+        inject_adapter_in_model(settings, model, ADAPTER)
+        for name in layers:
+            torch.default_generator.manual_seed(derive_seed(seed, "lora", name))
+            model.get_submodule(name).reset_lora_parameters(ADAPTER, True)  # type: ignore[operator]
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name.endswith((DOWN, UP)))
+    model.register_state_dict_post_hook(_omit_base)
+
+
+def trained_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+
+
+def _omit_base(model: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+    for name, _ in model.named_parameters(remove_duplicate=False):
+        if not name.endswith((DOWN, UP)):
+            del state[prefix + name]
+
+
+def target_layers(model: nn.Module, targets: Sequence[str] | None) -> list[str]:
+    """The names of the layers to adapt. By default those of attention, or all in a model without any."""
+    adaptable, kind = _adaptable_layers(model), type(model).__name__
+    if not adaptable:
+        raise UserError(f"lora: {kind} has no plain linear or convolutional layers to adapt")
+    chosen: set[str] = set()
+    for target in targets or [DEFAULT_TARGET]:
+        selected = _select(model, target)
+        if targets and not selected:
+            words = {part for name in adaptable for part in name.split(".") if not part.isdecimal()}
+            raise UserError(f"lora.targets: '{target}' matches no layer of {kind}. {suggest(target, words)}")
+        if targets and selected.isdisjoint(adaptable):
+            raise UserError(
+                f"lora.targets: '{target}' has no layer that can be adapted. Those are linear and "
+                "convolutional layers with torch's own forward, and with a weight of their own"
+            )
+        chosen |= selected
+    return [name for name in adaptable if name in chosen] or adaptable
+
+
+def _select(model: nn.Module, target: str) -> set[str]:
+    """All that lies within the modules which have `target` as their class, or as whole parts of a name."""
+    selected: set[str] = set()
+    for name, module in model.named_modules():  # parents come first
+        matches = fnmatchcase(f".{name}.", f"*.{target}.*") or fnmatchcase(type(module).__name__, target)
+        if matches or name.rpartition(".")[0] in selected:
+            selected.add(name)
+    return selected
+
+
+def _adaptable_layers(model: nn.Module) -> list[str]:
+    """The layers in which an adapter does the same as a change of the weight, and of nothing else."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    # Torch's attention reads this layer's weight, and never calls it.
+    bypassed = {part.out_proj for part in model.modules() if isinstance(part, nn.MultiheadAttention)}
+    return [
+        name
+        for name, layer in model.named_modules()
+        if name and _is_plain(layer) and uses[id(layer.weight)] == 1 and layer not in bypassed
+    ]
+
+
+def _is_plain(layer: Any) -> bool:
+    """peft's adapters imitate torch's forward, and of a convolution's options only stride and padding."""
+    if not any(isinstance(layer, kind) and type(layer).forward is kind.forward for kind in LAYER_TYPES):
+        return False
+    return isinstance(layer, nn.Linear) or (
+        layer.groups == 1 and set(layer.dilation) == {1} and layer.padding_mode == "zeros"
+    )

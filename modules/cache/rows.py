@@ -1,0 +1,54 @@
+"""What all data sets that read through the cache share."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+from ...utils.interfaces.data import Bucket, Pool
+from ...utils.media.types import MediaFile, MediaInfo
+from ...utils.memo import Memo
+from ..datasets.video.media import MediaDataset
+from .encodings import Encodings, Facts
+
+Sizes = TypeVar("Sizes")
+
+
+class CachedRows(Generic[Sizes]):
+    """It makes the same draws as the data set that it wraps, so the cache changes nothing but speed."""
+
+    def __init__(self, dataset: MediaDataset, cache: Encodings, entry_bytes: Callable[[], Sizes]) -> None:
+        self._dataset, self._cache, self._entry_bytes = dataset, cache, entry_bytes
+        self._facts: Memo[str, Facts] = Memo(16384)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_entry_bytes": None}  # it is bound to the task, which workers never need
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def name(self, row: int) -> str:
+        return self._dataset.name(row)
+
+    def fingerprint(self) -> str:
+        return self._dataset.fingerprint()
+
+    def pools(self, bucket: Bucket) -> list[Pool]:
+        return self._dataset.pools(bucket)
+
+    def examine(self, row: int) -> Iterator[Mapping[str, Any]]:
+        file, signature = self._dataset.locate(row)
+        if not self._cache.obstacle and self._cache.read_facts(signature) is None:
+            yield {"facts": self._new_facts(file, signature)}
+
+    def _info(self, file: MediaFile, signature: str) -> MediaInfo:
+        stored = self._cache.read_facts(signature)
+        return stored.info if stored else self._dataset.info(file, signature)
+
+    def _new_facts(self, file: MediaFile, signature: str) -> Facts:
+        if (facts := self._facts.get(signature)) is None:
+            info = self._dataset.info(file, signature)
+            facts = self._facts.put(signature, Facts(signature, self._dataset.decoder.digest(file), info))
+        return facts
+
+
+def amount(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.2f} MB"

@@ -1,0 +1,1 @@
+"""The sample sets that the small recipes write for themselves."""

@@ -1,0 +1,1 @@
+"""Data sets of captioned videos and pictures."""

@@ -1,0 +1,175 @@
+"""From rows to samples: which buckets take a row, and how it is read. Training and `check` share this."""
+
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....utils.errors import NotDownloaded, Unfit, Unreadable
+from ....utils.interfaces.data import Bucket, all_buckets
+from ....utils.media.decoder import Decoder
+from ....utils.media.types import Crop, MediaFile, MediaInfo
+from ....utils.memo import Memo
+from .aspects import nearest_size
+from .findings import Finding, Findings
+from .sources import Rows
+
+REMEMBERED_FILES = 65536
+REMEMBERED_BYTES = 96 * 2**20  # a small set of small clips is decoded only once
+
+CropMode = Literal["center", "random", "stretch"]
+
+
+class Window(NamedTuple):
+    """The frames of one sample: `bucket.frames` of them, from number `first` on the file's 1/fps grid."""
+
+    file: MediaFile
+    signature: str
+    bucket: Bucket
+    first: int
+    crop: Crop
+
+
+class Clips:
+    """A sample is `video` (uint8 `[frames, height, width, 3]`), `caption` and `fps`."""
+
+    def __init__(self, rows: Rows, data: Any, crop: CropMode, flip: bool) -> None:
+        self.rows, self.crop, self.flip, self.backend = rows, crop, flip, data.backend
+        self.buckets = all_buckets(data)
+        self.sizes = list(dict.fromkeys((bucket.width, bucket.height) for bucket in self.buckets))
+        self.decoder = Decoder(data.backend, data.timeout)
+        self.findings = Findings(part.listing.path for part in rows.parts)
+        self._frames_from_images = max(data.frame_lens) > 1 and any(
+            part.listing.is_image.all() for part in rows.parts
+        )
+        self._probed: Memo[str, Finding] = Memo(REMEMBERED_FILES)
+        self._decoded: Memo[Window, Tensor | Unreadable] = Memo(REMEMBERED_BYTES)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def name(self, row: int) -> str:
+        listing, number = self.rows[row]
+        return str(listing.file(number))
+
+    def captions(self, row: int) -> list[str]:
+        listing, number = self.rows[row]
+        return listing.captions(number)
+
+    def close(self) -> None:
+        self.decoder.close()
+
+    def suits(self, is_image: Any, bucket: Bucket) -> Any:
+        """Clips come from videos. Frames come from any row, or from images if a source is all images."""
+        return ~is_image if bucket.frames > 1 else is_image | (not self._frames_from_images)
+
+    def size_of(self, row: int, info: MediaInfo) -> tuple[int, int]:
+        """The size at which the row trains. The listing's word on its shape comes before the file's."""
+        if len(self.sizes) == 1:
+            return self.sizes[0]
+        listing, number = self.rows[row]
+        listed = (0, 0) if listing.sizes is None else listing.sizes[number]
+        shape = listed if min(listed) > 0 else (info.width, info.height)
+        return self.sizes[int(nearest_size(np.array([shape]), self.sizes)[0])]
+
+    def buckets_for(self, row: int, info: MediaInfo) -> list[Bucket]:
+        """The buckets that train on the row. Raises `Unfit` if there is none."""
+        listing, number = self.rows[row]
+        size, is_image = self.size_of(row, info), listing.is_image[number]
+        suited = [b for b in self.buckets if (b.width, b.height) == size and self.suits(is_image, b)]
+        if fitting := [bucket for bucket in suited if info.windows(bucket.frames, bucket.fps)]:
+            return fitting
+        nearest = min(suited or self.buckets, key=_seconds)
+        raise too_short(info._replace(duration=0.0) if is_image else info, nearest)
+
+    def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
+        file, signature = self.locate(row)
+        window, caption = self.draw(row, file, signature, self.info(file, signature), bucket, rng)
+        return {"video": self.read(window), "caption": caption, "fps": np.float32(bucket.fps)}
+
+    def locate(self, row: int) -> tuple[MediaFile, str]:
+        """The row's file and its signature. This does not open it."""
+        listing, number = self.rows[row]
+        file = listing.file(number)
+        try:
+            signature = file.signature()
+        except Unreadable as error:
+            if listing.partial and error.kind == "missing":
+                raise NotDownloaded(error.kind, error.detail) from None
+            raise
+        if not listing.captions(number):
+            raise Unreadable("no caption")
+        return file, signature
+
+    def info(self, file: MediaFile, signature: str) -> MediaInfo:
+        found = self._probed.get(signature) or self.findings.get(signature)
+        if found is None:
+            try:
+                found = self._probed.put(signature, self.decoder.probe(file))
+            except Unreadable as error:
+                found = self._probed.put(signature, _lasting(error))
+        if isinstance(found, Unreadable):
+            raise Unreadable(found.kind, found.detail)
+        return found
+
+    def draw(
+        self,
+        row: int,
+        file: MediaFile,
+        signature: str,
+        info: MediaInfo,
+        bucket: Bucket,
+        rng: np.random.Generator,
+    ) -> tuple[Window, str]:
+        """Choose the time window, the crop, the flip and the caption."""
+        if not (starts := info.windows(bucket.frames, bucket.fps)):
+            raise too_short(info, bucket)
+        when, x, y, mirror, which = rng.random(5).tolist()
+        crop = Crop(x=x, y=y) if self.crop == "random" else self.fixed_crops()[0]
+        window = Window(
+            file, signature, bucket, int(when * starts), replace(crop, flip=self.flip and mirror < 0.5)
+        )
+        captions = self.captions(row)
+        return window, captions[int(which * len(captions))]
+
+    def fixed_crops(self) -> list[Crop]:
+        """Every way in which a clip is framed, unless the crop is random."""
+        mode: Literal["cover", "stretch"] = "stretch" if self.crop == "stretch" else "cover"
+        return [Crop(mode, flip=flip) for flip in (False, True)[: 1 + self.flip]]
+
+    def read(self, window: Window) -> Tensor:
+        """`decode`, remembered. The caller must not change the result, nor send it to another process."""
+        if (found := self._decoded.get(window)) is None:
+            try:
+                clip = self.decode(window)
+                found = self._decoded.put(window, clip, clip.nbytes + 1024)
+            except Unreadable as error:
+                found = self._decoded.put(window, _lasting(error), 1024)
+        if isinstance(found, Unreadable):
+            raise Unreadable(found.kind, found.detail)
+        return found
+
+    def decode(self, window: Window) -> Tensor:
+        file, _, (frames, fps, width, height), first, crop = window
+        return torch.from_numpy(self.decoder.read(file, frames, fps, first / fps, (width, height), crop))
+
+
+def too_short(info: MediaInfo, bucket: Bucket) -> Unfit:
+    length = f"it lasts {round(info.duration, 3):g} s" if info.duration else "it is one image"
+    needed = round(_seconds(bucket), 3)
+    return Unfit(
+        "too short", f"{length}, and {bucket.frames} frames at {bucket.fps:g} fps need more than {needed:g} s"
+    )
+
+
+def _seconds(bucket: Bucket) -> float:
+    return (bucket.frames - 1) / bucket.fps
+
+
+def _lasting(error: Unreadable) -> Unreadable:
+    """The error without its traceback, to remember. That of a file system may pass, and is raised instead."""
+    if error.kind == "cannot open":
+        raise error
+    return Unreadable(error.kind, error.detail)

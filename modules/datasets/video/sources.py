@@ -1,0 +1,165 @@
+"""The rows of one split: its sources, their weights, and what is held out."""
+
+import bisect
+import hashlib
+import itertools
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ....utils.config.schema import Source, as_sources
+from ....utils.errors import UserError
+from ..listing import Listing, read_listing
+from .holdout import names_same_file, path_hashes
+
+log = logging.getLogger(__name__)
+
+AUTO_FRACTION, AUTO_MAX_FRACTION = 0.02, 0.2
+AUTO_MIN_ROWS = 20  # a smaller set needs every row for training
+
+Split = Literal["train", "val", "test"]
+
+
+class Part(NamedTuple):
+    """The rows that a split takes from one source."""
+
+    listing: Listing
+    rows: np.ndarray
+    source: Source
+
+    def declares(self, split: Split) -> bool:
+        """Whether the source sets this split apart from others."""
+        return split in self.listing.splits and len(self.listing.splits) > 1
+
+
+class Rows:
+    """Numbers the rows of several parts 0, 1, 2, ..."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = [part for part in parts if len(part.rows)]
+        self.starts = list(itertools.accumulate((len(part.rows) for part in self.parts), initial=0))
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, row: int) -> tuple[Listing, int]:
+        number = bisect.bisect_right(self.starts, row) - 1
+        part = self.parts[number]
+        return part.listing, int(part.rows[row - self.starts[number]])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for part in self.parts:
+            digest.update(f"{part.listing.fingerprint()} {part.source.weight}".encode())
+            digest.update(part.rows.astype("<i4", copy=False).data)
+        return digest.hexdigest()
+
+
+def read_source(source: Source, key: str, split: Split | None) -> Part:
+    """`key` is the config key that named the source. A source with one split gives it, whatever its name."""
+
+    def read(split: Split | None) -> Listing:
+        root = Path(source.root) if source.root else None
+        options: dict[str, Any] = {"layout": source.layout, "caption_column": source.caption_column}
+        try:
+            return read_listing(Path(source.path), root=root, split=split, **options)
+        except UserError as error:
+            raise UserError(f"{key}: {error}") from None
+
+    try:
+        listing = read(split)
+    except UserError:
+        if split is None or len((listing := read(None)).splits) != 1:
+            raise
+        log.warning("%s: %s has only a '%s' split, which is used", key, source.path, *listing.splits)
+    return Part(listing, np.arange(len(listing), dtype=np.int32), source)
+
+
+def read_split(paths: Any, key: str, split: Split | None) -> list[Part]:
+    parts = [read_source(source, key, split) for source in as_sources(paths)]
+    for listing, _, _ in parts:
+        log.info("%s: %s rows in %s, read as %s", key, f"{len(listing):,}", listing.path, listing.layout)
+        for note in listing.notes:
+            log.info("  %s", note)
+    return parts
+
+
+def read_training(paths: Any, val_fraction: float | Literal["auto"], wanted: int = 0) -> tuple[Rows, Rows]:
+    """The training and validation rows. A listing's own validation split comes before the hashed one.
+
+    For a small set, `auto` rises towards `wanted` rows.
+    """
+    train = read_split(paths, "data.path", "train")
+    val = {
+        number: read_source(part.source, "data.path", "val")
+        for number, part in enumerate(train)
+        if val_fraction == "auto" and part.declares("val")
+    }
+    hashed = [number for number in range(len(train)) if number not in val]
+    share = validation_share(val_fraction, sum(len(train[n].rows) for n in hashed), wanted)
+    for number, held in zip(hashed, _held_out([train[n].listing for n in hashed], share), strict=True):
+        part = train[number]
+        train[number], val[number] = part._replace(rows=part.rows[~held]), part._replace(rows=part.rows[held])
+    for number, other in itertools.permutations(range(len(train)), 2):
+        part = train[number]
+        train[number] = part._replace(rows=part.rows[~_shared(part, val[other])])
+
+    training, validation = Rows(train), Rows([val[number] for number in sorted(val)])
+    if len(validation):
+        log.info("%s rows are held out for validation", f"{len(validation):,}")
+    if not len(training):
+        raise UserError("data.val_fraction: leaves no rows for training")
+    return training, validation
+
+
+def read_held_out(paths: Any, split: Split, train: Rows) -> Rows:
+    """The rows of `data.val_path` or `data.test_path`. They are taken as given, even if training has them."""
+    key = f"data.{split}_path"
+    rows = Rows(read_split(paths, key, split))
+    if shared := sum(_shared(part, other).sum() for part in train.parts for other in rows.parts):
+        log.warning("%s: %s of its files are in the training data too", key, f"{shared:,}")
+    return rows
+
+
+def read_declared_test(train: Rows) -> Rows:
+    """The test rows of those training sources that declare a test split."""
+    return Rows([read_source(p.source, "data.path", "test") for p in train.parts if p.declares("test")])
+
+
+def validation_share(fraction: float | Literal["auto"], rows: int, wanted: int = 0) -> float:
+    """What `data.val_fraction` means for so many rows."""
+    if fraction != "auto":
+        return fraction
+    return max(AUTO_FRACTION, min(AUTO_MAX_FRACTION, wanted / rows)) if rows >= AUTO_MIN_ROWS else 0.0
+
+
+def plain_paths(paths: Any) -> list[Path]:
+    """The paths of a data path, for a data set of text, whose sources have no further keys."""
+    sources = as_sources(paths)
+    for source in sources:
+        if keys := source.model_dump(exclude_none=True).keys() - {"path"}:
+            raise UserError(f"'{min(keys)}' is only for sources of videos and images. Remove it")
+    return [Path(source.path) for source in sources]
+
+
+def _held_out(listings: Sequence[Listing], fraction: float) -> list[np.ndarray]:
+    """Which rows are for validation. A row's path alone decides, so adding or moving data changes nothing.
+
+    If that leaves none, the row with the lowest hash is taken.
+    """
+    if fraction == 0:
+        return [np.zeros(len(listing), bool) for listing in listings]
+    hashes = [path_hashes(listing) for listing in listings]
+    highest = max(int(fraction * 2**32) - 1, min(int(values.min()) for values in hashes))
+    return [values <= highest for values in hashes]
+
+
+def _shared(part: Part, held: Part) -> np.ndarray:
+    if not len(held.rows):
+        return np.zeros(len(part.rows), bool)
+    return names_same_file(part.listing, part.rows, held.listing, held.rows)

@@ -1,0 +1,114 @@
+"""The convolutional layers of the 3D UNet.
+
+All take `[batch * frames, channels, height, width]` with channels last in memory. In that layout a clip
+is also an image of `frames x pixels` and a sequence of tokens, so no layer has to copy its input.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..layers.basic import zero_parameters
+
+NORM_GROUPS = 32
+
+
+def to_tokens(x: Tensor) -> Tensor:
+    """`[n, channels, height, width]` viewed as `[n, height * width, channels]`."""
+    return x.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def regroup(x: Tensor, *shape: int) -> Tensor:
+    """View any `[..., channels]` as `[n, channels, height, width]`, where `shape` is `n, height, width`."""
+    return x.reshape(*shape, x.shape[-1]).permute(0, 3, 1, 2)
+
+
+def to_clips(x: Tensor, batch: int) -> Tensor:
+    """Frames viewed as `[batch, channels, frames, height * width]`."""
+    return regroup(to_tokens(x), batch, len(x) // batch, -1)
+
+
+def to_frames(tokens: Tensor, like: Tensor) -> Tensor:
+    """Any `[..., channels]` viewed as frames with the count and size of `like`."""
+    return regroup(tokens, len(like), *like.shape[2:])
+
+
+class GroupNorm(nn.GroupNorm):
+    def __init__(self, channels: int, eps: float = 1e-5) -> None:
+        super().__init__(NORM_GROUPS, channels, eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # F.group_norm refuses a lone 1x1 frame with one channel per group, though a batch of two passes.
+        return torch.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class ZeroConv2d(nn.Conv2d):
+    def reset_parameters(self) -> None:
+        zero_parameters(self)
+
+
+class TemporalConv(nn.Conv3d):
+    """A (3, 1, 1) convolution, applied to `[batch, channels, frames, pixels]` as a 2D one."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, channels, (3, 1, 1), padding=(1, 0, 0))
+
+    def forward(self, clips: Tensor) -> Tensor:
+        if clips.shape[2] == 1:  # the outer taps would meet only padding
+            return F.conv2d(clips, self.weight[:, :, 1], self.bias)
+        return F.conv2d(clips, self.weight.squeeze(-1), self.bias, padding=(1, 0))
+
+
+class ZeroTemporalConv(TemporalConv):
+    def reset_parameters(self) -> None:
+        zero_parameters(self)
+
+
+class NormConv(nn.Module):
+    """Group norm, SiLU, dropout and a convolution."""
+
+    def __init__(self, conv: nn.Conv2d | nn.Conv3d, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.norm = GroupNorm(conv.in_channels)
+        self.dropout = nn.Dropout(dropout)
+        self.conv = conv
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.conv(self.dropout(F.silu(self.norm(x))))
+        return out
+
+
+class ResBlock(nn.Module):
+    """A residual block within each frame, then a residual run of four convolutions across frames."""
+
+    def __init__(self, in_channels: int, channels: int, time_dim: int, dropout: float) -> None:
+        super().__init__()
+        self.first = NormConv(nn.Conv2d(in_channels, channels, 3, padding=1))
+        self.time_proj = nn.Linear(time_dim, channels)
+        self.second = NormConv(ZeroConv2d(channels, channels, 3, padding=1), dropout)
+        self.skip = nn.Identity() if in_channels == channels else nn.Conv2d(in_channels, channels, 1)
+        self.temporal_convs = nn.Sequential(
+            NormConv(TemporalConv(channels)),
+            NormConv(TemporalConv(channels), dropout),
+            NormConv(TemporalConv(channels), dropout),
+            NormConv(ZeroTemporalConv(channels), dropout),
+        )
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        """`time` is `[batch, time_dim]`."""
+        batch = len(time)
+        shift = self.time_proj(time).repeat_interleave(len(x) // batch, dim=0)
+        x = self.skip(x) + self.second(self.first(x) + shift[:, :, None, None])
+        clips = self.temporal_convs(to_clips(x, batch))  # so their group norms span all frames
+        out: Tensor = x + to_frames(to_tokens(clips), like=x)
+        return out
+
+
+class Upsample(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(channels, channels, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.conv(F.interpolate(x, scale_factor=2.0, mode="nearest"))
+        return out

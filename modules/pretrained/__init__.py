@@ -1,0 +1,1 @@
+"""Published networks, as diffusers and transformers load them."""

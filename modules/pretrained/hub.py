@@ -1,0 +1,183 @@
+"""Models as diffusers and transformers publish them: in a folder, in a pipeline, or on the hub."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ...utils.errors import UserError
+from ...utils.weights import first_few, on_meta, published_files, variant_of
+
+CONFIG = "config.json"
+
+
+def library_class(library: str, name: str) -> Any:
+    """A class of diffusers or transformers, which import their code only when it is asked for."""
+    with torch.device("cpu"):  # what a library makes while it is imported must not land on meta
+        return getattr(import_module(library), name)
+
+
+class Published(NamedTuple):
+    """One model or tokenizer, of which only the config has been read."""
+
+    key: str  # the config path that names it, for messages
+    name: str  # a folder or a hub name
+    subfolder: str  # empty, unless it is part of a pipeline
+    config: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.name}" + f"/{self.subfolder}" * bool(self.subfolder)
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_dir()
+
+    def require(self, class_name: str) -> None:
+        """Refuse any other kind of diffusers model."""
+        if (found := self.config.get("_class_name", self.config.get("model_type"))) != class_name:
+            raise UserError(f"{self}: should hold diffusers' {class_name}, not {found or 'this config'}")
+
+    def load(self, cls: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+        """The model as a `cls`, with all of its weights. On the meta device it has none."""
+        is_diffusers = cls.__module__.startswith("diffusers")
+        with self.reading(), _without_load_report():
+            if on_meta():
+                if is_diffusers:
+                    return torch.nn.Module.to(cls.from_config(self.config), dtype)
+                config = cls.config_class.from_pretrained(self.name, subfolder=self.subfolder)
+                return cls(config, **options).to(dtype)
+            model, report = cls.from_pretrained(
+                self.name,
+                subfolder=self.subfolder,
+                variant=self._variant(),
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # they are refused below, by name
+                **{"torch_dtype" if is_diffusers else "dtype": dtype},
+                **options,
+            )
+        # Both libraries would go on with random values in their place.
+        unfit = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+        if unfit:
+            raise UserError(f"{self}: {len(unfit)} tensors are missing or misshapen: {first_few(unfit)}")
+        return model
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Report a library's failure to fetch or parse these files in one line."""
+        try:
+            yield
+        except (UserError, MemoryError, ImportError):
+            raise
+        except Exception as error:  # the hub client and the parsers share no base class
+            if not self.is_local:
+                raise _not_downloaded(self.key, self.name, error) from error
+            raise UserError(f"{self}: cannot be read ({_cause(error)})") from error
+
+    def _variant(self) -> str | None:
+        """Such as fp16, where a folder has only `model.fp16.safetensors`."""
+        files = published_files(Path(self.name, self.subfolder), "*model")
+        return (variant_of(files[0]) or None) if files else None
+
+
+def find(key: str, name: str, subfolder: str) -> Published | None:
+    """The model that `name` has in `subfolder`, as a pipeline does, or else is itself.
+
+    On the meta device nothing is downloaded, so all but a folder gives None.
+    """
+    is_local = Path(name).is_dir()
+    if on_meta() and not is_local:
+        return None
+    if not is_local:
+        _require_hub_name(key, name)
+    elif Path(name).name == subfolder and Path(name).with_name("model_index.json").is_file():
+        name = str(Path(name).parent)  # the pipeline's other parts say how this one was trained
+    failure: Exception | None = None
+    for place in dict.fromkeys((subfolder, "")):
+        try:
+            path = Path(name, place, CONFIG) if is_local else _download(name, place, CONFIG)
+        except Exception as error:  # as above
+            failure = error
+            continue
+        if path.is_file():
+            return Published(key, name, place, read_json(key, path))
+    if failure is not None:
+        raise _not_downloaded(key, name, failure) from failure
+    lacks = f"neither {CONFIG} nor {subfolder}/{CONFIG}" if subfolder else f"no {CONFIG}"
+    raise UserError(f"{key}: {name} has {lacks}")
+
+
+def sibling_config(model: Published, subfolder: str, file: str) -> dict[str, Any] | None:
+    """The config of another part of the pipeline that `model` belongs to, if there is one."""
+    return optional_json(model, subfolder, file) if model.subfolder else None
+
+
+def optional_json(model: Published, subfolder: str, file: str) -> dict[str, Any] | None:
+    """A JSON file that was published with `model`, if there is one."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    with model.reading():
+        try:
+            name = model.name
+            path = Path(name, subfolder, file) if model.is_local else _download(name, subfolder, file)
+        except EntryNotFoundError:
+            return None
+    return read_json(model.key, path) if path.is_file() else None
+
+
+def read_json(key: str, path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{key}: cannot read {path} ({_cause(error)})") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{key}: {path} should hold a JSON object")
+    return content
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers lists the heads that an encoder leaves unused. `load` itself refuses what matters."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
+
+
+def _require_hub_name(key: str, name: str) -> None:
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    if Path(name).exists():
+        raise UserError(f"{key}: {name} is a file; give the model's folder, or its name on the hub")
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        raise UserError(f"{key}: no such folder: {name}. If it has moved, set {key} to where it is") from None
+
+
+def _download(name: str, subfolder: str, file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(name, file, subfolder=subfolder or None))
+
+
+def _not_downloaded(key: str, name: str, error: Exception) -> UserError:
+    return UserError(
+        f"{key}: '{name}' is no folder here, and cannot be downloaded ({_cause(error.__cause__ or error)}). "
+        f"Fetch it elsewhere with `hf download {name} --local-dir FOLDER`, and set {key}=FOLDER"
+    )
+
+
+def _cause(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__

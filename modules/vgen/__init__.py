@@ -1,0 +1,1 @@
+"""What VGen's configs and plugins need."""

@@ -1,0 +1,25 @@
+"""`cineloom export`."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from ...engine.checkpoint.stored import Weights
+from ...utils.errors import UserError
+from ...utils.files import make_folder, replacing
+from ..pipeline import load
+
+
+def export(run: Path, out: Path, format: str, weights: Weights | None, overrides: Sequence[str]) -> None:
+    """Write a run's model into a folder of its own, whole or not at all."""
+    out = out.resolve()
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise UserError(f"--out: {out} exists and is not an empty folder. Nothing is overwritten")
+    pipeline = load(run, weights=weights, overrides=["device=cpu", *overrides])
+    if pipeline.cfg.conditions and format != "native":
+        raise UserError(f"--format {format}: has no place for the model's conditions; export it as native")
+    make_folder(out.parent, "--out")
+    with replacing(out) as folder:
+        folder.mkdir()
+        import_module(f"..exports.{format}", __package__).write(pipeline, folder)
+    print(out)
