@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ..utils.config import Config
 from ..utils.config.specs import build
 from ..utils.errors import RunError, UserError
+from ..utils.interfaces.base import implements
 from ..utils.interfaces.data import Dataset
 from ..utils.logs import file_logging
 from ..utils.registry import ENGINE
@@ -124,8 +125,8 @@ def _prepare(cfg: Config, world: World) -> Iterator[Prepared | None]:
             match_start(parts.task.model, start, f"init_from: {cfg.init_from}")
         if world.is_main:
             stack.enter_context(file_logging(run_dir / "log.txt"))
-        if hasattr(datasets["train"], "describe"):
-            log.info("%s", datasets["train"].describe())
+        if description := datasets["train"].describe():
+            log.info("%s", description)
         if isinstance(source, Stored) and (changes := shared_argument_changes(source.config, cfg)):
             log.warning("init_from was trained with other settings (%s)", ", ".join(map(str, changes)))
 
@@ -182,7 +183,7 @@ def _start_encoders(
     if auto_encoder is None or "auto_encoder" in (*inherited, *parts.frozen.pretrained):
         return True
     if not cfg.auto_encoder.fit_steps:
-        if hasattr(auto_encoder, "calibrate"):
+        if implements(auto_encoder.calibrate):
             log.warning("The autoencoder keeps random weights: it has no 'pretrained' and no 'fit_steps'")
         return True
     fitted = fit_auto_encoder(cfg, getattr(auto_encoder, "temporal_compression", 1), dataset, rejects, world)

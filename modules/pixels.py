@@ -53,7 +53,7 @@ def check_shape(
             f"{size_key}: {bucket.width}x{bucket.height} does not fit, since {' and '.join(causes)}. "
             f"Both sides must be multiples of {step}, such as {width}x{height}"
         )
-    if bucket.frames > (most := getattr(model, "max_frames", bucket.frames)):
+    if bucket.frames > (most := getattr(model, "max_frames", None) or bucket.frames):
         raise UserError(f"{frames_key}: {type(model).__name__} takes at most {most}, got {bucket.frames}")
     if (bucket.frames - 1) % (step := auto_encoder.temporal_compression):
         raise UserError(f"{frames_key}: the autoencoder takes {step}k+1 frames, which {bucket.frames} is not")

@@ -25,6 +25,7 @@ from ..utils.config import Config, Overrides, resolve_config
 from ..utils.config.merge import override
 from ..utils.config.specs import frozen_section
 from ..utils.errors import Unusable, UserError
+from ..utils.interfaces.base import implements
 from ..utils.interfaces.training import Input, Predicting
 from ..utils.seeding import derive_seed, keeping_generators, seed_globally
 from ..utils.weights import match_state
@@ -106,12 +107,12 @@ class Pipeline:
     def clips(self, prompts: Sequence[str], seed: int, **options: Any) -> Iterator[tuple[np.ndarray, float]]:
         """Each clip and its frame rate, as soon as it is made."""
         task: Any = self.task
-        if not hasattr(task, "generate"):
-            advice = "; use predict" * hasattr(task, "predict")
+        if not implements(task.generate):
+            advice = "; use predict" * implements(task.predict)
             raise UserError(f"the task '{self.cfg.task.type}' does not generate clips{advice}")
         _check_options(prompts, options)
         bucket = task.bucket_for(options["frames"], options["size"], options["fps"])
-        if (named := options.pop("conditions", None)) and not hasattr(task, "read_conditions"):
+        if (named := options.pop("conditions", None)) and not implements(task.read_conditions):
             raise UserError(f"conditions: the task '{self.cfg.task.type}' takes none")
         if named:
             with keeping_generators(), autocast(self.cfg.train.precision, self.device):
@@ -148,8 +149,8 @@ class Pipeline:
 
     def inputs(self, source: Source) -> list[Input]:
         """What `source` holds for `outputs`."""
-        if not hasattr(self.task, "predict"):
-            advice = "; use sample" * hasattr(self.task, "generate")
+        if not implements(self.task.predict):
+            advice = "; use sample" * implements(self.task.generate)
             raise UserError(f"the task '{self.cfg.task.type}' does not predict{advice}")
         if not isinstance(source, str | os.PathLike):
             raise UserError(f"inputs: each should be a path or a text, got {type(source).__name__}")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...utils.config import Config
 from ...utils.errors import UserError
+from ...utils.interfaces.base import implements
 from ..loop.update import Updater
 from ..precision import LossScale
 from ..setup.encoders import Frozen
@@ -91,10 +92,10 @@ class RunState:
 
     def _owners(self) -> dict[str, Any]:
         owners = {"task": self.updater.task} | {f"hook {name}": hook for name, hook in self.hooks.items()}
-        return {name: owner for name, owner in owners.items() if hasattr(owner, "state_dict")}
+        return {name: owner for name, owner in owners.items() if implements(owner.state_dict)}
 
     def _state_of(self, name: str, owner: Any) -> Any:
-        if not hasattr(owner, "load_state_dict"):
+        if not implements(owner.load_state_dict):
             raise UserError(f"{name}: has state_dict(), so a resume needs its load_state_dict(state)")
         if not _has_module_state(owner):
             return owner.state_dict()

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 def settle_cache(cfg: Config, task: Any, dataset: Dataset) -> None:
     """`auto` caches where that is possible. A folder that cannot be used is a mistake."""
-    if cfg.data.cache and not (hasattr(task, "can_cache") and task.can_cache(dataset)):
+    if cfg.data.cache and not task.can_cache(dataset):
         reason = f"the task '{cfg.task.type}' cannot cache {cfg.data.dataset.type}"
         if cfg.data.cache != "auto":
             raise UserError(f"data.cache: {reason}; set data.cache=false")
@@ -62,7 +62,7 @@ def through_cache(
     task: Any, datasets: Mapping[str, Dataset], store: CacheStore, cfg: Config, world: World
 ) -> dict[str, Any]:
     """The data sets, read through the cache."""
-    cached = {split: task.cached(dataset, store) for split, dataset in datasets.items()}
+    cached = {split: CachedDataset.adapt(task.cached(dataset, store)) for split, dataset in datasets.items()}
     with autocast(cfg.train.precision, world.device):  # the estimate encodes one text
         description = world.on_main(cached["train"].describe)
     log.info("Cache in %s: %s. It stops growing at %g GB", store.folder, description, store.limit / 1e9)

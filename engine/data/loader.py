@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import default_collate
 
 from ...utils.config import Config
 from ...utils.errors import NotDownloaded, RunError, Unfit, Unreadable, Unusable, UserError
@@ -45,7 +44,7 @@ class MicroBatch(NamedTuple):
 
 
 def collate(dataset: Dataset, samples: list[Any]) -> Any:
-    return getattr(dataset, "collate", default_collate)(samples)
+    return dataset.collate(samples)
 
 
 class MicroBatches:

@@ -3,13 +3,13 @@
 import itertools
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from torch import nn
 
 from ...utils.config import Config
 from ...utils.errors import Unfit, Unreadable
+from ...utils.interfaces.base import implements
 from ...utils.interfaces.data import Bucket, Dataset, all_buckets, row_name
 from ...utils.interfaces.training import Task, Training
 from ...utils.seeding import derive_seed, seed_globally
@@ -74,7 +74,7 @@ class Evaluation:
         with autocast(self._cfg.train.precision, world.device):
             mine = [self._losses(task, model, micro) for micro in self._batches()]
             batches = (micro.on(world.device) for micro in self._batches())
-            own: dict[str, Any] = task.evaluate(model, batches, world) if hasattr(task, "evaluate") else {}
+            own = dict(task.evaluate(model, batches, world))
         self._rejects.publish()
         losses = sorted(item for found in world.gather(mine) for item in found)
         if not losses:
@@ -82,8 +82,7 @@ class Evaluation:
             return {}
         if self._scoring is not None:
             self.scores = {f"{self._split}_{n}": s for n, s in self._scoring.measure(task, model).items()}
-            if hasattr(task, "release"):
-                task.release()
+            task.release()
         means = {}
         for name in dict.fromkeys(name for _, _, values in losses for name in values):
             terms = [(weight, values[name]) for _, weight, values in losses if name in values]
@@ -95,11 +94,10 @@ class Evaluation:
         """The batch's number, its weight, and its losses under each name that they count towards."""
         batch = micro.on(self._world.device)
         losses = {"loss": task.loss(model, batch)}
-        if hasattr(task, "loss_parts"):
-            losses |= {f"loss_{name}": loss for name, loss in task.loss_parts(model, batch).items()}
+        losses |= {f"loss_{name}": loss for name, loss in task.loss_parts(model, batch).items()}
         if name := bucket_names(self._cfg).get(micro.bucket):
             losses[f"loss_{name}"] = losses["loss"]
-        weight = float(task.weight(micro.batch)) if hasattr(task, "weight") else len(micro.rows)
+        weight = float(task.weight(micro.batch)) if implements(task.weight) else len(micro.rows)
         return micro.number, weight, {name: loss.float().mean().item() for name, loss in losses.items()}
 
     def _batches(self) -> Iterator[MicroBatch]:

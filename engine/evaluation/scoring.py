@@ -14,6 +14,7 @@ from ...utils.arguments import named_parameters
 from ...utils.config import Config
 from ...utils.config.specs import build
 from ...utils.errors import Unfit, Unreadable, UserError, suggest
+from ...utils.interfaces.base import implements
 from ...utils.interfaces.data import Bucket, Dataset, Pool, pools_of, slot_buckets
 from ...utils.seeding import derive_seed, seed_globally
 from ..data.loader import collate
@@ -39,7 +40,7 @@ class Score(NamedTuple):
 
 def build_metrics(cfg: Config, task: Any) -> dict[str, Any]:
     """Each metric under the name that it is logged by."""
-    if cfg.eval.metrics and not hasattr(task, "clips_to_score"):
+    if cfg.eval.metrics and not implements(task.clips_to_score):
         raise UserError(f"eval.metrics: the task '{cfg.task.type}' makes no clips to measure")
     metrics: dict[str, Any] = {}
     for index, spec in enumerate(cfg.eval.metrics):
@@ -51,13 +52,13 @@ def build_metrics(cfg: Config, task: Any) -> dict[str, Any]:
             raise UserError(
                 f"{path}: {spec.type}.measure takes '{unknown[0]}'. {suggest(unknown[0], INPUTS)}"
             )
-        if (least := getattr(metric, "min_frames", 1)) > max(cfg.data.frame_lens):
+        if (least := metric.min_frames) > max(cfg.data.frame_lens):
             raise UserError(
                 f"{path}: {spec.type} needs clips of {least} frames, and data.frame_lens has none"
             )
         if "reconstructed" in _inputs(metric) and cfg.auto_encoder is None:
             raise UserError(f"{path}: {spec.type} measures an autoencoder, and this model trains on pixels")
-        name = getattr(metric, "label", spec.name) if spec.name == spec.type else spec.name
+        name = metric.label or spec.name if spec.name == spec.type else spec.name
         if name in (*metrics, "loss"):
             raise UserError(f"{path}: val_{name} is taken; give this one another name")
         if "fvd" in name.lower() and spec.type == "frechet" and not spec.i3d:
@@ -139,15 +140,12 @@ class Scoring:
         scores, batches = {}, list(filter(None, batches))
         clips = "; ".join(dict.fromkeys(str(bucket) for bucket, _ in self._plan or ()))
         for name, metric in self._metrics.items():
-            if (count := sum(len(batch[name]) for batch in batches)) < getattr(metric, "min_samples", 1):
+            if (count := sum(len(batch[name]) for batch in batches)) < metric.min_samples:
                 log.warning("%s is not measured: only %d held-out rows fit %s", name, count, self._slot)
                 continue
             rows = torch.cat([batch[name] for batch in batches])
-            value = metric.summarise(rows) if hasattr(metric, "summarise") else rows.double().mean()
-            extractor, preprocessing = (
-                str(getattr(metric, key, "none")) for key in ("extractor", "preprocessing")
-            )
-            scores[name] = Score(float(value), extractor, count, clips, preprocessing)
+            value = float(metric.summarise(rows))
+            scores[name] = Score(value, str(metric.extractor), count, clips, str(metric.preprocessing))
         return scores
 
     @contextmanager

@@ -52,8 +52,7 @@ class Previews:
             for index in range(world.rank, len(self._visual), world.size):
                 seed_globally(derive_seed(self._cfg.seed, "preview", index), world.device)
                 mine[index] = Picture(*self._visual.render(model, index))
-        if hasattr(training.task, "release"):
-            training.task.release()
+        training.task.release()
         pictures = {index: picture for found in world.gather(mine) for index, picture in found.items()}
         if world.is_main and pictures:
             folder = preview_folder(training.run_dir, training.step)

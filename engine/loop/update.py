@@ -10,6 +10,7 @@ from torch import Tensor
 from ...utils.config import Config
 from ...utils.config.specs import build
 from ...utils.errors import UserError
+from ...utils.interfaces.base import implements
 from ...utils.interfaces.training import Task
 from ...utils.seeding import derive_seed, seed_globally
 from ..data.loader import MicroBatch
@@ -119,7 +120,7 @@ class Updater:
 
     def _shares(self, micro_batches: Sequence[MicroBatch]) -> list[float]:
         """Each micro-batch's share of the whole update, over all ranks."""
-        if not hasattr(self.task, "weight"):
+        if not implements(self.task.weight):
             return [1 / (len(micro_batches) * self.world.size)] * len(micro_batches)
         weights = [float(self.task.weight(micro.batch)) for micro in micro_batches]
         total = self.world.sum(torch.tensor(sum(weights), dtype=torch.float64)).item()

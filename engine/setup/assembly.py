@@ -11,6 +11,8 @@ from ...utils.arguments import named_parameters
 from ...utils.config import Config
 from ...utils.config.specs import SELECTORS, build, is_built_in
 from ...utils.errors import UserError
+from ...utils.interfaces.base import implements
+from ...utils.interfaces.components import Model
 from ...utils.interfaces.conditions import Chosen, ConditionShape
 from ...utils.interfaces.data import all_buckets
 from ...utils.interfaces.training import Task
@@ -49,9 +51,10 @@ def assemble(
         built["model"] = _build("model", cfg, **widths, **_stored_arguments(cfg, stored, vocabulary))
     built |= {"conditions": conditions} if conditions else {}
     task = _build("task", cfg, **built, buckets=all_buckets(cfg.data), data=cfg.data, device=device)
-    if not isinstance(getattr(task, "model", None), nn.Module) or not hasattr(task, "loss"):
+    if not isinstance(getattr(task, "model", None), nn.Module) or not implements(task.loss):
         raise UserError(f"task: {cfg.task.type} needs a torch module as 'model', and loss(model, batch)")
 
+    Model.adapt(task.model)
     trained = set(task.model.modules())
     beside = {key: built[key] for key in ENCODERS}
     beside |= {f"conditions.{name}": chosen.condition for name, chosen in conditions.items()}
@@ -90,7 +93,7 @@ def _conditions(cfg: Config, latent_channels: int | None) -> dict[str, Chosen]:
     for index, spec in enumerate(cfg.conditions):
         seed_globally(derive_seed(cfg.seed, "build", "conditions", spec.name))
         condition = build("conditions", spec, latent_channels=latent_channels)
-        if not (callable(condition) and isinstance(getattr(condition, "channels", None), int)):
+        if not (callable(condition) and isinstance(condition.channels, int) and condition.channels):
             raise UserError(f"conditions[{index}]: {spec.type} needs 'channels', and __call__(pixels)")
         chosen[spec.name] = Chosen(condition, spec.p_drop)
     return chosen

@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from ...utils.config import Config
 from ...utils.config.specs import is_built_in
 from ...utils.errors import Unfit, Unreadable, UserError, suggest
+from ...utils.interfaces.base import implements
 from ...utils.interfaces.data import Dataset, row_name
 from ...utils.interfaces.training import Task
 from ...utils.registry import DATASETS, HOOK
@@ -58,7 +59,7 @@ def unreadable_rows(cfg: Config, dataset: Dataset) -> list[Rejection]:
 
 
 def check_task(cfg: Config, task: Task) -> None:
-    kind, wanted = type(task.model).__name__, getattr(task, "dataset_type", cfg.data.dataset.type)
+    kind, wanted = type(task.model).__name__, task.dataset_type or cfg.data.dataset.type
     if cfg.data.dataset.type != wanted and is_built_in(DATASETS.target(cfg.data.dataset)):
         raise UserError(f"data.dataset.type: the task '{cfg.task.type}' needs {wanted}")
     if lazy := [name for name, parameter in task.model.named_parameters() if is_lazy(parameter)]:
@@ -77,9 +78,9 @@ def check_best(cfg: Config, task: Task, metrics: Mapping[str, Any]) -> None:
         return
     parts = [*getattr(task, "loss_part_names", ()), *bucket_names(cfg).values()]
     known = [*LOOP_METRICS, *(f"val_{name}" for name in metrics), *(f"val_loss_{part}" for part in parts)]
-    if best not in known and not (cfg.hooks or hasattr(task, "evaluate")):
+    if best not in known and not (cfg.hooks or implements(task.evaluate)):
         raise UserError(f"checkpoint.best: the evaluation gives no '{best}'. {suggest(best, known)}")
-    mode = getattr(metrics.get(best.removeprefix("val_")), "best_mode", cfg.checkpoint.best_mode)
+    mode = getattr(metrics.get(best.removeprefix("val_")), "best_mode", None) or cfg.checkpoint.best_mode
     if mode != cfg.checkpoint.best_mode:
         raise UserError(f"checkpoint.best: this would keep the worst {best}; set checkpoint.best_mode={mode}")
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...utils.config import Config
 from ...utils.config.specs import build
 from ...utils.interfaces.data import Dataset
-from ...utils.interfaces.training import Start
+from ...utils.interfaces.training import Hook, Start
 from ...utils.weights import match_start
 from ..checkpoint.resume import announce, require_same_finished_run, set_aside_later
 from ..checkpoint.stored import Checkpoint
@@ -79,6 +79,7 @@ def build_trainer(
         trainer.hooks["report"] = Report()
     trainer.hooks |= {"metrics": MetricsWriter(trainer.hooks), "progress": ProgressBar(cfg.task.type)}
 
+    trainer.hooks |= {name: Hook.adapt(hook) for name, hook in trainer.hooks.items()}
     checkpoint = start if isinstance(start, Checkpoint) else None
     if checkpoint:
         trainer.restore(checkpoint)

@@ -9,6 +9,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
 from ...utils.errors import UserError
+from ...utils.interfaces.base import implements
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import TASK
 from ..pixels import check_buckets, to_pixels
@@ -20,12 +21,12 @@ log = logging.getLogger(__name__)
 class AutoEncoderTask:
     """Squared reconstruction error plus a small KL term."""
 
-    fixed_shapes = True
+    fixed_shapes = takes_clips = True
 
     def __init__(
         self, auto_encoder: Any, buckets: Sequence[Bucket], kl_weight: NonNegativeFloat = 1e-4
     ) -> None:
-        if not hasattr(auto_encoder, "calibrate"):
+        if auto_encoder is None or not implements(auto_encoder.calibrate):
             raise UserError("auto_encoder: to be fitted, it needs forward(pixels) and calibrate(encoded)")
         check_buckets(auto_encoder, None, buckets)
         self.model, self.kl_weight = auto_encoder, kl_weight

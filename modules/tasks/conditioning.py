@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ...utils.arguments import named_parameters
 from ...utils.errors import UserError, suggest
-from ...utils.interfaces.conditions import Chosen, Given
+from ...utils.interfaces.base import implements
+from ...utils.interfaces.conditions import Chosen, Condition, Given
 from ...utils.interfaces.data import Bucket
 from ..conditions import files
 from ..pixels import to_pixels
@@ -22,6 +23,9 @@ class Conditioning:
     def __init__(
         self, chosen: Mapping[str, Chosen], encode: Callable[[Tensor], Tensor], device: torch.device
     ) -> None:
+        chosen = {
+            name: item._replace(condition=Condition.adapt(item.condition)) for name, item in chosen.items()
+        }
         self.chosen, self._encode, self._device = chosen, encode, device
         self._residents = {name: Resident(item.condition, device) for name, item in chosen.items()}
 
@@ -96,12 +100,12 @@ class Conditioning:
         condition = self._residents[name].fetch()
         if bucket.frames < (least := _min_frames(condition)):
             raise UserError(f"it applies to clips of {least} frames or more, not of {bucket.frames}")
-        if hasattr(condition, "from_file"):
+        if implements(condition.from_file):
             value: Tensor = condition.from_file(file, bucket, **parts)
             return value
         clip = (
             condition.read(file, bucket)
-            if hasattr(condition, "read")
+            if implements(condition.read)
             else files.read_whole(file, bucket, least)
         )
         return self.of_clip(name, torch.as_tensor(clip)[None])
@@ -137,4 +141,4 @@ def _min_frames(condition: Any) -> int:
 
 
 def _further_files(condition: Any) -> list[str]:
-    return list(named_parameters(type(condition).from_file))[3:] if hasattr(condition, "from_file") else []
+    return list(named_parameters(type(condition).from_file))[3:] if implements(condition.from_file) else []

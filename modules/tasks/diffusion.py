@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from ...utils.arguments import named_parameters, takes_any_name
 from ...utils.cache import CacheStore
 from ...utils.errors import UserError
-from ...utils.interfaces.components import Denoise, TextEmbedding
+from ...utils.interfaces.base import implements
+from ...utils.interfaces.components import Denoise, Diffusion, TextEmbedding
 from ...utils.interfaces.conditions import Chosen, Given
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import TASK
@@ -43,7 +44,7 @@ class DiffusionTask:
             Otherwise each is dropped by its own `p_drop`.
     """
 
-    fixed_shapes = True
+    fixed_shapes = takes_clips = True
 
     def __init__(
         self,
@@ -96,7 +97,7 @@ class DiffusionTask:
     @property
     def loss_part_names(self) -> list[str]:
         """The bands of timesteps, if the diffusion can be asked for the loss within one."""
-        if not hasattr(self.diffusion, "loss_at"):
+        if not implements(Diffusion.adapt(self.diffusion).loss_at):
             return []
         edges = (round(self.diffusion.num_timesteps * edge / BANDS) for edge in range(BANDS + 1))
         return [f"t{low}_{high}" for low, high in pairwise(edges)]

@@ -15,6 +15,7 @@ from ...engine.setup.assembly import Parts, assemble
 from ...engine.setup.lora import add_adapters, trained_parameters
 from ...utils.config import Config, dump_config, load_config
 from ...utils.errors import UserError
+from ...utils.interfaces.base import implements
 
 RANKS_SHOWN = 8
 
@@ -71,7 +72,7 @@ def _memory(cfg: Config, parts: Parts, size: int, shards: int) -> list[str]:
 
 def _activations(cfg: Config, parts: Parts) -> tuple[int, str]:
     """The most that any slot needs, or why that is not known."""
-    if not hasattr(parts.task, "example_inputs"):
+    if not implements(parts.task.example_inputs):
         return 0, " (without activations: the task has no example_inputs)"
     slots = Slots(cfg.data)
     shapes = {

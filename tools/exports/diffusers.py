@@ -6,6 +6,7 @@ from typing import Any
 
 from ...modules.pretrained.hub import library_class
 from ...utils.errors import NoCounterpart
+from ...utils.interfaces.base import implements
 from ...utils.interfaces.components import StockPipeline
 from ..pipeline import Pipeline
 from .adapters import write_adapters
@@ -45,7 +46,7 @@ def _other_components(pipeline: Pipeline) -> dict[str, Any]:
 def _counterparts(key: str, component: Any) -> dict[str, Any]:
     if component is None:
         raise NoCounterpart(f"{key}: the run has none")
-    if not hasattr(component, "to_diffusers"):
+    if not implements(component.to_diffusers):
         raise NoCounterpart(f"{key}: {type(component).__name__} has no counterpart in diffusers")
     return dict(component.to_diffusers())
 

@@ -42,8 +42,8 @@ def _copy_pretrained(pipeline: Pipeline, folder: Path) -> dict[str, str]:
     for name, source in pipeline.frozen.pretrained.items():
         module, place = pipeline.frozen.modules[name], folder / "frozen" / name
         place.mkdir(parents=True)
-        if hasattr(module, "save_weights"):
-            place = module.save_weights(place)  # type: ignore[operator]
+        if saved := module.save_weights(place):  # type: ignore[operator]
+            place = saved
         elif Path(source).exists():
             place = _copy(Path(source), place)
         else:

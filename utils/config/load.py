@@ -12,12 +12,15 @@ from pydantic import BaseModel, ValidationError
 
 from ..arguments import describe
 from ..errors import UserError, suggest
+from ..interfaces.base import declared
+from ..interfaces.data import is_indexed
+from ..interfaces.training import Task
 from ..plugins import load_plugins
 from ..registry import DATASETS, TASK
 from .merge import Overrides, find_recipe, inherit, override, plain, read_recipe
 from .parse import format_yaml
 from .schema import Recipe, Source
-from .specs import find_specs, is_built_in
+from .specs import find_specs
 from .vgen import in_vgen_names, is_vgen, translate
 
 log = logging.getLogger(__name__)
@@ -72,8 +75,8 @@ def resolve_config(content: Mapping[str, Any]) -> Config:
     load_plugins(resolved["imports"])
     dataset = DATASETS.target(resolved["data"]["dataset"])
     task = TASK.target(resolved["task"])
-    takes_clips = is_built_in(task) and not hasattr(task, "dataset_type")
-    if takes_clips and hasattr(dataset, "__getitem__") and not hasattr(dataset, "load"):  # written for VGen
+    takes_clips = declared(task, Task, "takes_clips")
+    if takes_clips and is_indexed(dataset):  # written for VGen
         resolved["data"]["dataset"] = {"type": "VGenDataset", "video": resolved["data"]["dataset"]}
     for path, selector, section in find_specs(resolved):
         spec = selector.spec(section)

@@ -5,6 +5,12 @@ from typing import Any, NamedTuple
 
 from .. import registry
 from ..arguments import named_parameters, takes_any_name
+from ..interfaces.base import Component
+from ..interfaces.components import AutoEncoder, Diffusion, Embedder, Model
+from ..interfaces.conditions import Condition
+from ..interfaces.data import Dataset
+from ..interfaces.metrics import Metric
+from ..interfaces.training import Hook, Task
 from ..registry import Registry
 from . import schema
 
@@ -15,6 +21,7 @@ class Selector(NamedTuple):
     registry: Registry
     offered: tuple[str, ...] = ()  # passed to a component that names them, unless its spec does
     reserved: frozenset[str] = frozenset()  # keys that the engine reads, and the component never sees
+    base: type[Component] | None = None  # whatever is built gets the members of this that it lacks
 
     def spec(self, section: Mapping[str, Any]) -> dict[str, Any]:
         return {key: section[key] for key in section if key not in self.reserved}
@@ -44,22 +51,24 @@ SELECTORS = {
         Selector(
             registry.TASK,
             ("model", "auto_encoder", "embedder", "diffusion", "conditions", "buckets", "data", "device"),
+            base=Task,
         ),
         Selector(
             registry.MODEL,
             ("in_dim", "out_dim", "context_dim", "network_config", "vocab_size", "vocabulary", "conditions"),
+            base=Model,
         ),
-        Selector(registry.AUTO_ENCODER, reserved=_own_keys(schema.AutoEncoder)),
-        Selector(registry.EMBEDDER),
-        Selector(registry.DIFFUSION),
-        Selector(registry.CONDITION, ("latent_channels",), _own_keys(schema.Condition)),
+        Selector(registry.AUTO_ENCODER, reserved=_own_keys(schema.AutoEncoder), base=AutoEncoder),
+        Selector(registry.EMBEDDER, base=Embedder),
+        Selector(registry.DIFFUSION, base=Diffusion),
+        Selector(registry.CONDITION, ("latent_channels",), _own_keys(schema.Condition), Condition),
         Selector(registry.PRETRAIN, ("model", "has_weights")),
         Selector(registry.OPTIMIZER, ("params",), _own_keys(schema.Optimizer)),
         Selector(registry.SCHEDULE),
         Selector(registry.VISUAL, ("task", "prompts", "examples", "seed"), _own_keys(schema.Preview)),
-        Selector(registry.DATASETS, ("data", "run_dir", "world")),
-        Selector(registry.HOOK),
-        Selector(registry.METRIC, reserved=_own_keys(schema.Metric)),
+        Selector(registry.DATASETS, ("data", "run_dir", "world"), base=Dataset),
+        Selector(registry.HOOK, base=Hook),
+        Selector(registry.METRIC, reserved=_own_keys(schema.Metric), base=Metric),
     )
 }
 
@@ -89,8 +98,10 @@ def build(key: str, section: Mapping[str, Any], **offered: Any) -> Any:
     selector = SELECTORS[key]
     spec = selector.spec(section)
     if key in ("model", "task") and takes_any_name(selector.registry.target(spec)):  # they cannot do without
-        return selector.registry.build(spec, **{n: v for n, v in offered.items() if n not in spec})
-    return selector.registry.build_offering(spec, **offered)
+        built = selector.registry.build(spec, **{n: v for n, v in offered.items() if n not in spec})
+    else:
+        built = selector.registry.build_offering(spec, **offered)
+    return selector.base.adapt(built) if selector.base else built
 
 
 def is_built_in(target: Any) -> bool:

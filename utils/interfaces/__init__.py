@@ -1,1 +1,1 @@
-"""The protocols through which the engine and the modules meet."""
+"""The base classes through which the engine and the modules meet."""

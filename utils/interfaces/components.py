@@ -1,13 +1,16 @@
-"""What a task expects of denoisers, autoencoders, embedders and diffusion processes.
+"""The base classes of models, autoencoders, embedders and diffusion processes.
 
 Pixels and latents are `[batch, channels, frames, height, width]`; pixels lie in [-1, 1].
 """
 
+from abc import ABCMeta
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from .base import Portable, lacking
 
 #: A denoiser with its conditioning bound: `(x_t, t [batch]) -> prediction`, shaped like `x_t`.
 Denoise = Callable[[Tensor, Tensor], Tensor]
@@ -30,8 +33,7 @@ class TextEmbedding(NamedTuple):
 class StockPipeline(NamedTuple):
     """A model's `stock_pipeline`: the diffusers pipeline that its export makes up.
 
-    The model, the encoders and the diffusion each give their parts of it through
-    `to_diffusers() -> {part's name: object}`, which may raise `NoCounterpart`.
+    The model, the encoders and the diffusion each give their parts of it through `to_diffusers`.
     """
 
     name: str
@@ -39,12 +41,46 @@ class StockPipeline(NamedTuple):
     options: Mapping[str, object] = {}  # its constructor's other arguments
 
 
-class Embedder(Protocol):
-    """An `EMBEDDER`: a frozen module. A caption's embedding never depends on the rest of its batch."""
+class Model(Portable, nn.Module):
+    """A `MODEL`, or another of a task's networks."""
 
-    dim: int
+    #: It is built on the meta device and filled in a block at a time, so its modules' `reset_parameters`
+    #: do all of its initialisation. A subclass must repeat this promise, as its constructor may set weights.
+    meta_init: ClassVar[bool] = False
+    #: Every pass calls the same blocks in the same order. See `Task.fixed_calls`.
+    fixed_calls: ClassVar[bool] = False
+    #: Plain data that checkpoints keep, and hand back to the constructor's arguments of these names.
+    vocabulary: Any = None
+    network_config: Any = None
+    optional_parts: Sequence[str] = ()  # the sub-modules that the weights of `init_from` may lack
+    stock_pipeline: StockPipeline | None = None
 
-    def __call__(self, texts: Sequence[str]) -> TextEmbedding | Tensor: ...
+    def repeated_blocks(self) -> Sequence[nn.Module]:
+        """The modules that are sharded, recomputed and compiled one by one. By default, those of its parts.
+
+        None holds another, and only a block's own forward touches its parameters.
+        """
+        return _blocks_within(self)
+
+
+def _blocks_within(module: nn.Module) -> list[nn.Module]:
+    parts: Any = module.children()
+    found = (p.repeated_blocks() if hasattr(p, "repeated_blocks") else _blocks_within(p) for p in parts)
+    return [block for blocks in found for block in blocks]
+
+
+class Denoiser(Model):
+    """A `MODEL` for diffusion. `forward(x, t, y)` gives the prediction, shaped like `x`.
+
+    `x` is the noisy latents, `t` the timesteps `[batch]`, and `y` the text `[batch, length, context_dim]`.
+    It also gets those of `fps` `[batch]`, `y_mask` (false on padding) and `conditions` that it names.
+    """
+
+    spatial_multiple: int = 1  # latent height and width are multiples of this
+    max_frames: int | None = None
+
+    def check_diffusion(self, diffusion: "Diffusion") -> None:
+        """Raise a `UserError` if its pretrained weights were trained for another process."""
 
 
 class Captioner(Protocol):
@@ -74,51 +110,84 @@ class Posterior(Protocol):
         """Divergence from the prior in nats, per latent value: `[batch]`."""
 
 
-class AutoEncoder(Protocol):
-    """An `AUTO_ENCODER`: a frozen module that takes whole clips.
+class _AnyOrder(ABCMeta):
+    """Lets a class name `nn.Module` among its bases too, even first."""
 
-    A clip of `1 + k * temporal_compression` frames gives `1 + k` latent frames.
+    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> Any:
+        if any(isinstance(base, cls) for base in bases):
+            bases = tuple(base for base in bases if base is not nn.Module)
+        return super().__new__(cls, name, bases, namespace, **options)
+
+    def __call__(cls, *arguments: Any, **named: Any) -> Any:
+        module = super().__call__(*arguments, **named)
+        if "_modules" not in vars(module):  # one without weights need not call `super().__init__()`
+            nn.Module.__init__(module)
+        return module
+
+
+class Embedder(Portable, nn.Module, metaclass=_AnyOrder):
+    """An `EMBEDDER`: a frozen module. `forward(texts)` gives a `TextEmbedding`, or its tokens alone.
+
+    A caption's embedding never depends on the rest of its batch.
     """
 
-    latent_channels: int
-    spatial_compression: int
-    temporal_compression: int
-    per_frame: bool  # no frame's latent depends on another frame
+    dim: int | None = None  # the tokens' width, which the model is offered as `context_dim`
+    vocab_size: int | None = None  # if the tokens are ids, for a model with a text encoder of its own
+    takes_pictures = False  # it takes uint8 `[batch, height, width, 3]` in place of texts
+
+
+class AutoEncoder(Portable, nn.Module, metaclass=_AnyOrder):
+    """An `AUTO_ENCODER`: a frozen module that takes whole clips.
+
+    A clip of `1 + k * temporal_compression` frames gives `1 + k` latent frames. To be fitted by
+    `auto_encoder.fit_steps`, it needs `calibrate`, and a `forward(pixels)` that gives the reconstruction
+    from a posterior sample and the KL term `[batch]`.
+    """
+
+    latent_channels: int = 3
+    spatial_compression: int = 1
+    temporal_compression: int = 1
+    per_frame = False  # no frame's latent depends on another frame
+    chunk_size: int = 16  # the frames that are encoded at a time for the cache
 
     def encode(self, pixels: Tensor) -> Tensor:
         """The posterior's parameters. No randomness: this is what the cache keeps."""
+        raise lacking(self, "encode(pixels)")
 
     def sample_latents(self, encoded: Tensor) -> Tensor:
-        """Latents drawn from that posterior, scaled to about unit variance.
+        """Latents drawn from that posterior, scaled to about unit variance. By default, `encoded` itself.
 
         With a cache, the module may be on the CPU while `encoded` is on the device.
         """
+        return encoded
 
     def decode(self, latents: Tensor) -> Tensor:
         """Pixels from scaled latents."""
-
-
-class FittableAutoEncoder(AutoEncoder, Protocol):
-    """An autoencoder that `auto_encoder.fit_steps` can fit."""
-
-    def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The reconstruction from a posterior sample, and the KL term `[batch]`."""
+        raise lacking(self, "decode(latents)")
 
     def calibrate(self, encoded: Tensor) -> None:
         """Measure the latent scale on these `encode` outputs, and keep it in the state dict."""
+        raise lacking(self, "calibrate(encoded)")
 
 
-class Diffusion(Protocol):
-    """A `DIFFUSION`: a noising process with its loss and its sampler.
+FittableAutoEncoder = AutoEncoder
 
-    For the held-out loss by band, it also has `num_timesteps` and `loss_at(denoise, x0, levels)`, where
-    `levels`, `[batch]`, run from 0 to 1.
-    """
+
+class Diffusion(Portable):
+    """A `DIFFUSION`: a noising process with its loss and its sampling."""
+
+    num_timesteps: int = 1000
 
     def loss(self, denoise: Denoise, x0: Tensor) -> Tensor:
         """The loss of each sample, `[batch]`. Timesteps and noise come from torch's global generator."""
+        raise lacking(self, "loss(denoise, x0)")
+
+    def loss_at(self, denoise: Denoise, x0: Tensor, levels: Tensor) -> Tensor:
+        """`loss` at `levels`, `[batch]`, from 0 to 1. With this, the held-out loss is also given by band."""
+        raise lacking(self, "loss_at(denoise, x0, levels)")
 
     def sample(
         self, denoise: Denoise, noise: Tensor, *, steps: int | None, generators: Sequence[torch.Generator]
     ) -> Tensor:
         """Turn `noise` into a sample. Further noise comes from `generators`: one per item, on the CPU."""
+        raise lacking(self, "sample(denoise, noise, steps=, generators=)")

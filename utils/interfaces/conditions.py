@@ -1,27 +1,35 @@
 """What a `CONDITION` is, and how a denoiser receives it."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .base import Portable, lacking
+from .data import Bucket
 
-class Condition(Protocol):
+
+class Condition(Portable):
     """A `CONDITION`: something computed from a clip, which the model learns to follow.
 
-    A torch module is kept frozen, beside the model. A condition may also have:
-
-    - `is_vector = True`, if it describes the whole clip and is `[batch, channels]`;
-    - `on_latents = True`, to be called with the clip's latents, and give a map of their size;
-    - `min_frames`, below which a clip trains without it;
-    - `read(file, bucket)`, giving the clip `[frames, height, width, 3]` that stands for a user's file;
-    - `from_file(file, bucket, ...)`, giving its value, where that is not computed as in training.
-      Its further parameters are files that the user names `NAME.parameter`.
+    Called with pixels, `[batch, 3, frames, height, width]` in [-1, 1], it gives
+    `[batch, channels, frames, height, width]`. A torch module is kept frozen, beside the model.
     """
 
-    channels: int
+    channels: int = 0
+    is_vector = False  # it describes the whole clip, and is `[batch, channels]`
+    on_latents = False  # it is called with the clip's latents, and gives a map of their size
+    min_frames = 1  # a shorter clip trains without it
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """`[batch, 3, frames, height, width]` in [-1, 1] to `[batch, channels, frames, height, width]`."""
+    def read(self, file: Any, bucket: Bucket) -> Any:
+        """The clip `[frames, height, width, 3]` that stands for a user's file. Without this, the file's."""
+        raise lacking(self, "read(file, bucket)")
+
+    def from_file(self, file: Any, bucket: Bucket) -> Tensor:
+        """Its value, where that is not computed as in training.
+
+        Further parameters are files that the user names `NAME.parameter`.
+        """
+        raise lacking(self, "from_file(file, bucket)")
 
 
 class Chosen(NamedTuple):

@@ -1,9 +1,13 @@
-"""What the engine expects of a data set."""
+"""The base class of data sets, and the buckets that their samples fill."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from torch.utils.data import default_collate
+
+from .base import Component, lacking
 
 
 class Bucket(NamedTuple):
@@ -27,51 +31,96 @@ class Pool(NamedTuple):
     weight: float  # its share of the slot's samples, relative to the other pools
 
 
-class Dataset(Protocol):
-    """A `DATASETS` entry. It is copied into the loader's workers.
+class Dataset(Component):
+    """A `DATASETS` entry. It needs `__len__` and `load`, and is copied into the loader's workers."""
 
-    It may also have:
+    @classmethod
+    def adapt(cls, plugin: Any) -> Any:
+        return _Indexed(plugin) if is_indexed(plugin) else super().adapt(plugin)
 
-    - `collate(samples)`, in place of torch's `default_collate`;
-    - `name(row)`, for messages;
-    - `fingerprint()`, a text that changes when the rows do;
-    - `pools(bucket) -> list[Pool]`, where a bucket does not draw evenly from all rows;
-    - `held_out(split)`, the data set for "val" or "test", or None;
-    - `vocabulary()`, plain data that a model of that argument is built with, and stored with;
-    - `describe()`, a text for the log;
-    - `close()`.
-    """
-
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        raise lacking(self, "__len__()")
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Any:
         """One sample. Raise `Unreadable` or `Unfit` to have the row replaced."""
+        raise lacking(self, "load(row, bucket, rng)")
 
+    def collate(self, samples: list[Any]) -> Any:
+        """A batch of these samples."""
+        return default_collate(samples)
 
-class CachedDataset(Dataset, Protocol):
-    """What a task's `cached(dataset, store)` returns: the same rows, read through the cache."""
+    def name(self, row: int) -> str:
+        """What messages call the row."""
+        return f"row {row}"
+
+    def fingerprint(self) -> str:
+        """A text that changes when the rows do."""
+        return f"{len(self)} rows"
+
+    def pools(self, bucket: Bucket) -> list[Pool]:
+        """The rows from which a slot with this bucket draws."""
+        return [Pool(bucket, range(len(self)), 1.0)]
+
+    def held_out(self, split: Literal["val", "test"]) -> "Dataset | None":
+        """The rows of that split, if it has any."""
+        return None
+
+    def vocabulary(self) -> Any:
+        """Plain data that a model with an argument of this name is built with, and stored with."""
+        return None
 
     def describe(self) -> str:
-        """What is kept, and an estimate of its size."""
+        """A text for the log."""
+        return ""
+
+    def close(self) -> None:
+        """Called at the end of the job."""
+
+
+def is_indexed(dataset: object) -> bool:
+    """Whether a data set, or its class, is a plain torch one."""
+    return hasattr(dataset, "__getitem__") and not hasattr(dataset, "load")
+
+
+@dataclass
+class _Indexed(Dataset):
+    """A plain torch data set. Its random draws repeat, since the loader seeds the global generators."""
+
+    items: Any
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Any:
+        return self.items[row]
+
+
+class CachedDataset(Dataset):
+    """What a task's `cached(dataset, store)` returns: the same rows, read through the cache.
+
+    Its `describe` says what is kept, with an estimate of its size.
+    """
 
     def examine(self, row: int) -> Iterator[Any]:
         """Items that need no encoder, such as a file's hash, for the task's `encode(items)`."""
+        return iter(())
 
     def is_complete(self, row: int) -> bool:
         """Whether all of the row is cached. Raises `Unusable` if no bucket can take it."""
+        raise lacking(self, "is_complete(row)")
 
     def missing(self, row: int) -> Iterator[Any]:
         """Items with what else the cache lacks for this row."""
+        raise lacking(self, "missing(row)")
 
 
 def row_name(dataset: Dataset, row: int) -> str:
-    return str(dataset.name(row)) if hasattr(dataset, "name") else f"row {row}"
+    return str(Dataset.adapt(dataset).name(row))
 
 
 def pools_of(dataset: Dataset, bucket: Bucket) -> list[Pool]:
     """The pools from which a slot with this bucket draws, without the empty ones."""
-    pools = dataset.pools(bucket) if hasattr(dataset, "pools") else [Pool(bucket, range(len(dataset)), 1.0)]
-    return [pool for pool in pools if len(pool.rows)]
+    return [pool for pool in Dataset.adapt(dataset).pools(bucket) if len(pool.rows)]
 
 
 def slot_buckets(data: Any) -> list[Bucket]:
@@ -85,3 +134,11 @@ def all_buckets(data: Any) -> list[Bucket]:
     sizes = [data.resolution, *data.aspect_buckets]
     buckets = (slot._replace(width=w, height=h) for w, h in sizes for slot in slot_buckets(data))
     return list(dict.fromkeys(buckets))
+
+
+def bucket_to_sample(
+    buckets: Sequence[Bucket], frames: int | None, size: tuple[int, int] | None, fps: float | None
+) -> Bucket:
+    """What is not given comes from the bucket of that length, or else the longest."""
+    slot = max(buckets, key=lambda bucket: (bucket.frames == frames, bucket.frames))
+    return Bucket(frames or slot.frames, float(fps or slot.fps), *(size or (slot.width, slot.height)))

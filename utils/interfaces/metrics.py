@@ -1,27 +1,27 @@
 """What a `METRIC` is."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Literal
 
 from torch import Tensor
 
+from .base import Component
 
-class Metric(Protocol):
+
+class Metric(Component):
     """A `METRIC`: one number for the held-out clips. A torch module is frozen, and on the device when used.
 
-    It may also have:
-
-    - `summarise(rows) -> float`, given the rows of all clips in one order; without it, their mean;
-    - `extractor` and `preprocessing`, texts that are recorded with each result;
-    - `label`, the name to log it under in place of its type, unless the config gives another;
-    - `best_mode`, `min` or `max`, to refuse a `checkpoint.best_mode` that would keep the worst;
-    - `min_frames` and `min_samples`, below which it has no meaning.
+    `measure` gives a row for each clip, `[batch, ...]`. It names what it needs of `real`, `generated`,
+    `reconstructed` and `captions`, and only those are made. Clips are `[batch, 3, frames, height, width]`
+    in [-1, 1]: the held-out ones, the model's for their captions, and the first back from the autoencoder.
     """
 
-    def measure(
-        self, *, real: Tensor, generated: Tensor, reconstructed: Tensor, captions: list[str]
-    ) -> Tensor:
-        """A row for each clip, `[batch, ...]`. Only the arguments that it names are made.
+    measure: Callable[..., Tensor]
+    extractor = preprocessing = "none"  # texts that are recorded with each result
+    label: str | None = None  # logged in place of its type, unless the config gives a name
+    best_mode: Literal["min", "max"] | None = None  # refuses a `checkpoint.best_mode` that keeps the worst
+    min_frames = min_samples = 1  # below these it has no meaning
 
-        Clips are `[batch, 3, frames, height, width]` in [-1, 1]: the held-out ones, the model's for their
-        captions, and the held-out ones back from the autoencoder.
-        """
+    def summarise(self, rows: Tensor) -> float:
+        """The result, from the rows of all clips in one order."""
+        return float(rows.double().mean())

@@ -1,15 +1,19 @@
-"""What the loop expects of tasks, hooks and previews, and what they may expect of it."""
+"""The base classes of tasks and hooks, and what they may expect of the loop."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..errors import Unusable
+from ..errors import Unusable, UserError
+from .base import Component, lacking
+from .data import Bucket, CachedDataset, Dataset
 
 T = TypeVar("T")
 
@@ -36,29 +40,31 @@ class Ranks(Protocol):
         """Run `action` on rank 0, and return its result on every rank."""
 
 
-class Task(Protocol):
-    """A `TASK`: what is trained, and on which loss.
+@dataclass(frozen=True)
+class Frozen:
+    """One of a task's networks that is not trained. Training puts it in eval mode.
 
-    It may also have:
-
-    - `weight(batch) -> float`, a micro-batch's share in its update, such as its token count;
-    - `evaluate(model, batches, world) -> dict[str, float]`, given this rank's validation batches;
-    - `loss_parts(model, batch) -> dict[str, Tensor]`, further held-out losses, and `loss_part_names`;
-    - `clips_to_score(model, batch, bucket, seeds, wanted)`, the inputs of `eval.metrics`;
-    - `state_dict()` and `load_state_dict(state)`, for plain containers and tensors;
-    - `can_cache(dataset)`, `cached(dataset, store)` and `encode(items)`, for `data.cache`;
-    - `dataset_type`, the only built-in data set whose batches it takes;
-    - `fixed_shapes = True`, if a bucket's batches all have one shape, for `train.compile`;
-    - `release()`, to free what a preview brought onto the device;
-    - `example_inputs(bucket, batch_size) -> (args, kwargs)`, for the memory estimate;
-    - `generate(model, prompts, ...)`, for `sample`;
-    - `inputs(source)` and `predict(model, inputs, ...)`, for `predict`, as in `Predicting`.
+    It starts from `init_from`, which takes what the config key does. Without that, a `copy.deepcopy` of
+    the model starts from the model's initial weights, and any other network as it was built.
     """
 
-    model: nn.Module
+    module: nn.Module
+    init_from: str | os.PathLike[str] | None = None
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        """The loss, as a scalar or per sample. Call `model`, which is `self.model` wrapped for the ranks."""
+
+@dataclass(frozen=True)
+class Trained:
+    """One of a task's networks that has an optimizer, a schedule, clipping and an EMA of its own.
+
+    It starts as a `Frozen` one does. What is not given here is as in the recipe.
+    """
+
+    module: nn.Module
+    init_from: str | os.PathLike[str] | None = None
+    optimizer: Mapping[str, Any] = field(default_factory=dict)  # merged over the recipe's, as an override is
+    schedule: Mapping[str, Any] = field(default_factory=dict)
+    ema: float | None = None  # the decay; 0 keeps no average
+    every: int = 1  # its turn: it is updated when the step is a multiple of this
 
 
 class Input(NamedTuple):
@@ -68,14 +74,107 @@ class Input(NamedTuple):
     item: Any
 
 
-class Predicting(Task, Protocol):
-    """A task that `predict` can run."""
+class Stateful(Component):
+    """Checkpoints keep rank 0's state, which may hold only tensors and Python's own plain types."""
+
+    def state_dict(self) -> Any:
+        return None
+
+    def load_state_dict(self, state: Any) -> Any:
+        raise lacking(self, "load_state_dict(state)")
+
+
+class Task(Stateful):
+    """A `TASK`: what is trained, and on which loss. It needs `model` and `loss`.
+
+    For `sample`, it needs `generate`; for `predict`, `inputs` and `predict`.
+    """
+
+    model: Any
+    #: The only built-in data set whose batches it takes.
+    dataset_type: ClassVar[str | None] = None
+    #: It takes a `ClipBatch`, into which a data set that was written for VGen is converted.
+    takes_clips: ClassVar[bool] = False
+    #: A bucket's batches all have one shape, which `train.compile` can rely on.
+    fixed_shapes = False
+    #: Every batch calls the same blocks in the same order, so sharded ranks need not compare their calls.
+    #: It counts if all sharded networks say so too. A subclass must repeat this promise.
+    fixed_calls: ClassVar[bool] = False
+    negative_prompt = ""  # what `sample` uses where it is given no prompt
+    loss_part_names: Sequence[str] = ()
+
+    def named_networks(self) -> Mapping[str, Trained | Frozen]:
+        """Its networks beside `model`. An entry named `model` gives that one other settings."""
+        return {}
+
+    def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Tensor]:
+        """A scalar or a value per sample, or such terms by name, each of which is logged.
+
+        Terms add up to the loss, unless one is named `loss`. A further parameter named `step` gets the number
+        of updates made. In an evaluation, `model` and the task's networks are copies with the EMA weights.
+        """
+        raise lacking(self, "loss(model, batch)")
+
+    def weight(self, batch: Any) -> float:
+        """A micro-batch's share in its update, such as its token count."""
+        return 1.0
+
+    def evaluate(self, model: Any, batches: Iterable[Any], world: Ranks) -> Mapping[str, float]:
+        """Further results, given this rank's held-out batches."""
+        return {}
+
+    def loss_parts(self, model: Any, batch: Any) -> Mapping[str, Tensor]:
+        """Further held-out losses, under `loss_part_names`."""
+        return {}
+
+    def clips_to_score(
+        self, model: Any, batch: Any, bucket: Bucket, seeds: Sequence[int], wanted: Collection[str]
+    ) -> Mapping[str, Any]:
+        """The `wanted` inputs of `eval.metrics`."""
+        raise lacking(self, "clips_to_score(model, batch, bucket, seeds, wanted)")
+
+    def example_inputs(self, bucket: Bucket, batch_size: int) -> tuple[Any, Any] | None:
+        """The model's `(args, kwargs)` with the shapes of a micro-batch, for the memory estimate."""
+        return None
+
+    def release(self) -> None:
+        """Free what a preview or an evaluation brought onto the device."""
+
+    def can_cache(self, dataset: Dataset) -> bool:
+        return False
+
+    def cached(self, dataset: Any, store: Any) -> CachedDataset:
+        """`dataset`, read through the store of `data.cache`."""
+        raise lacking(self, "cached(dataset, store)")
+
+    def encode(self, items: Iterable[Any]) -> None:
+        """Add to the cache what that data set found lacking."""
+        raise lacking(self, "encode(items)")
+
+    def generate(self, model: Any, prompts: Sequence[str], seeds: Sequence[int]) -> Any:
+        """uint8 `[prompts, frames, height, width, 3]`. It gets those options of `sample` that it names."""
+        raise lacking(self, "generate(model, prompts, seeds)")
+
+    def bucket_for(
+        self, frames: int | None, size: tuple[int, int] | None, fps: float | None
+    ) -> Bucket | None:
+        """The shape to sample, or a `UserError`. None leaves it to the recipe's slots."""
+        return None
+
+    def read_conditions(self, named: Mapping[str, Any], bucket: Bucket) -> Mapping[str, Tensor]:
+        """The `conditions` for `generate`, from the user's files."""
+        raise UserError(f"conditions: the task {type(self).__name__} takes none")
 
     def inputs(self, source: str | Path) -> list[Input]:
         """What a file, a folder or a text holds."""
+        raise lacking(self, "inputs(source)")
 
-    def predict(self, model: nn.Module, inputs: Sequence[Input]) -> Iterator[str | Unusable]:
+    def predict(self, model: Any, inputs: Sequence[Input]) -> Iterator[str | Unusable]:
         """For each input in order, its output or why it has none. It may take options by name."""
+        raise lacking(self, "predict(model, inputs)")
+
+
+Predicting = Task
 
 
 class Start(NamedTuple):
@@ -92,7 +191,7 @@ class Start(NamedTuple):
 class Training(Protocol):
     """The running loop, as a hook sees it."""
 
-    cfg: Any
+    cfg: Any  # read-only
     task: Task
     run_dir: Path
     total_steps: int
@@ -112,13 +211,14 @@ class Training(Protocol):
         """A whole, unwrapped copy of the model in eval mode, with the EMA weights. All ranks enter."""
 
 
-class Hook(Protocol):
-    """A `HOOK`. It runs on every rank, and needs only the methods that it uses.
+class Hook(Stateful):
+    """A `HOOK`. It runs on every rank, and needs only the methods that it uses."""
 
-    With `state_dict()` and `load_state_dict(state)`, rank 0's state is kept in checkpoints.
-    """
+    #: The packages that it imports. Their absence is reported before the run starts.
+    requires: ClassVar[tuple[str, ...]] = ()
 
-    def before_train(self, training: Training) -> None: ...
+    def before_train(self, training: Training) -> None:
+        """After a checkpoint has been restored, and before the first update."""
 
     def after_step(self, training: Training) -> None:
         """After each update, before it is logged and saved."""
