@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from cachetools import LRUCache
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ...utils.memo import Memo
 from ..data.loader import MicroBatch
 
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
@@ -55,7 +55,7 @@ class FlopTally:
 
     def __init__(self) -> None:
         self._total = 0
-        self._known: Memo[Hashable, int] = Memo(4096)
+        self._known: LRUCache[Hashable, int] = LRUCache(4096)
 
     @contextmanager
     def of(self, micro: MicroBatch) -> Iterator[None]:
@@ -70,7 +70,7 @@ class FlopTally:
                     yield
             finally:
                 _active.reset(token)
-            flops = self._known.put(shape, counter.flops)
+            flops = self._known[shape] = counter.flops
         self._total += flops
 
     def take(self) -> int:

@@ -2,18 +2,19 @@
 
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import safetensors.torch
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from ...utils.cache import CacheStore
 from ...utils.interfaces.components import TextEmbedding
 from ...utils.interfaces.data import Bucket
 from ...utils.media.types import Crop, MediaInfo
-from ...utils.memo import Memo
 
 T = TypeVar("T")
 
@@ -41,15 +42,15 @@ class Encodings:
 
     def __init__(self, store: CacheStore, obstacle: str | None) -> None:
         self.store, self.obstacle = store, obstacle
-        self._recent: Memo[tuple[str, int, int], Any] = Memo(REMEMBERED_BYTES)
+        self._recent: LRUCache[Hashable, tuple[Any, int]] = LRUCache(REMEMBERED_BYTES, itemgetter(1))
 
     def _read(self, key: str, parse: Callable[[list[bytes]], T], first: int = 0, count: int = 1) -> T | None:
         """An entry never changes, so the small ones are remembered. The caller must not change them."""
-        found: T | None = self._recent.get((key, first, count))
+        found: T | None = self._recent.get((key, first, count), (None, 0))[0]
         if found is None and (records := self.store.read(key, first, count)) is not None:
             found, size = parse(records), count * len(records[0]) + 1024
             if size <= LARGEST_REMEMBERED:
-                self._recent.put((key, first, count), found, size)
+                self._recent[key, first, count] = found, size
         return found
 
     def read_facts(self, signature: str) -> Facts | None:

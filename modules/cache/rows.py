@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
+from cachetools import LRUCache
+
 from ...utils.interfaces.data import Bucket, Pool
 from ...utils.media.types import MediaFile, MediaInfo
-from ...utils.memo import Memo
 from ..datasets.video.media import MediaDataset
 from .encodings import Encodings, Facts
 
@@ -17,7 +18,7 @@ class CachedRows(Generic[Sizes]):
 
     def __init__(self, dataset: MediaDataset, cache: Encodings, entry_bytes: Callable[[], Sizes]) -> None:
         self._dataset, self._cache, self._entry_bytes = dataset, cache, entry_bytes
-        self._facts: Memo[str, Facts] = Memo(16384)
+        self._facts: LRUCache[str, Facts] = LRUCache(16384)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_entry_bytes": None}  # it is bound to the task, which workers never need
@@ -46,7 +47,7 @@ class CachedRows(Generic[Sizes]):
     def _new_facts(self, file: MediaFile, signature: str) -> Facts:
         if (facts := self._facts.get(signature)) is None:
             info = self._dataset.info(file, signature)
-            facts = self._facts.put(signature, Facts(signature, self._dataset.decoder.digest(file), info))
+            facts = self._facts[signature] = Facts(signature, self._dataset.decoder.digest(file), info)
         return facts
 
 

@@ -9,7 +9,6 @@ from support import runs
 
 from cineloom.engine.data.order import SampleOrder, Slots
 from cineloom.engine.data.shuffle import Dealer, Permutation
-from cineloom.utils.memo import Memo
 
 
 def order_of(rows, frame_lens, batch_sizes, seed=0):
@@ -82,9 +81,3 @@ def test_epochs_set_the_length_and_the_intervals(tmp_path, clips):
     runs.train(tmp_path, clips, "train.epochs=2.5", "checkpoint={every: epoch, keep: 0}", "log.every=epoch")
     # Batches of 3 and 2 take turns, so 12, 24 and 30 samples are reached at these steps.
     assert runs.saved_steps(tmp_path) == [line["step"] for line in runs.metrics(tmp_path)] == [5, 10, 12]
-
-
-def test_a_memo_forgets_what_was_used_longest_ago():
-    memo = Memo(10)
-    memo.put("a", 1, 4), memo.put("b", 2, 4), memo.get("a"), memo.put("c", 3, 4)
-    assert [memo.get(key) for key in "abc"] == [1, None, 3]

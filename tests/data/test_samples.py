@@ -13,6 +13,7 @@ from support.clips import paint, painted_indices, write_clip
 from support.data import PLUGINS, Events, names, of_kind, opened, write_list
 
 from cineloom import read_clip
+from cineloom.modules.datasets.video.clips import Clips
 
 CLIPS = ["data.frame_lens=[4]", "data.sample_fps=[8]"]
 FRAMES = ["data.frame_lens=[1]", "data.sample_fps=[8]"]
@@ -183,3 +184,16 @@ def test_aspect_buckets_keep_their_order_over_ranks_and_a_resume(tmp_path, shape
     assert "measured once" not in resumed.err
     assert sorted(of_kind("sample", events.take())) == sorted(unbroken)
     assert runs.losses(tmp_path / "two") == pytest.approx(runs.losses(tmp_path / "one"), abs=1e-5)
+
+
+@pytest.mark.parametrize(("room", "decoded"), [(2, [0, 1, 2, 1]), (0.5, [0, 1, 0, 2, 0, 1])])
+def test_decoded_clips_are_forgotten_by_last_use_and_need_not_fit(
+    tmp_path, clips, monkeypatch, room, decoded
+):
+    monkeypatch.setattr(Clips, "decode", lambda self, window: calls.append(window) or torch.zeros(10**5))
+    monkeypatch.setattr(f"{Clips.__module__}.REMEMBERED_BYTES", room * 410_000)
+    calls = []
+    with opened(tmp_path, clips, *CLIPS) as (splits, _):
+        for window in (0, 1, 0, 2, 0, 1):
+            assert len(splits["train"].read(window)) == 10**5
+    assert calls == decoded

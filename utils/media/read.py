@@ -2,11 +2,13 @@
 
 import math
 import os
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral, Real
+from threading import Lock
 from typing import BinaryIO
+
+from cachetools import LRUCache, cached
 
 from ..errors import Unfit, Unreadable, Unusable, UserError
 from .decord_backend import read_with_decord
@@ -17,7 +19,6 @@ from .types import Backend, Crop, MediaFile, MediaInfo, Progress, check_backend
 from .video import decode_all, read_video
 
 _REMEMBERED_FILES = 1024
-_timelines: OrderedDict[str, Timeline] = OrderedDict()
 
 
 def probe(file: MediaFile, progress: Progress | None = None) -> MediaInfo:
@@ -135,11 +136,7 @@ def _open(file: MediaFile, progress: Progress | None = None) -> Iterator[tuple[B
         raise Unreadable("cannot open", error.strerror or str(error)) from error
 
 
+@cached(LRUCache(_REMEMBERED_FILES), key=lambda file, source: file.signature(), lock=Lock())
 def _timeline(file: MediaFile, source: BinaryIO) -> Timeline:
     """The survey of a video, which is made once for as long as the file stays the same."""
-    key = file.signature()
-    timeline = _timelines.pop(key, None) or survey(source)
-    _timelines[key] = timeline
-    if len(_timelines) > _REMEMBERED_FILES:
-        _timelines.popitem(last=False)
-    return timeline
+    return survey(source)

@@ -5,13 +5,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from ....utils.errors import NotDownloaded, Unfit, Unreadable
 from ....utils.interfaces.data import Bucket, all_buckets
 from ....utils.media.decoder import Decoder
 from ....utils.media.types import Crop, MediaFile, MediaInfo
-from ....utils.memo import Memo
 from .aspects import nearest_size
 from .findings import Finding, Findings
 from .sources import Rows
@@ -44,8 +44,8 @@ class Clips:
         self._frames_from_images = max(data.frame_lens) > 1 and any(
             part.listing.is_image.all() for part in rows.parts
         )
-        self._probed: Memo[str, Finding] = Memo(REMEMBERED_FILES)
-        self._decoded: Memo[Window, Tensor | Unreadable] = Memo(REMEMBERED_BYTES)
+        self._probed: LRUCache[str, Finding] = LRUCache(REMEMBERED_FILES)
+        self._decoded: LRUCache[Window, Tensor | Unreadable] = LRUCache(REMEMBERED_BYTES, _bytes_held)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -107,9 +107,9 @@ class Clips:
         found = self._probed.get(signature) or self.findings.get(signature)
         if found is None:
             try:
-                found = self._probed.put(signature, self.decoder.probe(file))
+                found = self._probed[signature] = self.decoder.probe(file)
             except Unreadable as error:
-                found = self._probed.put(signature, _lasting(error))
+                found = self._probed[signature] = _lasting(error)
         if isinstance(found, Unreadable):
             raise Unreadable(found.kind, found.detail)
         return found
@@ -143,10 +143,11 @@ class Clips:
         """`decode`, remembered. The caller must not change the result, nor send it to another process."""
         if (found := self._decoded.get(window)) is None:
             try:
-                clip = self.decode(window)
-                found = self._decoded.put(window, clip, clip.nbytes + 1024)
+                found = self.decode(window)
             except Unreadable as error:
-                found = self._decoded.put(window, _lasting(error), 1024)
+                found = _lasting(error)
+            if _bytes_held(found) <= self._decoded.maxsize:
+                self._decoded[window] = found
         if isinstance(found, Unreadable):
             raise Unreadable(found.kind, found.detail)
         return found
@@ -166,6 +167,10 @@ def too_short(info: MediaInfo, bucket: Bucket) -> Unfit:
 
 def _seconds(bucket: Bucket) -> float:
     return (bucket.frames - 1) / bucket.fps
+
+
+def _bytes_held(found: Tensor | Unreadable) -> int:
+    return 1024 + (found.nbytes if isinstance(found, Tensor) else 0)
 
 
 def _lasting(error: Unreadable) -> Unreadable:
