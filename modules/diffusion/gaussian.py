@@ -1,5 +1,6 @@
 """Discrete-time Gaussian diffusion (Ho et al. 2020): `x_t = alpha_t * x0 + sigma_t * eps`."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from functools import partial
 from math import sqrt
@@ -10,12 +11,14 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ...utils.errors import UserError
+from ...utils.errors import NoCounterpart, UserError
 from ...utils.interfaces.components import Denoise
 from ...utils.registry import DIFFUSION
 from .samplers import CLEAN, Level, Variance, ddim, ddpm, noise_per_item, trailing_timesteps
 from .schedulers import to_scheduler
 from .schedules import Schedule, alpha_bars, with_zero_terminal_snr
+
+log = logging.getLogger(__name__)
 
 Beta = Annotated[float, Field(gt=0, lt=1)]
 Target = Literal["eps", "x0", "v"]
@@ -160,7 +163,12 @@ class GaussianDiffusion:
         return ddim(estimate, noise.float(), levels, draw, self.eta)
 
     def to_diffusers(self) -> dict[str, Any]:
-        return {"scheduler": to_scheduler(self)}
+        if self.rescale_timesteps and self.num_timesteps != 1000:
+            raise NoCounterpart("diffusion.rescale_timesteps: diffusers' schedulers cannot do that")
+        if self.clamp is not None:
+            log.warning("diffusion.clamp is left out, since the stock pipelines do not clamp")
+        sampler = {"type": self.sampler, "eta": self.eta, "var_type": self.var_type}
+        return {"scheduler": to_scheduler(self.alpha_bar, self.mean_type, sampler)}
 
     def levels(self, timesteps: Iterable[int]) -> list[Level]:
         """These timesteps as a sampler takes them."""

@@ -2,16 +2,13 @@
 
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...utils.errors import NoCounterpart, UserError
+from ...utils.errors import UserError
 from ..pretrained.hub import Published, library_class, sibling_config
 from .schedules import Table, alpha_bars, quadratic_betas, with_zero_terminal_snr
-
-if TYPE_CHECKING:
-    from .gaussian import GaussianDiffusion
 
 log = logging.getLogger(__name__)
 
@@ -22,27 +19,23 @@ SCHEDULER_CLASSES = ("DDPMScheduler", "DDIMScheduler", "DPMSolverMultistepSchedu
 LAST_BETA = 1 - 2**-24  # the largest float32 below 1; solvers take the logarithm of what is left
 
 
-def to_scheduler(diffusion: "GaussianDiffusion") -> Any:
-    """The scheduler that samples as `diffusion` does."""
-    if diffusion.rescale_timesteps and diffusion.num_timesteps != 1000:
-        raise NoCounterpart("diffusion.rescale_timesteps: diffusers' schedulers cannot do that")
-    settings = _beta_settings(diffusion.alpha_bar) | {
-        "num_train_timesteps": diffusion.num_timesteps,
-        "prediction_type": PREDICTION_TYPES[diffusion.mean_type],
+def to_scheduler(alpha_bar: Table, mean_type: str, sampler: Mapping[str, Any]) -> Any:
+    """The scheduler that samples as this `SAMPLER` spec does."""
+    settings = _beta_settings(alpha_bar) | {
+        "num_train_timesteps": len(alpha_bar),
+        "prediction_type": PREDICTION_TYPES[mean_type],
         "timestep_spacing": "trailing",
         "steps_offset": 1,  # trailing spacing ignores it, and the stock pipelines insist on it
     }
-    if diffusion.sampler == "ddpm":
-        name, settings = "DDPMScheduler", settings | {"variance_type": diffusion.var_type}
-    elif diffusion.eta:
+    if sampler["type"] == "ddpm":
+        name, settings = "DDPMScheduler", settings | {"variance_type": sampler["var_type"]}
+    elif sampler.get("eta"):
         name = "DDIMScheduler"
-        log.warning("diffusers keeps eta in no config: pass eta=%s to the pipeline", diffusion.eta)
+        log.warning("diffusers keeps eta in no config: pass eta=%s to the pipeline", sampler["eta"])
     else:
         # At first order this solver is DDIM (Lu et al. 2022). DDIMScheduler itself assumes a whole
         # stride, and so leaves the schedule unless the steps divide the timesteps.
         name, settings = "DPMSolverMultistepScheduler", settings | {"solver_order": 1}
-    if diffusion.clamp is not None:
-        log.warning("diffusion.clamp is left out, since the stock pipelines do not clamp")
     scheduler = library_class("diffusers", name)(**settings)
     scheduler.register_to_config(clip_sample=False)  # also for a scheduler that is made from this one
     return scheduler
