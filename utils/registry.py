@@ -101,3 +101,4 @@ METRIC = Registry("METRIC", "eval.metrics")
 OPTIMIZER = Registry("OPTIMIZER", "optimizer")
 SCHEDULE = Registry("SCHEDULE", "schedule")
 SAMPLER = Registry("SAMPLER", "diffusion.sampler")
+CACHE = Registry("CACHE", "data.cache")  # internal: through it the engine gets the modules' store

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...utils.cache import CacheStore
 from ...utils.config import Config
 from ...utils.config.specs import SELECTORS, is_built_in
 from ...utils.errors import Unreadable, Unusable, UserError
-from ...utils.interfaces.data import CachedDataset, Dataset, row_name
+from ...utils.interfaces.data import CachedDataset, CacheStore, Dataset, row_name
 from ...utils.logs import progress_bar
+from ...utils.registry import CACHE
 from ..distributed.world import World
 from ..precision import autocast
 from ..setup.assembly import ENCODERS, Parts
@@ -41,7 +41,9 @@ def settle_cache(cfg: Config, task: Any, dataset: Dataset) -> None:
 def open_cache(cfg: Config, parts: Parts, world: World) -> CacheStore:
     folder = Path(cfg.run_dir, "cache") if cfg.data.cache == "auto" else Path(cfg.data.cache)
     encoders = {name: _identity(name, cfg, parts) for name in ENCODERS if cfg[name] is not None}
-    return CacheStore(folder, round(cfg.data.cache_limit_gb * 1e9), encoders, world)
+    limit = round(cfg.data.cache_limit_gb * 1e9)
+    store: CacheStore = CACHE.target({"type": "files"})(folder, limit, encoders, world)
+    return store
 
 
 def _identity(name: str, cfg: Config, parts: Parts) -> str:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...utils.cache import BLOCK, on_disk
 from ...utils.errors import Unusable
 from ...utils.interfaces.components import TextEmbedding
 from ...utils.interfaces.data import Bucket
@@ -20,6 +19,7 @@ from ..datasets.video.clips import Window
 from ..datasets.video.media import MediaDataset
 from .encodings import Encodings, Facts
 from .rows import CachedRows, amount
+from .store import BLOCK, on_disk
 
 FILL_FRAMES = 64  # frames decoded at a time by `cineloom cache`
 ESTIMATE_FILES = 16  # the estimate opens this many files

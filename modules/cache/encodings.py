@@ -11,10 +11,10 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from ...utils.cache import CacheStore
 from ...utils.interfaces.components import TextEmbedding
 from ...utils.interfaces.data import Bucket
 from ...utils.media.types import Crop, MediaInfo
+from .store import FileStore
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Facts(NamedTuple):
 class Encodings:
     """`obstacle` says why clips cannot be kept, if they cannot. Texts always are."""
 
-    def __init__(self, store: CacheStore, obstacle: str | None) -> None:
+    def __init__(self, store: FileStore, obstacle: str | None) -> None:
         self.store, self.obstacle = store, obstacle
         self._recent: LRUCache[Hashable, tuple[Any, int]] = LRUCache(REMEMBERED_BYTES, itemgetter(1))
 

@@ -13,7 +13,6 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from ...utils.arguments import named_parameters
-from ...utils.cache import CacheStore
 from ...utils.errors import Unusable, UserError
 from ...utils.interfaces.data import Bucket
 from ...utils.interfaces.training import Input, Ranks
@@ -22,8 +21,10 @@ from ...utils.media.read import read_clip
 from ...utils.media.types import Crop, MediaFile
 from ...utils.registry import TASK
 from ..cache.encodings import Encodings
+from ..cache.features import CachedFeatures, Lacking
+from ..cache.store import FileStore
 from ..datasets.listing.source import media_files
-from ..datasets.video.captions import CachedFeatures, CaptionDataset, Lacking, read_middle
+from ..datasets.video.captions import CaptionDataset, read_middle
 from ..metrics.captions import bleu4, cider
 from .encoders import Resident
 from .next_token import next_token_loss
@@ -150,7 +151,7 @@ class CaptioningTask:
     def can_cache(self, dataset: object) -> bool:
         return self._embedder is not None and isinstance(dataset, CaptionDataset) and dataset.crop != "random"
 
-    def cached(self, dataset: CaptionDataset, store: CacheStore) -> CachedFeatures:
+    def cached(self, dataset: CaptionDataset, store: FileStore) -> CachedFeatures:
         self._cache = Encodings(store, None)
         blank = torch.zeros(1, self._bucket.height, self._bucket.width, 3, dtype=torch.uint8)
         return CachedFeatures(dataset, self._cache, lambda: self._embed(blank).nbytes)

@@ -11,7 +11,6 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
 from ...utils.arguments import named_parameters, takes_any_name
-from ...utils.cache import CacheStore
 from ...utils.errors import UserError
 from ...utils.interfaces.base import implements
 from ...utils.interfaces.components import Denoise, Diffusion, TextEmbedding
@@ -21,6 +20,7 @@ from ...utils.registry import TASK
 from ...utils.seeding import seed_torch
 from ..cache.clips import CachedMedia
 from ..cache.encodings import Encodings
+from ..cache.store import FileStore
 from ..conditions.files import File, Stretched
 from ..datasets.video.media import MediaDataset
 from ..diffusion.guidance import guided
@@ -260,7 +260,7 @@ class DiffusionTask:
     def can_cache(self, dataset: object) -> bool:
         return isinstance(dataset, MediaDataset)
 
-    def cached(self, dataset: MediaDataset, store: CacheStore) -> CachedMedia:
+    def cached(self, dataset: MediaDataset, store: FileStore) -> CachedMedia:
         """`dataset`, read through the cache."""
         obstacle = None
         if isinstance(self.auto_encoder, NoAutoEncoder):

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from torch.utils.data import default_collate
@@ -93,6 +94,14 @@ class _Indexed(Dataset):
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Any:
         return self.items[row]
+
+
+class CacheStore(Protocol):
+    """What the engine sees of the store that it hands to a task's `cached`."""
+
+    folder: Path
+    limit: int  # in bytes
+    is_full: bool  # this rank has had to refuse an entry
 
 
 class CachedDataset(Dataset):

@@ -1,21 +1,18 @@
 """Pictures with all their captions, from any layout. A video stands for its middle frame."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ....utils.cache import BLOCK, on_disk
 from ....utils.errors import UserError
 from ....utils.interfaces.data import Bucket
 from ....utils.media.decoder import Decoder
 from ....utils.media.types import Crop, MediaFile, MediaInfo
 from ....utils.registry import DATASETS
-from ...cache.encodings import Facts
-from ...cache.rows import CachedRows, amount
 from .clips import CropMode, Window
 from .media import MediaDataset, SampleSet
 
@@ -26,7 +23,7 @@ def read_middle(decoder: Decoder, file: MediaFile, info: MediaInfo, bucket: Buck
     return torch.from_numpy(frames[0])
 
 
-def _by_key(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+def by_key(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {key: [sample[key] for sample in samples] for key in samples[0]}
 
 
@@ -86,54 +83,4 @@ class CaptionDataset(MediaDataset):
         }
 
     def collate(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        return _by_key(samples) | {"image": torch.stack([sample["image"] for sample in samples])}
-
-
-class Lacking(NamedTuple):
-    """A picture that the cache lacks. The rank encodes and writes it; workers only read."""
-
-    key: str
-    pixels: Tensor
-    new_facts: Facts | None
-
-
-class CachedFeatures(CachedRows[int]):
-    """A batch has `features` in place of `image`: each is `[tokens, dim]`, or a `Lacking`."""
-
-    def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
-        file, signature = self._dataset.locate(row)
-        window, caption = self._dataset.draw(row, file, signature, self._info(file, signature), bucket, rng)
-        return {"features": self._find(window), "caption": caption, "references": self._dataset.captions(row)}
-
-    def collate(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        return _by_key(samples)
-
-    def is_complete(self, row: int) -> bool:
-        return all(
-            self._cache.read_features(self._key(window)[0]) is not None for window in self._windows(row)
-        )
-
-    def missing(self, row: int) -> Iterator[Mapping[str, Any]]:
-        found = map(self._find, self._windows(row))
-        return ({"lacking": item} for item in found if isinstance(item, Lacking))
-
-    def describe(self) -> str:
-        size = len(self) * (BLOCK + len(self._dataset.fixed_crops()) * on_disk(self._entry_bytes()))
-        flips = ", as it is and flipped" * self._dataset.flip
-        return f"it keeps each picture's features{flips}; about {amount(size)} when full"
-
-    def _windows(self, row: int) -> list[Window]:
-        file, signature = self._dataset.locate(row)
-        return [Window(file, signature, self._dataset.buckets[0], 0, c) for c in self._dataset.fixed_crops()]
-
-    def _key(self, window: Window) -> tuple[str, Facts | None]:
-        """The entry's key, and the file's facts if the cache lacks those."""
-        stored = self._cache.read_facts(window.signature)
-        facts = stored or self._new_facts(window.file, window.signature)
-        key = self._cache.clip_key(facts, window.bucket, window.crop, self._dataset.backend, "embedder")
-        return key, None if stored else facts
-
-    def _find(self, window: Window) -> Tensor | Lacking:
-        key, new_facts = self._key(window)
-        features = self._cache.read_features(key)
-        return Lacking(key, self._dataset.decode(window), new_facts) if features is None else features
+        return by_key(samples) | {"image": torch.stack([sample["image"] for sample in samples])}

@@ -14,8 +14,9 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .files import make_folder
-from .interfaces.training import Ranks
+from ...utils.files import make_folder
+from ...utils.interfaces.training import Ranks
+from ...utils.registry import CACHE
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,8 @@ FORMAT_VERSION = 1
 HEADER, CHECKSUM, BLOCK = 8, 4, 4096
 
 
-class CacheStore:
+@CACHE.register_class("files")
+class FileStore:
     """Any process may read. Only the ranks write, each within its share of the limit."""
 
     def __init__(self, folder: Path, limit: int, encoders: Mapping[str, str], world: Ranks) -> None:
