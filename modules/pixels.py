@@ -1,12 +1,12 @@
 """Between frames as files hold them and as models take them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..utils.errors import UserError
+from ..utils.interfaces.components import AutoEncoder, Denoiser
 from ..utils.interfaces.data import Bucket
 
 
@@ -21,18 +21,17 @@ def to_frames(pixels: Tensor, as_float: bool = False) -> Tensor:
     return (levels / 255 if as_float else levels.round().byte()).cpu()
 
 
-class NoAutoEncoder(nn.Module):
+class NoAutoEncoder(AutoEncoder):
     """Stands in where a model works on the pixels themselves."""
-
-    latent_channels, spatial_compression, temporal_compression, per_frame = 3, 1, 1, False
 
     def encode(self, pixels: Tensor) -> Tensor:
         return pixels
 
-    sample_latents = decode = encode
+    def decode(self, latents: Tensor) -> Tensor:
+        return latents
 
 
-def latent_shape(auto_encoder: Any, bucket: Bucket) -> tuple[int, int, int, int]:
+def latent_shape(auto_encoder: AutoEncoder, bucket: Bucket) -> tuple[int, int, int, int]:
     """Channels, frames, height and width."""
     frames = 1 + (bucket.frames - 1) // auto_encoder.temporal_compression
     height, width = (side // auto_encoder.spatial_compression for side in (bucket.height, bucket.width))
@@ -40,10 +39,11 @@ def latent_shape(auto_encoder: Any, bucket: Bucket) -> tuple[int, int, int, int]
 
 
 def check_shape(
-    auto_encoder: Any, model: nn.Module | None, bucket: Bucket, size_key: str, frames_key: str
+    auto_encoder: AutoEncoder, model: Denoiser | None, bucket: Bucket, size_key: str, frames_key: str
 ) -> None:
     """Refuse a clip shape that the autoencoder or the model cannot take. The keys are for the message."""
-    compression, multiple = auto_encoder.spatial_compression, getattr(model, "spatial_multiple", 1)
+    multiple, most = (1, None) if model is None else (model.spatial_multiple, model.max_frames)
+    compression = auto_encoder.spatial_compression
     step = compression * multiple
     if bucket.width % step or bucket.height % step:
         causes = [f"the autoencoder shrinks each side {compression} times"] * (compression > 1)
@@ -53,13 +53,13 @@ def check_shape(
             f"{size_key}: {bucket.width}x{bucket.height} does not fit, since {' and '.join(causes)}. "
             f"Both sides must be multiples of {step}, such as {width}x{height}"
         )
-    if bucket.frames > (most := getattr(model, "max_frames", None) or bucket.frames):
+    if most and bucket.frames > most:
         raise UserError(f"{frames_key}: {type(model).__name__} takes at most {most}, got {bucket.frames}")
     if (bucket.frames - 1) % (step := auto_encoder.temporal_compression):
         raise UserError(f"{frames_key}: the autoencoder takes {step}k+1 frames, which {bucket.frames} is not")
 
 
-def check_buckets(auto_encoder: Any, model: nn.Module | None, buckets: Sequence[Bucket]) -> None:
+def check_buckets(auto_encoder: AutoEncoder, model: Denoiser | None, buckets: Sequence[Bucket]) -> None:
     for bucket in buckets:
         is_main_size = (bucket.width, bucket.height) == (buckets[0].width, buckets[0].height)
         size_key = "data.resolution" if is_main_size else "data.aspect_buckets"

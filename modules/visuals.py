@@ -8,9 +8,11 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from ..utils.interfaces.training import Picture
+from ..utils.interfaces.base import implements
+from ..utils.interfaces.training import Picture, Task
 from ..utils.registry import VISUAL
 from ..utils.seeding import derive_seed
+from .tasks.diffusion import DiffusionTask
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,7 @@ class SideBySide:
         noise_offset: NonNegativeFloat = 0.0,
         inputs: Annotated[list[list[Input]], Field(min_length=1)] | None = None,
     ) -> None:
-        if not (hasattr(task, "generate") and hasattr(task, "reconstruct")):
+        if not (implements(Task.adapt(task).generate) and implements(task.reconstruct)):
             log.warning("There are no previews, since SideBySide needs a diffusion task")
             prompts, count = (), 0
         self._task, self._prompts, self._examples = task, prompts, examples
@@ -66,9 +68,9 @@ class SideBySide:
             shape = {"frames": frames, "size": (width, height), "fps": fps}
         seed = derive_seed(self._seed, "preview noise", index)
         panels += [self._sample(model, caption, seed, inputs, shape) for inputs in self._inputs]
-        if shape and (conditioning := getattr(self._task, "conditioning", None)):
-            for name in conditioning.usable(frames):
-                given = {"conditions": {name: conditioning.of_clip(name, panels[0])}}
+        if shape and isinstance(self._task, DiffusionTask):
+            for name in self._task.conditioning.usable(frames):
+                given = {"conditions": {name: self._task.conditioning.of_clip(name, panels[0])}}
                 panels.append(self._sample(model, caption, seed, self._inputs[0], shape | given))
         return Picture(torch.cat(panels, dim=3)[0].numpy(), fps, caption)
 

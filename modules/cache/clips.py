@@ -61,22 +61,19 @@ class CachedMedia(CachedRows[tuple[int, int]]):
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Sample:
         file, signature = self._dataset.locate(row)
-        stored = self._cache.read_facts(signature)
-        info = stored.info if stored else self._dataset.info(file, signature)
-        window, caption = self._dataset.draw(row, file, signature, info, bucket, rng)
+        window, caption = self._dataset.draw(row, file, signature, self._info(file, signature), bucket, rng)
         text = self._cache.read_text(caption)
         if self._cache.obstacle:
             return Sample(Entry(text is not None), self._dataset.read(window), caption, text, bucket.fps)
-        facts = stored or self._new_facts(file, signature)
-        key = self._key(facts, window)
+        key, new_facts = self._key(window, "auto_encoder")
         encoded = self._cache.read_clip(key, window.first, bucket.frames)
-        entry = Entry(text is not None, encoded is not None, key, window.first, None if stored else facts)
+        entry = Entry(text is not None, encoded is not None, key, window.first, new_facts)
         clip = self._dataset.read(window) if encoded is None else encoded
         frames = self._dataset.read(window) if self._with_frames else None
         return Sample(entry, clip, caption, text, bucket.fps, frames)
 
     def collate(self, samples: Sequence[Sample]) -> dict[str, Any]:
-        """`encoded` and `text` have the samples that were found, and `video` those that were not."""
+        """A `ClipBatch`."""
         batch: dict[str, Any] = {
             "cached": [sample.entry for sample in samples],
             "caption": [sample.caption for sample in samples],
@@ -128,9 +125,8 @@ class CachedMedia(CachedRows[tuple[int, int]]):
 
     def _missing_windows(self, row: int) -> Iterator[tuple[str, Window]]:
         file, signature = self._dataset.locate(row)
-        facts = self._cache.read_facts(signature)
         for window in self._windows(row, file, signature, self._info(file, signature)):
-            key = self._key(facts or self._new_facts(file, signature), window)
+            key, _ = self._key(window, "auto_encoder")
             if self._cache.read_clip(key, window.first, window.bucket.frames) is None:
                 yield key, window
 
@@ -144,6 +140,3 @@ class CachedMedia(CachedRows[tuple[int, int]]):
                 yield Window(
                     file, signature, grid._replace(frames=min(FILL_FRAMES, total - first)), first, crop
                 )
-
-    def _key(self, facts: Facts, window: Window) -> str:
-        return self._cache.clip_key(facts, window.bucket, window.crop, self._dataset.backend, "auto_encoder")

@@ -60,9 +60,10 @@ class Encodings:
 
         return self._read(f"facts/{PREPROCESSING_VERSION}/{signature}", parse)
 
-    def write_facts(self, facts: Facts) -> None:
-        record = json.dumps([facts.digest, facts.info]).encode().ljust(_FACTS_BYTES)
-        self.store.write(f"facts/{PREPROCESSING_VERSION}/{facts.signature}", [record])
+    def write_facts(self, facts: Facts | None) -> None:
+        if facts is not None:
+            record = json.dumps([facts.digest, facts.info]).encode().ljust(_FACTS_BYTES)
+            self.store.write(f"facts/{PREPROCESSING_VERSION}/{facts.signature}", [record])
 
     def clip_key(self, facts: Facts, bucket: Bucket, crop: Crop, backend: str, encoder: str) -> str:
         """Buckets that differ only in their frame count share an entry, as do all of an image's."""
@@ -97,7 +98,9 @@ class Encodings:
         )
 
     def write_text(self, text: str, embedded: TextEmbedding) -> None:
-        tensors = {name: t.cpu().contiguous() for name, t in embedded._asdict().items() if t is not None}
+        # Copies, since safetensors refuses a tensor that is a view of another, as a pooled token is.
+        copies = embedded.map(lambda tensor: tensor.to("cpu", copy=True).contiguous())
+        tensors = {name: tensor for name, tensor in copies._asdict().items() if tensor is not None}
         self.store.write(self._text_key(text), [safetensors.torch.save(tensors)])
 
     def _text_key(self, text: str) -> str:

@@ -1,6 +1,7 @@
 """A caption data set that reads a picture only when the cache lacks its features."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from ...utils.interfaces.data import Bucket
 from ..datasets.video.captions import by_key
 from ..datasets.video.clips import Window
-from .encodings import Facts
+from .encodings import Encodings, Facts
 from .rows import CachedRows, amount
 from .store import BLOCK, on_disk
 
@@ -34,9 +35,8 @@ class CachedFeatures(CachedRows[int]):
         return by_key(samples)
 
     def is_complete(self, row: int) -> bool:
-        return all(
-            self._cache.read_features(self._key(window)[0]) is not None for window in self._windows(row)
-        )
+        keys = (self._key(window, "embedder")[0] for window in self._windows(row))
+        return all(self._cache.read_features(key) is not None for key in keys)
 
     def missing(self, row: int) -> Iterator[Mapping[str, Any]]:
         found = map(self._find, self._windows(row))
@@ -51,14 +51,30 @@ class CachedFeatures(CachedRows[int]):
         file, signature = self._dataset.locate(row)
         return [Window(file, signature, self._dataset.buckets[0], 0, c) for c in self._dataset.fixed_crops()]
 
-    def _key(self, window: Window) -> tuple[str, Facts | None]:
-        """The entry's key, and the file's facts if the cache lacks those."""
-        stored = self._cache.read_facts(window.signature)
-        facts = stored or self._new_facts(window.file, window.signature)
-        key = self._cache.clip_key(facts, window.bucket, window.crop, self._dataset.backend, "embedder")
-        return key, None if stored else facts
-
     def _find(self, window: Window) -> Tensor | Lacking:
-        key, new_facts = self._key(window)
+        key, new_facts = self._key(window, "embedder")
         features = self._cache.read_features(key)
         return Lacking(key, self._dataset.decode(window), new_facts) if features is None else features
+
+
+@dataclass
+class FeatureWriter:
+    """The rank's side of `CachedFeatures`."""
+
+    cache: Encodings
+    embed: Callable[[Tensor], Tensor]
+
+    def store(self, items: Iterable[Mapping[str, Any]]) -> None:
+        for item in items:
+            self.cache.write_facts(item.get("facts"))
+            if "lacking" in item:
+                self.features(item["lacking"])
+
+    def features(self, item: Tensor | Lacking) -> Tensor:
+        """Each is encoded alone, since kernels round differently in another batch."""
+        if isinstance(item, Tensor):
+            return item
+        if (features := self.cache.read_features(item.key)) is None:
+            self.cache.write_features(item.key, features := self.embed(item.pixels[None])[0])
+        self.cache.write_facts(item.new_facts)
+        return features

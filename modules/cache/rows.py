@@ -5,15 +5,16 @@ from typing import Any, Generic, TypeVar
 
 from cachetools import LRUCache
 
-from ...utils.interfaces.data import Bucket, Pool
+from ...utils.interfaces.data import Bucket, CachedDataset, Pool
 from ...utils.media.types import MediaFile, MediaInfo
+from ..datasets.video.clips import Window
 from ..datasets.video.media import MediaDataset
 from .encodings import Encodings, Facts
 
 Sizes = TypeVar("Sizes")
 
 
-class CachedRows(Generic[Sizes]):
+class CachedRows(CachedDataset, Generic[Sizes]):
     """It makes the same draws as the data set that it wraps, so the cache changes nothing but speed."""
 
     def __init__(self, dataset: MediaDataset, cache: Encodings, entry_bytes: Callable[[], Sizes]) -> None:
@@ -43,6 +44,13 @@ class CachedRows(Generic[Sizes]):
     def _info(self, file: MediaFile, signature: str) -> MediaInfo:
         stored = self._cache.read_facts(signature)
         return stored.info if stored else self._dataset.info(file, signature)
+
+    def _key(self, window: Window, encoder: str) -> tuple[str, Facts | None]:
+        """The entry's key, and the file's facts if the cache lacks those."""
+        stored = self._cache.read_facts(window.signature)
+        facts = stored or self._new_facts(window.file, window.signature)
+        key = self._cache.clip_key(facts, window.bucket, window.crop, self._dataset.backend, encoder)
+        return key, None if stored else facts
 
     def _new_facts(self, file: MediaFile, signature: str) -> Facts:
         if (facts := self._facts.get(signature)) is None:

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from ...utils.interfaces.conditions import Condition
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import CONDITION
 from . import files
 
 
 @CONDITION.register_class("first_frame")
-class FirstFrame:
+class FirstFrame(Condition):
     """The clip starts with a given picture. It is read from the latents, so the cache serves it."""
 
     on_latents = True

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...utils.errors import UserError
+from ...utils.interfaces.conditions import Condition
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import CONDITION
 from ..pixels import to_pixels
@@ -13,7 +14,7 @@ from . import files
 
 
 @CONDITION.register_class("masked_video")
-class MaskedVideo:
+class MaskedVideo(Condition):
     """Part of the clip is given. Training hides a box, all but a box, a box that moves, or the later frames.
 
     Sampling continues the file from its last frames. With `masked_video.mask`, a picture or a video, it

@@ -5,6 +5,7 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...utils.interfaces.conditions import Condition
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import CONDITION
 from ..pretrained.feature_extractors import Clip, Observer
@@ -12,7 +13,7 @@ from . import files
 
 
 @CONDITION.register_class("style")
-class Style(Clip):
+class Style(Clip, Condition):
     """CLIP's embedding of the reference frame: the middle one in training, and a picture when sampling.
 
     Args:
@@ -33,7 +34,7 @@ class Style(Clip):
 
 
 @CONDITION.register_class("depth")
-class Depth(Observer):
+class Depth(Observer, Condition):
     """Each frame's depth, scaled to lie from -1 to 1 over the whole clip.
 
     Args:

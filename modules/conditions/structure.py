@@ -5,12 +5,13 @@ from einops import rearrange
 from pydantic import PositiveFloat
 from torch import Tensor
 
+from ...utils.interfaces.conditions import Condition
 from ...utils.registry import CONDITION
 from ..filters import gradients, optical_flow
 
 
 @CONDITION.register_class("edges")
-class Edges:
+class Edges(Condition):
     """Each frame's edges, from 0 to 1, without their colour.
 
     Args:
@@ -30,7 +31,7 @@ class Edges:
 
 
 @CONDITION.register_class("motion")
-class Motion:
+class Motion(Condition):
     """The optical flow from each frame to the next. The last frame repeats the one before it."""
 
     channels = 2

@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from functools import partial
 from math import sqrt
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -12,11 +11,12 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ...utils.errors import NoCounterpart, UserError
-from ...utils.interfaces.components import Denoise
+from ...utils.interfaces.components import Denoise, Level
 from ...utils.registry import DIFFUSION
-from .samplers import CLEAN, Level, Variance, ddim, ddpm, noise_per_item, trailing_timesteps
+from .process import Process, Sampler, Scale
+from .samplers import Eta, Variance
 from .schedulers import to_scheduler
-from .schedules import Schedule, alpha_bars, with_zero_terminal_snr
+from .schedules import Schedule, alpha_bars, trailing_timesteps, with_zero_terminal_snr
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ DEFAULT_SAMPLE_STEPS = 50
 
 
 @DIFFUSION.register_class()
-class GaussianDiffusion:
+class GaussianDiffusion(Process):
     """The noising process, its loss and its samplers, for latents `[batch, channels, frames, height, width]`.
 
     Args:
@@ -40,13 +40,12 @@ class GaussianDiffusion:
         noise_strength: offset noise, drawn once per sample, channel and frame.
         opti_timesteps: train only on the timesteps below this one.
         use_div_loss: penalise an estimate of x0 whose frames are all alike.
-        sampler, sample_steps: how to sample, by default in 50 steps.
-        eta: how much fresh noise DDIM adds. var_type: the variance of a DDPM step.
+        sampler, sample_steps: a `SAMPLER` type or spec, and its steps, by default 50.
+        eta, var_type: short for the `eta` of the sampler `ddim`, and the `var_type` of `ddpm`.
         clamp: while sampling, hold each estimate of x0 within plus and minus this value.
     """
 
-    #: The arguments that may change when a run is resumed.
-    adjustable: ClassVar[tuple[str, ...]] = (
+    adjustable = (
         "loss_type",
         "min_snr_gamma",
         "noise_strength",
@@ -73,13 +72,14 @@ class GaussianDiffusion:
         noise_strength: NonNegativeFloat = 0.0,
         opti_timesteps: PositiveInt | None = None,
         use_div_loss: bool = False,
-        sampler: Literal["ddim", "ddpm"] = "ddim",
+        sampler: Sampler = "ddim",
         sample_steps: PositiveInt | None = None,
-        eta: Annotated[float, Field(ge=0, le=1)] = 0.0,
+        eta: Eta = 0.0,
         var_type: Variance = "fixed_small",
         clamp: PositiveFloat | None = None,
         rescale_timesteps: bool = False,
     ) -> None:
+        super().__init__(sampler, sample_steps or min(DEFAULT_SAMPLE_STEPS, num_timesteps))
         self.alpha_bar = alpha_bars(schedule, num_timesteps, cosine_s, init_beta, last_beta)
         if zero_terminal_snr:
             self.alpha_bar = with_zero_terminal_snr(self.alpha_bar)
@@ -90,10 +90,6 @@ class GaussianDiffusion:
         self.noise_strength = noise_strength
         self.opti_timesteps = opti_timesteps or num_timesteps
         self.use_div_loss = use_div_loss
-        self.sampler = sampler
-        self.sample_steps = sample_steps or min(DEFAULT_SAMPLE_STEPS, num_timesteps)
-        self.eta = eta
-        self.var_type: Variance = var_type
         self.clamp = clamp
         self.rescale_timesteps = rescale_timesteps
         self._tables: dict[torch.device, Tensor] = {}
@@ -107,16 +103,27 @@ class GaussianDiffusion:
             raise UserError(f"diffusion.use_div_loss: needs diffusion.mean_type=eps, not {mean_type}")
         self._check_steps("diffusion.opti_timesteps", self.opti_timesteps)
         self._check_steps("diffusion.sample_steps", self.sample_steps)
+        if eta:
+            self._pass_on("ddim", "eta", eta)
+        if var_type != "fixed_small":
+            self._pass_on("ddpm", "var_type", var_type)
+
+    def _pass_on(self, sampler: str, key: str, value: object) -> None:
+        """No error: the key may come from a base recipe or a stored run, and the sampler from an override."""
+        if self.sampler["type"] != sampler:
+            log.warning(
+                "diffusion.%s has no effect: it is for %s, not %s", key, sampler, self.sampler["type"]
+            )
+        elif self.sampler.setdefault(key, value) != value:
+            log.warning("diffusion.%s has no effect, since diffusion.sampler.%s is given", key, key)
 
     def loss(
         self, denoise: Denoise, x0: Tensor, *, t: Tensor | None = None, noise: Tensor | None = None
     ) -> Tensor:
         """The loss of each sample, float32 `[batch]`. `t` and `noise` are drawn unless given."""
-        x0 = x0.float()
-        if t is None:
-            t = torch.randint(self.opti_timesteps, (len(x0),), device=x0.device)
-        eps = self._training_noise(x0) if noise is None else noise.float()
-        alpha, sigma = self._scales(t, x0)
+        x0, t = x0.float(), self.draw_timesteps(x0) if t is None else t
+        eps = self.draw_noise(x0) if noise is None else noise.float()
+        alpha, sigma = self.scales(t, x0)
         x_t = alpha * x0 + sigma * eps
         prediction = denoise(x_t, self._shown(t)).float()
 
@@ -140,68 +147,46 @@ class GaussianDiffusion:
             denoise, x0, t=(levels * self.num_timesteps).long().clamp(max=self.num_timesteps - 1)
         )
 
-    @torch.no_grad()
-    def sample(
-        self,
-        denoise: Denoise,
-        noise: Tensor,
-        *,
-        steps: int | None = None,
-        generators: Sequence[torch.Generator] | None = None,
-    ) -> Tensor:
-        """Turn `noise`, taken as the last timestep, into a float32 sample.
-
-        Further noise comes from `generators`, one per item and on the CPU, or else from the global one.
-        """
-        steps = self.sample_steps if steps is None else steps
-        self._check_steps("sampling steps", steps)
-        levels = [*self.levels(trailing_timesteps(self.num_timesteps, steps)), CLEAN]
-        estimate = partial(self.estimate, denoise)
-        draw = torch.randn_like if generators is None else noise_per_item(generators)
-        if self.sampler == "ddpm":
-            return ddpm(estimate, noise.float(), levels, draw, self.var_type)
-        return ddim(estimate, noise.float(), levels, draw, self.eta)
-
     def to_diffusers(self) -> dict[str, Any]:
         if self.rescale_timesteps and self.num_timesteps != 1000:
             raise NoCounterpart("diffusion.rescale_timesteps: diffusers' schedulers cannot do that")
         if self.clamp is not None:
             log.warning("diffusion.clamp is left out, since the stock pipelines do not clamp")
-        sampler = {"type": self.sampler, "eta": self.eta, "var_type": self.var_type}
-        return {"scheduler": to_scheduler(self.alpha_bar, self.mean_type, sampler)}
+        return {"scheduler": to_scheduler(self.alpha_bar, self.mean_type, self.sampler)}
+
+    def sampling_levels(self, steps: int) -> list[Level]:
+        self._check_steps("sampling steps", steps)
+        return self.levels(trailing_timesteps(self.num_timesteps, steps))
 
     def levels(self, timesteps: Iterable[int]) -> list[Level]:
         """These timesteps as a sampler takes them."""
-        return [Level(t, float(self.alpha_bar[t])) for t in timesteps]
+        return [Level(t, sqrt(self.alpha_bar[t]), sqrt(1 - self.alpha_bar[t])) for t in timesteps]
 
-    def estimate(self, denoise: Denoise, x_t: Tensor, t: int) -> tuple[Tensor, Tensor]:
-        """The x0 and eps that the denoiser's prediction implies."""
-        alpha, sigma = sqrt(self.alpha_bar[t]), sqrt(1 - self.alpha_bar[t])
-        prediction = denoise(x_t, self._shown(torch.full((len(x_t),), t, device=x_t.device))).float()
+    def _implied(
+        self, denoise: Denoise, x_t: Tensor, t: Tensor, alpha: Scale, sigma: Scale
+    ) -> Sequence[Tensor]:
+        prediction = denoise(x_t, self._shown(t)).float()
         match self.mean_type:
             case "eps":
-                x0, eps = (x_t - sigma * prediction) / alpha, prediction
+                return (x_t - sigma * prediction) / alpha, prediction
             case "x0":
-                x0, eps = prediction, (x_t - alpha * prediction) / sigma
+                return prediction, (x_t - alpha * prediction) / sigma
             case "v":
-                x0, eps = alpha * x_t - sigma * prediction, sigma * x_t + alpha * prediction
-        if self.clamp is not None:
-            x0 = x0.clamp(-self.clamp, self.clamp)
-            eps = (x_t - alpha * x0) / sigma
-        return x0, eps
+                return alpha * x_t - sigma * prediction, sigma * x_t + alpha * prediction
 
     def _shown(self, t: Tensor) -> Tensor:
         return t * (1000 / self.num_timesteps) if self.rescale_timesteps else t
 
-    def _training_noise(self, x0: Tensor) -> Tensor:
-        # Not randn_like: its values would depend on the memory layout of x0.
-        noise = torch.randn(x0.shape, device=x0.device)
+    def draw_timesteps(self, x0: Tensor) -> Tensor:
+        return torch.randint(self.opti_timesteps, (len(x0),), device=x0.device)
+
+    def draw_noise(self, x0: Tensor) -> Tensor:
+        noise = super().draw_noise(x0)
         if self.noise_strength:
             noise += self.noise_strength * torch.randn(*x0.shape[:-2], 1, 1, device=x0.device)
         return noise
 
-    def _scales(self, t: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-        """`alpha_t` and `sigma_t`, shaped to broadcast against `like`."""
+    def scales(self, t: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
         if like.device not in self._tables:
             table = np.sqrt([self.alpha_bar, 1 - self.alpha_bar]).astype(np.float32)
             self._tables[like.device] = torch.from_numpy(table).to(like.device)

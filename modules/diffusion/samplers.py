@@ -1,66 +1,62 @@
-"""Samplers: each walks `x` down a list of noise levels, asking a denoiser at all but the last."""
+"""Samplers: each walks `x` down a list of noise levels, asking a denoiser at all but the last.
 
-from collections.abc import Callable, Sequence
+They are written in `alpha` and `sigma` alone, so Gaussian diffusion and flow matching share them.
+"""
+
+from collections.abc import Sequence
 from itertools import pairwise
 from math import sqrt
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal
 
-import torch
+from pydantic import Field
 from torch import Tensor
 
+from ...utils.interfaces.components import DrawNoise, Estimate, Level
+from ...utils.registry import SAMPLER
+
+Eta = Annotated[float, Field(ge=0, le=1)]
 Variance = Literal["fixed_small", "fixed_large"]
 
-#: `(x_t, t) -> (x0, eps)`: the clean sample and the noise that a denoiser sees in `x_t`.
-Estimate = Callable[[Tensor, int], tuple[Tensor, Tensor]]
-#: Fresh standard normal noise, shaped like the argument.
-DrawNoise = Callable[[Tensor], Tensor]
 
-
-class Level(NamedTuple):
-    t: int
-    alpha_bar: float
-
-
-CLEAN = Level(t=-1, alpha_bar=1.0)
-
-
-def ddim(estimate: Estimate, x: Tensor, levels: Sequence[Level], draw: DrawNoise, eta: float) -> Tensor:
-    """Song et al. 2021, equations 12 and 16. It is deterministic when `eta` is 0."""
-    for (t, alpha_bar), (_, alpha_bar_next) in pairwise(levels):
-        x0, eps = estimate(x, t)
-        sigma = eta * sqrt((1 - alpha_bar_next) / (1 - alpha_bar) * (1 - alpha_bar / alpha_bar_next))
-        x = sqrt(alpha_bar_next) * x0 + sqrt(max(1 - alpha_bar_next - sigma**2, 0)) * eps
-        if sigma > 0:
-            x = x + sigma * draw(x)
+@SAMPLER.register_function()
+def euler(estimate: Estimate, x: Tensor, levels: Sequence[Level]) -> Tensor:
+    """Euler steps along `dx = x0 * d(alpha) + eps * d(sigma)`. They draw no noise."""
+    for now, after in pairwise(levels):
+        x0, eps = estimate(x, now)
+        x = after.alpha * x0 + after.sigma * eps
     return x
 
 
+@SAMPLER.register_function()
+def ddim(estimate: Estimate, x: Tensor, levels: Sequence[Level], draw: DrawNoise, eta: Eta = 0.0) -> Tensor:
+    """Song et al. 2021, equations 12 and 16. `eta` is how much fresh noise it adds; at 0 it is `euler`."""
+    for now, after in pairwise(levels):
+        x0, eps = estimate(x, now)
+        fresh = eta * sqrt(_beta(now, after)) * after.sigma / now.sigma
+        x = after.alpha * x0 + sqrt(max(after.sigma**2 - fresh**2, 0)) * eps
+        if fresh > 0:
+            x = x + fresh * draw(x)
+    return x
+
+
+@SAMPLER.register_function()
 def ddpm(
-    estimate: Estimate, x: Tensor, levels: Sequence[Level], draw: DrawNoise, variance: Variance
+    estimate: Estimate,
+    x: Tensor,
+    levels: Sequence[Level],
+    draw: DrawNoise,
+    var_type: Variance = "fixed_small",
 ) -> Tensor:
     """Ho et al. 2020, equations 6 and 7, with beta respaced as in Nichol and Dhariwal 2021, section 4."""
-    for (t, alpha_bar), (_, alpha_bar_next) in pairwise(levels):
-        x0, _ = estimate(x, t)
-        beta = 1 - alpha_bar / alpha_bar_next
-        beta_tilde = beta * (1 - alpha_bar_next) / (1 - alpha_bar)
-        x0_weight = sqrt(alpha_bar_next) * beta / (1 - alpha_bar)
-        x_weight = sqrt(1 - beta) * (1 - alpha_bar_next) / (1 - alpha_bar)
-        x = x0_weight * x0 + x_weight * x
-        if alpha_bar_next < 1:
-            x = x + sqrt(beta if variance == "fixed_large" else beta_tilde) * draw(x)
+    for now, after in pairwise(levels):
+        x0, _ = estimate(x, now)
+        beta, left = _beta(now, after), (after.sigma / now.sigma) ** 2
+        x = after.alpha * beta / now.sigma**2 * x0 + now.alpha / after.alpha * left * x
+        if after.sigma > 0:
+            x = x + sqrt(beta if var_type == "fixed_large" else beta * left) * draw(x)
     return x
 
 
-def trailing_timesteps(num_timesteps: int, steps: int) -> list[int]:
-    """Evenly spaced timesteps, falling from the very last one (Lin et al. 2024, table 2)."""
-    return [round(num_timesteps - i * (num_timesteps / steps)) - 1 for i in range(steps)]
-
-
-def noise_per_item(generators: Sequence[torch.Generator]) -> DrawNoise:
-    """Draw each item's noise from its own CPU generator, so that neither batch nor device changes it."""
-
-    def draw(like: Tensor) -> Tensor:
-        items = zip(like, generators, strict=True)
-        return torch.stack([torch.randn(x.shape, generator=g, device="cpu") for x, g in items]).to(like)
-
-    return draw
+def _beta(now: Level, after: Level) -> float:
+    """The variance that the noising process adds between the two levels."""
+    return now.sigma**2 - (now.alpha / after.alpha * after.sigma) ** 2

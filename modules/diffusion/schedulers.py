@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...utils.errors import UserError
+from ...utils.errors import NoCounterpart, UserError
+from ...utils.interfaces.components import Diffusion
 from ..pretrained.hub import Published, library_class, sibling_config
 from .schedules import Table, alpha_bars, quadratic_betas, with_zero_terminal_snr
 
@@ -28,7 +29,9 @@ def to_scheduler(alpha_bar: Table, mean_type: str, sampler: Mapping[str, Any]) -
         "steps_offset": 1,  # trailing spacing ignores it, and the stock pipelines insist on it
     }
     if sampler["type"] == "ddpm":
-        name, settings = "DDPMScheduler", settings | {"variance_type": sampler["var_type"]}
+        name, settings = "DDPMScheduler", settings | {"variance_type": sampler.get("var_type", "fixed_small")}
+    elif sampler["type"] not in ("ddim", "euler"):
+        raise NoCounterpart(f"diffusion.sampler: {sampler['type']} has no counterpart in diffusers")
     elif sampler.get("eta"):
         name = "DDIMScheduler"
         log.warning("diffusers keeps eta in no config: pass eta=%s to the pipeline", sampler["eta"])
@@ -65,12 +68,12 @@ class TrainedSchedule(NamedTuple):
         config = model and sibling_config(model, "scheduler", "scheduler_config.json")
         return TrainedSchedule(model.name, config) if model and config and "beta_schedule" in config else None
 
-    def require(self, diffusion: Any) -> None:
+    def require(self, diffusion: Diffusion) -> None:
         """Refuse a diffusion that would ask these weights for something else, and give the right settings."""
         wanted = self._arguments()
-        alpha_bar = np.asarray(getattr(diffusion, "alpha_bar", ()))
+        alpha_bar = np.asarray(diffusion.alpha_bar)
         fixes = {}
-        if getattr(diffusion, "mean_type", None) != wanted["mean_type"]:
+        if diffusion.mean_type != wanted["mean_type"]:
             fixes["mean_type"] = wanted["mean_type"]
         theirs = self._alpha_bar(wanted)
         if alpha_bar.shape != theirs.shape or not np.allclose(alpha_bar, theirs, rtol=0, atol=1e-5):

@@ -61,3 +61,8 @@ def with_zero_terminal_snr(alpha_bar: Table) -> Table:
     signal = np.sqrt(alpha_bar)
     rescaled: Table = (signal - signal[-1]) * signal[0] / (signal[0] - signal[-1])
     return rescaled**2
+
+
+def trailing_timesteps(num_timesteps: int, steps: int) -> list[int]:
+    """Evenly spaced timesteps, falling from the very last one (Lin et al. 2024, table 2)."""
+    return [round(num_timesteps - i * (num_timesteps / steps)) - 1 for i in range(steps)]

@@ -1,7 +1,7 @@
 """Fitting an autoencoder."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ...utils.errors import UserError
 from ...utils.interfaces.base import implements
-from ...utils.interfaces.data import Bucket
+from ...utils.interfaces.data import Bucket, ClipBatch
+from ...utils.interfaces.training import Task
 from ...utils.registry import TASK
 from ..pixels import check_buckets, to_pixels
 
@@ -18,10 +19,10 @@ log = logging.getLogger(__name__)
 
 
 @TASK.register_class("auto_encoder")
-class AutoEncoderTask:
+class AutoEncoderTask(Task):
     """Squared reconstruction error plus a small KL term."""
 
-    fixed_shapes = takes_clips = True
+    fixed_shapes = fixed_calls = takes_clips = True
 
     def __init__(
         self, auto_encoder: Any, buckets: Sequence[Bucket], kl_weight: NonNegativeFloat = 1e-4
@@ -31,13 +32,13 @@ class AutoEncoderTask:
         check_buckets(auto_encoder, None, buckets)
         self.model, self.kl_weight = auto_encoder, kl_weight
 
-    def loss(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+    def loss(self, model: nn.Module, batch: ClipBatch) -> Tensor:
         pixels = to_pixels(batch["video"])
         reconstruction, kl = model(pixels)
         loss: Tensor = (reconstruction.float() - pixels).square().flatten(1).mean(1) + self.kl_weight * kl
         return loss
 
-    def calibrate(self, batches: Sequence[Mapping[str, Any]]) -> None:
+    def calibrate(self, batches: Sequence[ClipBatch]) -> None:
         """Measure the latent scale on these batches."""
         self.model.eval()
         encoded = [self.model.encode(to_pixels(batch["video"])) for batch in batches]

@@ -14,19 +14,20 @@ from torch import Tensor, nn
 
 from ...utils.arguments import named_parameters
 from ...utils.errors import Unusable, UserError
+from ...utils.interfaces.components import Embedder
 from ...utils.interfaces.data import Bucket
-from ...utils.interfaces.training import Input, Ranks
+from ...utils.interfaces.training import Input, Ranks, Task
 from ...utils.media.decoder import Decoder
 from ...utils.media.read import read_clip
 from ...utils.media.types import Crop, MediaFile
 from ...utils.registry import TASK
 from ..cache.encodings import Encodings
-from ..cache.features import CachedFeatures, Lacking
+from ..cache.features import CachedFeatures, FeatureWriter
+from ..cache.resident import Resident
 from ..cache.store import FileStore
 from ..datasets.listing.source import media_files
 from ..datasets.video.captions import CaptionDataset, read_middle
 from ..metrics.captions import bleu4, cider
-from .encoders import Resident
 from .next_token import next_token_loss
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ Batch = Mapping[str, Any]
 
 
 @TASK.register_class("captioning")
-class CaptioningTask:
+class CaptioningTask(Task):
     """A batch is as `CaptionDataset` gives it. Evaluation gives `cider` and `bleu4`.
 
     Args:
@@ -45,6 +46,7 @@ class CaptioningTask:
     """
 
     dataset_type = "CaptionDataset"
+    fixed_calls = True
 
     def __init__(
         self,
@@ -57,9 +59,9 @@ class CaptioningTask:
         max_tokens: PositiveInt = 32,
         length_penalty: NonNegativeFloat = 1.0,
     ) -> None:
-        if not (hasattr(model, "tokenise") and hasattr(model, "caption")):
+        if not all(hasattr(model, name) for name in ("tokenise", "caption")):
             raise UserError("model: the captioning task needs one with tokenise(text) and caption(pictures)")
-        if embedder is not None and not getattr(embedder, "takes_pictures", False):
+        if embedder is not None and not Embedder.adapt(embedder).takes_pictures:
             raise UserError("embedder: captioning needs one that takes pictures, such as ViTEmbedder")
         if embedder is not None and "context_dim" not in named_parameters(type(model)):
             raise UserError(
@@ -72,8 +74,10 @@ class CaptioningTask:
         self.model, self.device, self.beams = model, device, beams
         self._decoding = max_tokens, length_penalty
         self._embedder = None if embedder is None else Resident(embedder, device)
-        self._bucket, self._data = buckets[0], data
-        self._cache: Encodings | None = None
+        self._bucket, self._batch_size = buckets[0], data.batch_sizes[str(buckets[0].frames)]
+        self._crop = Crop("stretch" if data.dataset.get("crop", "stretch") == "stretch" else "cover")
+        self._reading = data.backend, data.timeout
+        self._writer: FeatureWriter | None = None
         self._has_cut = False
 
     def weight(self, batch: Batch) -> float:
@@ -108,10 +112,9 @@ class CaptioningTask:
         options = {} if mask is None else {"mask": _read_mask(mask)}
         if options and "mask" not in named_parameters(type(model).caption):
             raise UserError(f"mask: {type(model).__name__} cannot hide patches; BlipCaptioner can")
-        size = self._data.batch_sizes[str(self._bucket.frames)]
-        with Decoder(self._data.backend, self._data.timeout) as decoder:
-            for start in range(0, len(inputs), size):
-                read = [self._read(decoder, file) for _, file in inputs[start : start + size]]
+        with Decoder(*self._reading) as decoder:
+            for start in range(0, len(inputs), self._batch_size):
+                read = [self._read(decoder, file) for _, file in inputs[start : start + self._batch_size]]
                 captions = []
                 if good := [pixels for pixels in read if isinstance(pixels, Tensor)]:
                     pictures = self._pictures({"image": torch.stack(good)})
@@ -119,9 +122,8 @@ class CaptioningTask:
                 yield from (item if isinstance(item, Unusable) else captions.pop(0) for item in read)
 
     def _read(self, decoder: Decoder, file: MediaFile) -> Tensor | Unusable:
-        crop = Crop("stretch" if self._data.dataset.get("crop", "stretch") == "stretch" else "cover")
         try:
-            return read_middle(decoder, file, decoder.probe(file), self._bucket, crop)
+            return read_middle(decoder, file, decoder.probe(file), self._bucket, self._crop)
         except Unusable as error:
             return error
 
@@ -129,9 +131,9 @@ class CaptioningTask:
         """What the model sees: the frozen embedder's features, or without one the pixels."""
         if "features" not in batch:
             return self._embed(batch["image"])
-        assert self._embedder is not None
+        assert self._embedder is not None and self._writer is not None
         self._embedder.rest()
-        found = [self._store(item) if isinstance(item, Lacking) else item for item in batch["features"]]
+        found = map(self._writer.features, batch["features"])
         return torch.stack([features.to(self.device, non_blocking=True) for features in found])
 
     @torch.no_grad()
@@ -139,31 +141,17 @@ class CaptioningTask:
         pixels = pixels.to(self.device, non_blocking=True)
         return pixels if self._embedder is None else self._embedder.fetch()(pixels)
 
-    def _store(self, item: Lacking) -> Tensor:
-        """Each is encoded alone, since kernels round differently in another batch."""
-        assert self._cache is not None
-        if (features := self._cache.read_features(item.key)) is None:
-            self._cache.write_features(item.key, features := self._embed(item.pixels[None])[0])
-        if item.new_facts:
-            self._cache.write_facts(item.new_facts)
-        return features
-
     def can_cache(self, dataset: object) -> bool:
         return self._embedder is not None and isinstance(dataset, CaptionDataset) and dataset.crop != "random"
 
     def cached(self, dataset: CaptionDataset, store: FileStore) -> CachedFeatures:
-        self._cache = Encodings(store, None)
+        self._writer = FeatureWriter(Encodings(store, None), self._embed)
         blank = torch.zeros(1, self._bucket.height, self._bucket.width, 3, dtype=torch.uint8)
-        return CachedFeatures(dataset, self._cache, lambda: self._embed(blank).nbytes)
+        return CachedFeatures(dataset, self._writer.cache, lambda: self._embed(blank).nbytes)
 
     def encode(self, items: Iterable[Mapping[str, Any]]) -> None:
-        """Add what `CachedFeatures` found lacking to the cache."""
-        assert self._cache is not None
-        for item in items:
-            if "facts" in item:
-                self._cache.write_facts(item["facts"])
-            else:
-                self._store(item["lacking"])
+        assert self._writer is not None
+        self._writer.store(items)
 
 
 def _read_mask(mask: Any) -> Tensor:

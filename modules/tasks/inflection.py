@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from ...utils.errors import UserError
-from ...utils.interfaces.training import Input, Ranks
+from ...utils.interfaces.training import Input, Ranks, Task
 from ...utils.registry import TASK
 from ...utils.text import read_text
 from ..datasets.inflection.examples import Example, Word, vocabulary_of
@@ -27,7 +27,7 @@ Chance = Annotated[float, Field(ge=0, lt=1)]
 
 
 @TASK.register_class("inflection")
-class InflectionTask:
+class InflectionTask(Task):
     """A batch is a list of examples. Evaluation gives `accuracy`, from 0 to 1, and the mean `edit_distance`.
 
     Args:
@@ -37,6 +37,7 @@ class InflectionTask:
     """
 
     dataset_type = "InflectionDataset"
+    fixed_calls = True
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from ...utils.errors import UserError
-from ...utils.interfaces.training import Input
+from ...utils.interfaces.training import Input, Task
 from ...utils.registry import TASK
 from ...utils.text import read_text
 from ..models.text.characters import CharacterLM, opened
@@ -21,7 +21,7 @@ _FILE_NAME = re.compile(r"\S*/\S+|\S+\.[a-z]{3}")
 
 
 @TASK.register_class("language_model")
-class LanguageModelTask:
+class LanguageModelTask(Task):
     """A batch is a list of `bytes`. The loss is in nats per byte. `predict` continues each line.
 
     Args:
@@ -29,6 +29,7 @@ class LanguageModelTask:
     """
 
     dataset_type = "TextDataset"
+    fixed_calls = True
 
     def __init__(self, model: Any, data: Any, device: torch.device, max_tokens: PositiveInt = 100) -> None:
         if not isinstance(model, CharacterLM):

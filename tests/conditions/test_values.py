@@ -11,7 +11,7 @@ from support import pretrained
 
 from cineloom import CONDITION, UserError
 from cineloom.modules.filters import optical_flow
-from cineloom.modules.tasks.conditioning import Conditioning
+from cineloom.modules.tasks.diffusion.conditioning import Conditioning
 from cineloom.utils.interfaces.conditions import Chosen
 from cineloom.utils.interfaces.data import Bucket
 from cineloom.utils.media.write import write_video

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cineloom.modules.diffusion import GaussianDiffusion, guided
-from cineloom.modules.diffusion.samplers import trailing_timesteps
+from cineloom.modules.diffusion.schedules import trailing_timesteps
 from cineloom.utils.errors import UserError
 from cineloom.utils.registry import DIFFUSION
 

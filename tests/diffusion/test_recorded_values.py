@@ -1,7 +1,5 @@
 """The diffusion maths against values recorded from VGen."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -54,6 +52,6 @@ def test_diversity_loss_matches(recorded, schedule):
 @pytest.mark.parametrize(("schedule", "mean_type"), CASES)
 def test_ddim_step_matches(recorded, schedule, mean_type):
     diffusion = build(schedule, mean_type=mean_type)
-    estimate = partial(diffusion.estimate, denoise)
+    estimate = diffusion.estimator(denoise)
     stepped = ddim(estimate, recorded["noise"], diffusion.levels([701, 681]), torch.randn_like, eta=0)
     assert_close(stepped, recorded[f"{schedule}/{mean_type}/ddim_from_701_to_681"])

@@ -1,11 +1,14 @@
 """Where a config selects components, and which arguments the engine offers them."""
 
 from collections.abc import Iterator, Mapping
+from copy import copy
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 from .. import registry
 from ..arguments import named_parameters, takes_any_name
-from ..interfaces.base import Component
+from ..interfaces.base import Component, declared
 from ..interfaces.components import AutoEncoder, Diffusion, Embedder, Model
 from ..interfaces.conditions import Condition
 from ..interfaces.data import Dataset
@@ -61,6 +64,7 @@ SELECTORS = {
         Selector(registry.AUTO_ENCODER, reserved=_own_keys(schema.AutoEncoder), base=AutoEncoder),
         Selector(registry.EMBEDDER, base=Embedder),
         Selector(registry.DIFFUSION, base=Diffusion),
+        Selector(registry.SAMPLER, ("estimate", "x", "levels", "draw")),
         Selector(registry.CONDITION, ("latent_channels",), _own_keys(schema.Condition), Condition),
         Selector(registry.PRETRAIN, ("model", "has_weights")),
         Selector(registry.OPTIMIZER, ("params",), _own_keys(schema.Optimizer)),
@@ -76,13 +80,20 @@ SELECTORS = {
 def find_specs(cfg: Mapping[str, Any]) -> Iterator[tuple[str, Selector, dict[str, Any]]]:
     """Each spec in a config, with its config path."""
     for key, selector in SELECTORS.items():
-        found: Any = cfg
-        for part in key.split("."):
-            found = found[part]
+        found: Any = _sampler(cfg) if key == "diffusion.sampler" else reduce(getitem, key.split("."), cfg)
         if isinstance(found, list):
             yield from ((f"{key}[{index}]", selector, item) for index, item in enumerate(found))
         elif found is not None:
             yield key, selector, found
+
+
+def _sampler(cfg: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A copy, since defaults filled into the config would hide `diffusion.eta`."""
+    section = cfg["diffusion"]
+    if not section or not declared(registry.DIFFUSION.target(section), Diffusion, "takes_sampler"):
+        return None
+    sampler = section.get("sampler")
+    return {"type": sampler} if isinstance(sampler, str) else copy(sampler)
 
 
 def frozen_section(cfg: Mapping[str, Any], name: str) -> Any:

@@ -5,7 +5,7 @@ Pixels and latents are `[batch, channels, frames, height, width]`; pixels lie in
 
 from abc import ABCMeta
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +16,66 @@ from .base import Portable, lacking
 Denoise = Callable[[Tensor, Tensor], Tensor]
 
 
-class TextEmbedding(NamedTuple):
+class Level(NamedTuple):
+    """A noise level of sampling, at which `x = alpha * x0 + sigma * eps`."""
+
+    t: float  # its timestep
+    alpha: float
+    sigma: float
+
+
+#: What a `SAMPLER` is offered as `estimate`: the `(x0, eps)` that the denoiser sees in `x` at a level.
+Estimate = Callable[[Tensor, Level], tuple[Tensor, Tensor]]
+#: And as `draw`: fresh standard normal noise, shaped like the argument.
+DrawNoise = Callable[[Tensor], Tensor]
+
+
+class _Text(NamedTuple):
     tokens: Tensor  # [batch, length, dim]; the length is the same for every batch
     mask: Tensor | None = None  # bool [batch, length], false on padding; None attends to all
 
+
+class TextEmbedding(_Text):
+    """A pair. Further tensors `[batch, ...]`, such as `pooled=`, go to a denoiser that names them.
+
+    If there are any, they make up a third item, which torch pins, moves and collates with the others.
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, tokens: Tensor, mask: Tensor | None = None, extras: Any = (), **named: Tensor) -> Self:
+        extras = dict(extras, **named)
+        return tuple.__new__(cls, (tokens, mask, extras) if extras else (tokens, mask))
+
+    def __repr__(self) -> str:
+        return f"TextEmbedding{tuple(self)}"
+
+    @property
+    def extras(self) -> dict[str, Tensor]:
+        return dict(*self[2:])
+
+    def _asdict(self) -> dict[str, Any]:
+        return {"tokens": self.tokens, "mask": self.mask, **self.extras}
+
+    def _replace(self, **changes: Any) -> "TextEmbedding":
+        return TextEmbedding(**self._asdict() | changes)
+
+    def map(self, function: Callable[..., Tensor], *others: "TextEmbedding") -> "TextEmbedding":
+        """`function` of each of its tensors, with the others' tensors of the same name."""
+        fields = [text._asdict() for text in (self, *others)]
+        names = (name for name, value in fields[0].items() if value is not None)
+        return TextEmbedding(**{name: function(*(each[name] for each in fields)) for name in names})
+
+    def to(self, device: torch.device) -> "TextEmbedding":
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
     def row(self, index: int) -> "TextEmbedding":
         """One text, as a batch of one."""
-        return TextEmbedding(self.tokens[index, None], None if self.mask is None else self.mask[index, None])
+        return self.map(lambda tensor: tensor[index, None])
 
     @staticmethod
     def join(texts: Sequence["TextEmbedding"]) -> "TextEmbedding":
-        masks = [text.mask for text in texts if text.mask is not None]
-        return TextEmbedding(torch.cat([text.tokens for text in texts]), torch.cat(masks) if masks else None)
+        return texts[0].map(lambda *tensors: torch.cat(tensors), *texts[1:])
 
 
 class StockPipeline(NamedTuple):
@@ -73,7 +121,8 @@ class Denoiser(Model):
     """A `MODEL` for diffusion. `forward(x, t, y)` gives the prediction, shaped like `x`.
 
     `x` is the noisy latents, `t` the timesteps `[batch]`, and `y` the text `[batch, length, context_dim]`.
-    It also gets those of `fps` `[batch]`, `y_mask` (false on padding) and `conditions` that it names.
+    It also gets those of `fps` `[batch]`, `y_mask` (false on padding), `conditions` and the text's
+    further tensors, such as `pooled`, that it names.
     """
 
     spatial_multiple: int = 1  # latent height and width are multiples of this
@@ -177,6 +226,11 @@ class Diffusion(Portable):
     """A `DIFFUSION`: a noising process with its loss and its sampling."""
 
     num_timesteps: int = 1000
+    #: Its `sampler` argument is a `SAMPLER` type or spec, which is checked with the config.
+    takes_sampler: ClassVar[bool] = False
+    #: A Gaussian process's target and schedule, which are compared with those of pretrained weights.
+    mean_type: str | None = None
+    alpha_bar: Any = ()
 
     def loss(self, denoise: Denoise, x0: Tensor) -> Tensor:
         """The loss of each sample, `[batch]`. Timesteps and noise come from torch's global generator."""

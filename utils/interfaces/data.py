@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import default_collate
 
 from .base import Component, lacking
+from .components import TextEmbedding
 
 
 class Bucket(NamedTuple):
@@ -30,6 +32,20 @@ class Pool(NamedTuple):
     bucket: Bucket  # the slot's bucket, or the same at another size
     rows: Sequence[int] | np.ndarray
     weight: float  # its share of the slot's samples, relative to the other pools
+
+
+class ClipBatch(TypedDict):
+    """A batch of clips or pictures of one bucket. With `data.cache`, tensors have only some samples."""
+
+    caption: list[str]
+    fps: Tensor  # float [batch]
+    #: uint8 `[samples, frames, height, width, 3]`: all samples, but for those whose latents the cache has.
+    video: NotRequired[Tensor]
+    # These come only with the cache.
+    cached: NotRequired[list[Any]]  # for each sample, what the cache has of it
+    encoded: NotRequired[Tensor]  # the posteriors that it has, [samples, channels, frames, height, width]
+    text: NotRequired[TextEmbedding]  # the embeddings that it has
+    frames: NotRequired[Tensor]  # as `video`, for all samples, if a condition is computed from pixels
 
 
 class Dataset(Component):

@@ -155,6 +155,10 @@ class Task(Stateful):
         """uint8 `[prompts, frames, height, width, 3]`. It gets those options of `sample` that it names."""
         raise lacking(self, "generate(model, prompts, seeds)")
 
+    def reconstruct(self, frames: Tensor) -> Tensor:
+        """Such clips as they come back from the autoencoder. `SideBySide` needs this and `generate`."""
+        raise lacking(self, "reconstruct(frames)")
+
     def bucket_for(
         self, frames: int | None, size: tuple[int, int] | None, fps: float | None
     ) -> Bucket | None:

@@ -7,35 +7,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...utils.arguments import named_parameters
-from ...utils.errors import UserError, suggest
-from ...utils.interfaces.base import implements
-from ...utils.interfaces.conditions import Chosen, Condition, Given
-from ...utils.interfaces.data import Bucket
-from ..conditions import files
-from ..pixels import to_pixels
-from .encoders import Resident
+from ....utils.arguments import named_parameters
+from ....utils.errors import UserError, suggest
+from ....utils.interfaces.base import implements
+from ....utils.interfaces.conditions import Chosen, Condition, Given
+from ....utils.interfaces.data import Bucket
+from ...cache.resident import Resident
+from ...conditions import files
+from ...pixels import to_pixels
 
 
 class Conditioning:
-    """`encode` turns uint8 clips into latents."""
+    """`encode` turns uint8 clips into latents. `stretches` says that training does not crop its clips."""
 
     def __init__(
-        self, chosen: Mapping[str, Chosen], encode: Callable[[Tensor], Tensor], device: torch.device
+        self,
+        chosen: Mapping[str, Chosen],
+        encode: Callable[[Tensor], Tensor],
+        device: torch.device,
+        stretches: bool = False,
     ) -> None:
-        chosen = {
-            name: item._replace(condition=Condition.adapt(item.condition)) for name, item in chosen.items()
-        }
-        self.chosen, self._encode, self._device = chosen, encode, device
-        self._residents = {name: Resident(item.condition, device) for name, item in chosen.items()}
+        self.chosen = {name: Chosen(Condition.adapt(c.condition), c.p_drop) for name, c in chosen.items()}
+        self._encode, self._device, self._stretches = encode, device, stretches
+        self._residents = {name: Resident(item.condition, device) for name, item in self.chosen.items()}
 
     @property
     def need_frames(self) -> bool:
-        return not all(_on_latents(item.condition) for item in self.chosen.values())
+        return not all(item.condition.on_latents for item in self.chosen.values())
 
     def usable(self, frames: int) -> list[str]:
         """The conditions that clips of this length have."""
-        return [name for name, item in self.chosen.items() if frames >= _min_frames(item.condition)]
+        return [name for name, item in self.chosen.items() if frames >= item.condition.min_frames]
 
     def draw(
         self, batch_size: int, frames: int, p_drop_all: float, p_keep_all: float
@@ -57,7 +59,7 @@ class Conditioning:
         given = {}
         for name, places in kept.items():
             rows = torch.tensor(places).to(self._device, non_blocking=True)
-            if _on_latents(self.chosen[name].condition):
+            if self.chosen[name].condition.on_latents:
                 source = latents[rows]
             else:
                 assert clips is not None
@@ -68,7 +70,7 @@ class Conditioning:
     @torch.no_grad()
     def of_files(self, named: Mapping[str, files.File], bucket: Bucket) -> dict[str, Tensor]:
         """Batches of one. `NAME.part` is a further file for the condition NAME."""
-        values = {}
+        values, bucket = {}, files.Stretched(*bucket) if self._stretches else bucket
         for name, parts in self._grouped(named).items():
             try:
                 values[name] = self._of_file(name, named[name], bucket, parts).to(self._device)
@@ -98,46 +100,29 @@ class Conditioning:
         self, name: str, file: files.File, bucket: Bucket, parts: Mapping[str, files.File]
     ) -> Tensor:
         condition = self._residents[name].fetch()
-        if bucket.frames < (least := _min_frames(condition)):
+        if bucket.frames < (least := condition.min_frames):
             raise UserError(f"it applies to clips of {least} frames or more, not of {bucket.frames}")
         if implements(condition.from_file):
             value: Tensor = condition.from_file(file, bucket, **parts)
             return value
-        clip = (
-            condition.read(file, bucket)
-            if implements(condition.read)
-            else files.read_whole(file, bucket, least)
-        )
+        has_reader = implements(condition.read)
+        clip = condition.read(file, bucket) if has_reader else files.read_whole(file, bucket, least)
         return self.of_clip(name, torch.as_tensor(clip)[None])
 
     @torch.no_grad()
     def of_clip(self, name: str, clips: Tensor) -> Tensor:
         """From uint8 `[batch, frames, height, width, 3]`."""
-        clips = clips.to(self._device)
-        return self._compute(
-            name, self._encode(clips) if _on_latents(self.chosen[name].condition) else to_pixels(clips)
-        )
+        convert = self._encode if self.chosen[name].condition.on_latents else to_pixels
+        return self._compute(name, convert(clips.to(self._device)))
 
     def _compute(self, name: str, source: Tensor) -> Tensor:
         condition = self._residents[name].fetch()
         value: Tensor = condition(source)
-        expected = [
-            len(source),
-            condition.channels,
-            *(() if getattr(condition, "is_vector", False) else source.shape[2:]),
-        ]
-        if list(getattr(value, "shape", ())) != expected:
+        expected = [len(source), condition.channels, *(() if condition.is_vector else source.shape[2:])]
+        if not torch.is_tensor(value) or list(value.shape) != expected:
             found = list(value.shape) if torch.is_tensor(value) else type(value).__name__
             raise UserError(f"conditions: {name} should give a tensor of {expected}, not {found}")
         return value
-
-
-def _on_latents(condition: Any) -> bool:
-    return getattr(condition, "on_latents", False)
-
-
-def _min_frames(condition: Any) -> int:
-    return getattr(condition, "min_frames", 1)
 
 
 def _further_files(condition: Any) -> list[str]:

@@ -1,0 +1,3 @@
+"""Text-conditioned diffusion, on latents or on pixels."""
+
+from .task import DiffusionTask as DiffusionTask

@@ -1,0 +1,50 @@
+"""Binds a network to what it is told of its clips."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ....utils.arguments import named_parameters, takes_any_name
+from ....utils.errors import UserError
+from ....utils.interfaces.components import Denoise, TextEmbedding
+from ....utils.interfaces.conditions import Given
+
+
+class Context(NamedTuple):
+    """All that a denoiser may be told, beside the noisy latents and the timesteps."""
+
+    text: TextEmbedding
+    fps: Tensor  # [batch]
+    conditions: Mapping[str, Given] | None  # None in a run without any
+
+    def arguments(self, network: type[nn.Module]) -> dict[str, Any]:
+        """Those that the network's `forward` names."""
+        text, extras = self.text, self.text.extras
+        offered = {"y": text.tokens, "y_mask": text.mask, "fps": self.fps, "conditions": self.conditions}
+        if taken := offered.keys() & extras.keys():
+            raise UserError(f"embedder: gives a tensor named {min(taken)}, which is another input's name")
+        if self.conditions is None:
+            del offered["conditions"]
+        names = input_names(network)
+        return {name: value for name, value in (offered | extras).items() if name in names}
+
+
+def input_names(network: type[nn.Module]) -> set[str]:
+    return {"y", *named_parameters(network.forward), *["fps"] * takes_any_name(network.forward)}
+
+
+def bind(network: Any, context: Context, model: nn.Module) -> Denoise:
+    """A function, or a wrapper that names no inputs, stands for `model` and gets what that does."""
+    is_wrapper = not isinstance(network, nn.Module) or len(named_parameters(type(network).forward)) == 1
+    arguments = context.arguments(type(model if is_wrapper else network))
+
+    def denoise(x: Tensor, t: Tensor) -> Tensor:
+        prediction = network(x, t, **arguments)
+        if isinstance(prediction, Tensor) and prediction.shape == x.shape:  # or the loss would broadcast it
+            return prediction
+        found = list(prediction.shape) if torch.is_tensor(prediction) else type(prediction).__name__
+        raise UserError(f"model: should return a tensor like its input, {list(x.shape)}, not {found}")
+
+    return denoise
