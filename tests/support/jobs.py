@@ -1,10 +1,11 @@
 """Runs commands in real processes.
 
-`start` forks them from a server that has imported torch already, which saves seconds per rank. Several
-ranks get torchrun's variables. `start_script` goes the whole way, for tests of the launcher itself.
+`run` and `start` fork them from a server that has imported the libraries already, which saves seconds per
+rank and leaves nothing behind in the test's process. Several ranks get torchrun's variables.
+`start_script` goes the whole way, for tests of the launcher itself.
 """
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import socket
 import subprocess
@@ -13,15 +14,14 @@ import tempfile
 import time
 import traceback
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 TIMEOUT = 300
-
-_server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["pytest", "cineloom.tools.api", "torch._dynamo", "torch.utils.tensorboard"])
 
 
 @dataclass
@@ -87,17 +87,37 @@ def free_port():
         return server.getsockname()[1]
 
 
-def start(*arguments, ranks=1, env=None, cwd=None):
-    """Start `cineloom ARGUMENTS`."""
-    job, port = Job(), free_port()
+def _hub_settings(variables):
+    """What Hugging Face's libraries read only while they are imported."""
+    return {name: str(value) for name, value in variables.items() if name.startswith("HF_")}
+
+
+@cache
+def _server():
+    """The fork server's context, and the hub settings that it started with."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["support.preload"])
+    # The server does not get `sys.path`, and says nothing when it cannot find a module.
+    paths = filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
+        multiprocessing.forkserver.ensure_running()
+    return context, _hub_settings(os.environ)
+
+
+def start(*arguments, ranks=1, env=None, cwd=None, decoders=True):
+    """Start `cineloom ARGUMENTS`. Without `decoders`, it reads media in its own process."""
+    (context, hub_settings), job, port = _server(), Job(), free_port()
     for rank in range(ranks):
         variables = os.environ | (env or {})
         if ranks > 1:
             variables |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        streams = [file.name for file in job._files]
-        process = _server.Process(target=_main, args=(arguments, variables, cwd or Path.cwd(), streams))
-        process.start()
+        if _hub_settings(variables) == hub_settings:
+            setup = (variables, cwd or Path.cwd(), [file.name for file in job._files], decoders)
+            process = context.Process(target=_main, args=(arguments, *setup))
+            process.start()
+        else:
+            process = _python(job, ["-m", "cineloom", *arguments], variables, cwd or Path.cwd())
         job._processes.append(process)
     return job
 
@@ -105,33 +125,52 @@ def start(*arguments, ranks=1, env=None, cwd=None):
 def start_script(*command, env=None, cwd=None):
     """Start `python COMMAND`, in a process group of its own."""
     job = Job()
-    variables = {name: str(value) for name, value in (os.environ | (env or {})).items()}
-    job._processes.append(
-        subprocess.Popen(
-            [sys.executable, *map(str, command)],
-            env=variables,
-            cwd=cwd or ROOT,
-            stdout=job._files[0],
-            stderr=job._files[1],
-            start_new_session=True,
-        )
-    )
+    job._processes.append(_python(job, command, os.environ | (env or {}), cwd or ROOT))
     return job
 
 
-def run(*arguments, expect=0, **options):
-    """Run `cineloom ARGUMENTS` to its end, and check its exit status."""
-    result = start(*arguments, **options).wait()
+def _python(job, command, variables, cwd):
+    return subprocess.Popen(
+        [sys.executable, *map(str, command)],
+        env={name: str(value) for name, value in variables.items()},
+        cwd=cwd,
+        stdout=job._files[0],
+        stderr=job._files[1],
+        start_new_session=True,
+    )
+
+
+def run(*arguments, expect=0, decoders=None, **options):
+    """Run `cineloom ARGUMENTS` to its end, and check its exit status.
+
+    Starting a decoder is half of a tiny job's time. So by default only `check`, which runs a pool of them,
+    and jobs with a PYTHONPATH, by which tests watch them, have `decoders`.
+    """
+    if decoders is None:
+        decoders = arguments[:1] == ("check",) or "PYTHONPATH" in (options.get("env") or {})
+    result = start(*arguments, decoders=decoders, **options).wait()
     assert result.code == expect, f"exit status {result.code}:\n{result.err}"
     return result
 
 
-def _main(arguments, variables, cwd, streams):
-    from cineloom.tools.cli import main
+def _decode_here(decoder, name, file, *arguments):
+    from cineloom.utils.media.read import probe, read, verify
 
+    answer = {"probe": probe, "read": read, "verify": verify, "digest": type(file).digest}[name]
+    return answer(file._replace(path=str(Path(file.path).absolute())), *arguments)
+
+
+def _main(arguments, variables, cwd, streams, decoders):
+    from cineloom.tools.cli import main
+    from cineloom.utils.media.decoder import Decoder
+
+    assert "support.preload" in sys.modules, "the fork server could not import it"
+    if not decoders:
+        mock.patch.object(Decoder, "_call", _decode_here).start()
     os.environ.clear()
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.chdir(cwd)
+    tempfile.tempdir = None
     for descriptor, path in enumerate(streams, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     multiprocessing.set_start_method(None, force=True)
