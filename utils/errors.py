@@ -43,6 +43,11 @@ class Unfit(Unusable):
     """A sound sample that a bucket cannot take, such as a clip that is too short. It is no failure."""
 
 
+def first_sentence(error: BaseException) -> str:
+    """The start of a library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
+
+
 def suggest(name: object, valid: Iterable[str]) -> str:
     """A sentence that offers the valid name nearest to a misspelt one."""
     names = sorted(valid)

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from .errors import UserError
+from .errors import UserError, first_sentence
 from .rank_files import RankSet, is_rank_file
 
 T = TypeVar("T")
@@ -86,8 +86,7 @@ def _read_file(path: Path) -> object:
             "fetch it again, or save its state dict alone"
         ) from error
     except Exception as error:  # damage surfaces as whichever error the parser happens to trip on
-        cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
-        raise UserError(f"{path}: is damaged or not a weights file ({cause})") from error
+        raise UserError(f"{path}: is damaged or not a weights file ({first_sentence(error)})") from error
 
 
 def _read_torch(path: Path) -> object:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import torch
 from einops import rearrange
@@ -12,19 +12,22 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ...utils.errors import UserError
-from ...utils.interfaces.components import Posterior
-from ...utils.registry import AUTO_ENCODER, DISTRIBUTION
+from ...utils.registry import AUTO_ENCODER
 from ...utils.weights import SUFFIXES, match_state, on_meta, read_state
+from ..pretrained.diffusers_autoencoder import DiffusersAutoEncoder
 from ..pretrained.hub import find, library_class
-from . import ldm
 
-STABLE_DIFFUSION_SCALE = 0.18215
 INITIAL_LOG_VARIANCE = -6.0
 LATENT_SCALE_FILE = "latent_scale.safetensors"
 
+State = dict[str, Tensor]
+#: Families add the formats of their own checkpoints. Given a file's tensors and its name for messages,
+#: each gives the network's arguments and the tensors under diffusers' names, or None for another format.
+FILE_FORMATS: list[Callable[[State, str], tuple[dict[str, Any], State] | None]] = []
+
 
 @AUTO_ENCODER.register_class()
-class AutoencoderKL(nn.Module):
+class AutoencoderKL(DiffusersAutoEncoder):
     """The defaults are Stable Diffusion's.
 
     Args:
@@ -38,8 +41,7 @@ class AutoencoderKL(nn.Module):
     """
 
     per_frame = True
-    temporal_compression = 1
-    adjustable: ClassVar[tuple[str, ...]] = ("chunk_size", "decode_chunk_size", "posterior")
+    adjustable = ("chunk_size", "decode_chunk_size", "posterior")
 
     scale: Tensor
     shift: Tensor
@@ -57,25 +59,24 @@ class AutoencoderKL(nn.Module):
         posterior: dict[str, Any] | None = None,
         decode_chunk_size: PositiveInt | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(posterior)
         self.chunk_size, self.scale_factor = chunk_size, scale_factor
         self.decode_chunk_size = decode_chunk_size or chunk_size
-        self.posterior = posterior or {"type": "DiagonalGaussian"}
-        DISTRIBUTION.check(self.posterior, offered=["parameters"])
         arguments = {
             "block_out_channels": block_out_channels,
             "layers_per_block": layers_per_block,
             "latent_channels": latent_channels,
             "norm_num_groups": norm_num_groups,
             "mid_block_add_attention": mid_block_attention,
-            "scaling_factor": STABLE_DIFFUSION_SCALE if pretrained else 1.0,
         }
-        self.network, measured = _open(pretrained, arguments) if pretrained else (_build(arguments), {})
-        if not pretrained:
+        if pretrained:
+            self.network, measured = _open(pretrained, arguments)
+        else:
+            self.network, measured = _build(arguments | {"scaling_factor": 1.0}), {}
             _ready_for_fit(self.network)
         config = self.network.config
-        self.latent_channels: int = config.latent_channels
-        self.spatial_compression: int = 2 ** (len(config.block_out_channels) - 1)
+        self.latent_channels = config.latent_channels
+        self.spatial_compression = 2 ** (len(config.block_out_channels) - 1)
         self.register_buffer("scale", torch.tensor(float(config.scaling_factor)))
         self.register_buffer("shift", torch.full((self.latent_channels, 1, 1, 1), config.shift_factor or 0.0))
         if not on_meta():
@@ -84,8 +85,7 @@ class AutoencoderKL(nn.Module):
             self.scale.fill_(scale_factor)
 
     def save_weights(self, folder: Path) -> Path:
-        """Write what `pretrained` needs to rebuild this architecture."""
-        self.network.save_pretrained(folder)
+        super().save_weights(folder)
         save_file({"scale": self.scale, "shift": self.shift}, folder / LATENT_SCALE_FILE)
         return folder
 
@@ -111,23 +111,19 @@ class AutoencoderKL(nn.Module):
 
     def sample_latents(self, encoded: Tensor) -> Tensor:
         shift, scale = (t.to(encoded.device, non_blocking=True) for t in (self.shift, self.scale))
-        return (self._posterior(encoded).sample() - shift) * scale
+        return (self.posterior_of(encoded).sample() - shift) * scale
 
     def decode(self, latents: Tensor) -> Tensor:
         return self._decode(latents / self.scale + self.shift)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        posterior = self._posterior(self.encode(pixels))
+        posterior = self.posterior_of(self.encode(pixels))
         return self._decode(posterior.sample()), posterior.kl()
 
     def calibrate(self, encoded: Tensor) -> None:
-        latents = self._posterior(encoded).sample()
+        latents = self.posterior_of(encoded).sample()
         self.shift.copy_(latents.mean(dim=(0, 2, 3, 4)).view_as(self.shift))
         self.scale.fill_(self.scale_factor or 1 / (latents - self.shift).std().clamp(min=1e-6))
-
-    def _posterior(self, encoded: Tensor) -> Posterior:
-        posterior: Posterior = DISTRIBUTION.build(self.posterior, parameters=encoded)
-        return posterior
 
     def _decode(self, unscaled: Tensor) -> Tensor:
         return _each_frame(lambda x: self.network.decode(x).sample, unscaled, self.decode_chunk_size)
@@ -170,30 +166,26 @@ def _ready_for_fit(network: Any) -> None:
     network.quant_conv.bias[network.config.latent_channels :] = INITIAL_LOG_VARIANCE
 
 
-def _open(pretrained: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+def _open(pretrained: str, arguments: dict[str, Any]) -> tuple[Any, State]:
     """The network, and the `scale` and `shift` that a fit measured, if one did."""
     path = Path(pretrained)
     if not path.is_dir() and (path.is_file() or path.suffix.lower() in SUFFIXES):
         return _open_file(path, arguments) if path.exists() or not on_meta() else (_build(arguments), {})
     if (source := find("auto_encoder.pretrained", pretrained, "vae")) is None:
         return _build(arguments), {}
-    source.require("AutoencoderKL")
-    network = source.load(library_class("diffusers", "AutoencoderKL"))
+    network = source.load_diffusers("AutoencoderKL")
     measured = path / LATENT_SCALE_FILE
     return network, read_state(measured) if measured.is_file() and not on_meta() else {}
 
 
-def _open_file(path: Path, arguments: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+def _open_file(path: Path, arguments: dict[str, Any]) -> tuple[Any, State]:
     source = f"auto_encoder.pretrained: {path}"
     with torch.device("cpu"):  # the file is mapped, so a dry run can afford to look at its shapes
         state = read_state(path)
-    measured: dict[str, Tensor] = {name: state.pop(name) for name in ("scale", "shift") if name in state}
-    if (original := ldm.autoencoder_state(state)) is not None:
-        network = _build(arguments | ldm.architecture(original, source))
-        state = ldm.to_diffusers_names(original, network.config)
-    else:
-        network = _build(arguments)
-        state = {name.removeprefix("network."): tensor for name, tensor in state.items()}
+    measured = {name: state.pop(name) for name in ("scale", "shift") if name in state}
+    state = {name.removeprefix("network."): tensor for name, tensor in state.items()}
+    architecture, state = next(filter(None, (read(state, source) for read in FILE_FORMATS)), ({}, state))
+    network = _build(arguments | architecture)
     state = match_state(network, state, source)
     if not on_meta():
         network.load_state_dict(state)

@@ -1,63 +1,44 @@
-"""What the built-in denoisers have in common, and promise to the engine."""
+"""What the built-in denoisers share."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...utils.errors import UserError
+from ...utils.interfaces.components import Denoiser, Diffusion
+from ...utils.interfaces.conditions import ConditionShape
+from ..diffusion.schedulers import TrainedSchedule
+from .layers.basic import Patch
+from .layers.condition_encoders import ConditionEncoders
 
 DropoutRate = Annotated[float, Field(ge=0, lt=1)]
 
 
-class Denoiser(nn.Module, ABC):
-    """A network that predicts a diffusion target from noisy latents, a timestep and text."""
+class VideoDenoiser(Denoiser):
+    """Takes latents `[batch, in_dim, frames, height, width]`, and text `[batch, length, context_dim]`."""
 
-    #: The model can be built on the meta device and filled in module by module: it holds no tensor but
-    #: its parameters, and each gets its value from the `reset_parameters` of the module that owns it.
     meta_init: ClassVar[bool] = True
-    #: The arguments that may change when a run is resumed.
+    fixed_calls = True
     adjustable: ClassVar[tuple[str, ...]] = ("dropout",)
+    trained_schedule: TrainedSchedule | None = None  # the one that its pretrained weights must keep
 
     def __init__(self, in_dim: int, context_dim: int, spatial_multiple: int) -> None:
         super().__init__()
-        self.in_dim = in_dim
-        self.context_dim = context_dim
-        self.spatial_multiple = spatial_multiple  # latent height and width are multiples of this
+        self.in_dim, self.context_dim, self.spatial_multiple = in_dim, context_dim, spatial_multiple
 
-    @property
-    def optional_parts(self) -> list[str]:
-        """Initial weights may lack any of the conditions' encoders."""
-        return [f"conditions.{name}" for name in getattr(self, "conditions", ())]
+    def add_conditions(
+        self, shapes: Mapping[str, ConditionShape] | None, patch: Patch, map_dim: int, vector_dim: int
+    ) -> None:
+        """Give each condition an encoder, which initial weights may lack."""
+        self.conditions = ConditionEncoders(shapes or {}, patch, map_dim, vector_dim)
+        self.optional_parts = [f"conditions.{name}" for name in self.conditions]
 
-    @abstractmethod
-    def forward(
-        self,
-        x: Tensor,
-        t: Tensor,
-        y: Tensor | None = None,
-        fps: Tensor | None = None,
-        y_mask: Tensor | None = None,
-    ) -> Tensor:
-        """The prediction, `[batch, out_dim, frames, height, width]`.
-
-        Args:
-            x: noisy latents, `[batch, in_dim, frames, height, width]`.
-            t: timesteps, `[batch]`, whole or not.
-            y: text, `[batch, length, context_dim]`.
-            fps: frame rates, `[batch]`; read only with `use_fps_condition`.
-            y_mask: bool `[batch, length]`, false on padding.
-        """
-
-    @abstractmethod
-    def repeated_blocks(self) -> list[nn.Module]:
-        """The units of sharding and activation checkpointing.
-
-        None holds another. Every batch calls each once, in this order, and gets one tensor back.
-        Only a block's own forward touches its parameters.
-        """
+    def check_diffusion(self, diffusion: Diffusion) -> None:
+        if self.trained_schedule is not None:
+            self.trained_schedule.require(diffusion)
 
     def check_inputs(self, x: Tensor, y: Tensor | None) -> None:
         """Refuse latents or text that the model was not configured for."""

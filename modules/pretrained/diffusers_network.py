@@ -7,54 +7,57 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from ...utils.errors import UserError
-from ...utils.interfaces.components import StockPipeline
 from ...utils.weights import on_meta
-from ..models.denoiser import Denoiser
+from ..models.denoiser import VideoDenoiser
 from .hub import Published, find, library_class
 
 
-class DiffusersNetwork(Denoiser):
-    """A denoiser whose weights all lie in `network`. A subclass gets that from `open_network`.
+class DiffusersNetwork(VideoDenoiser):
+    """A denoiser whose weights all lie in `network`. A subclass adds `denoise` and `repeated_blocks`.
 
-    Checkpoints and exports keep `network_config`, and hand it back to the constructor when they hold all
-    the weights. So a run does not depend on the folder that it started from.
+    The network is built from a stored `network_config`, else from `pretrained`, else from diffusers' own
+    `arguments`, which a dry run also assumes for a hub name. Checkpoints and exports that hold all the
+    weights hand `network_config` back, so a run does not depend on the folder that it started from.
     """
 
-    meta_init: ClassVar[bool] = False
-    adjustable: ClassVar[tuple[str, ...]] = ()
-    #: diffusers' class, and the subfolder in which a pipeline keeps it.
-    network_class: ClassVar[str]
-    subfolder: ClassVar[str]
-    stock_pipeline: ClassVar[StockPipeline]
+    meta_init = False
+    adjustable = ("keep_schedule",)
+    network_class: ClassVar[str]  # diffusers'
+    subfolder: ClassVar[str]  # in which a pipeline keeps it
+    text_key: ClassVar[str]  # the key of its config that has the text's width
 
-    def __init__(self, network: Any, in_dim: int, context_dim: int, spatial_multiple: int) -> None:
-        super().__init__(in_dim, context_dim, spatial_multiple)
-        self.network = network
-
-    @classmethod
-    def open_network(
-        cls, pretrained: str | None, network_config: Mapping[str, Any] | None, arguments: Mapping[str, Any]
-    ) -> tuple[Any, Published | None]:
-        """The network, and where its weights came from, if it has any but random ones.
-
-        A stored `network_config` comes first, then `pretrained`, then diffusers' own `arguments`.
-        A dry run of a hub name falls back on those too.
-        """
-        network_class = library_class("diffusers", cls.network_class)
+    def __init__(
+        self, pretrained: str | None, network_config: Mapping[str, Any] | None, arguments: Mapping[str, Any]
+    ) -> None:
         wanted = None if network_config else pretrained
-        if wanted and (source := find("model.pretrained", wanted, cls.subfolder)):
-            source.require(cls.network_class)
-            return source.load(network_class), source
-        try:
-            return network_class.from_config(dict(network_config or arguments)), None
-        except ValueError as error:
-            raise UserError(f"model: diffusers cannot build this {cls.network_class}: {error}") from error
+        if source := find("model.pretrained", wanted, self.subfolder) if wanted else None:
+            network = source.load_diffusers(self.network_class)
+        else:
+            network_class = library_class("diffusers", self.network_class)
+            try:
+                network = network_class.from_config(dict(network_config or arguments))
+            except ValueError as error:
+                raise UserError(f"model: diffusers cannot build this {self.network_class}: {error}") from error
+        super().__init__(network.config.in_channels, network.config[self.text_key], spatial_multiple=1)
+        self.network, self.source = network, source
+        config = json.loads(network.to_json_string())
+        self.network_config = {key: value for key, value in config.items() if not key.startswith("_")}
 
-    @property
-    def network_config(self) -> dict[str, Any]:
-        """The network's config, as plain data."""
-        config = json.loads(self.network.to_json_string())
-        return {key: value for key, value in config.items() if not key.startswith("_")}
+    def forward(
+        self,
+        x: Tensor,
+        t: Tensor,
+        y: Tensor | None = None,
+        fps: Tensor | None = None,
+        y_mask: Tensor | None = None,
+    ) -> Tensor:
+        self.check_inputs(x, y)
+        out = self.denoise(x, t, *self.text_or_blank(x, y, y_mask))
+        return out.clone()  # FSDP warns of outputs that are views
+
+    def denoise(self, x: Tensor, t: Tensor, text: Tensor, mask: Tensor | None) -> Tensor:
+        """The network's prediction, shaped like `x`. `text` is zero on padding, where `mask` is false."""
+        raise NotImplementedError
 
     def rename_foreign(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A state dict in diffusers' names under ours. One of ours comes back unchanged."""
@@ -67,12 +70,11 @@ class DiffusersNetwork(Denoiser):
 
 
 def require_widths(
-    source: Published, config: Mapping[str, Any], in_dim: int, context_dim: int | None
+    source: Published | None, in_dim: int, context_dim: int | None, config: Mapping[str, Any], text_key: str
 ) -> None:
     """Refuse a pretrained network that does not fit the encoders."""
-    if on_meta():  # where the widths of an encoder from the hub are only assumed
+    if source is None or on_meta():  # a dry run only assumes the widths of an encoder from the hub
         return
-    text_key = "cross_attention_dim" if "cross_attention_dim" in config else "text_dim"
     for key, wanted, origin in (
         ("in_channels", in_dim, "auto_encoder"),
         ("out_channels", in_dim, "auto_encoder"),

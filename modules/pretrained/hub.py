@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...utils.errors import UserError
+from ...utils.errors import UserError, first_sentence
 from ...utils.weights import first_few, on_meta, published_files, variant_of
 
 CONFIG = "config.json"
+VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
 def library_class(library: str, name: str) -> Any:
@@ -37,14 +38,16 @@ class Published(NamedTuple):
     def is_local(self) -> bool:
         return Path(self.name).is_dir()
 
-    def require(self, class_name: str) -> None:
-        """Refuse any other kind of diffusers model."""
+    def load_diffusers(self, class_name: str) -> Any:
+        """The model, which must be of this class of diffusers."""
         if (found := self.config.get("_class_name", self.config.get("model_type"))) != class_name:
             raise UserError(f"{self}: should hold diffusers' {class_name}, not {found or 'this config'}")
+        return self.load(library_class("diffusers", class_name))
 
     def load(self, cls: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         """The model as a `cls`, with all of its weights. On the meta device it has none."""
         is_diffusers = cls.__module__.startswith("diffusers")
+        files = published_files(Path(self.name, self.subfolder), "*model")
         with self.reading(), _without_load_report():
             if on_meta():
                 if is_diffusers:
@@ -54,7 +57,7 @@ class Published(NamedTuple):
             model, report = cls.from_pretrained(
                 self.name,
                 subfolder=self.subfolder,
-                variant=self._variant(),
+                variant=(variant_of(files[0]) or None) if files else None,  # a folder may have only fp16
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # they are refused below, by name
                 **{"torch_dtype" if is_diffusers else "dtype": dtype},
@@ -66,6 +69,19 @@ class Published(NamedTuple):
             raise UserError(f"{self}: {len(unfit)} tensors are missing or misshapen: {first_few(unfit)}")
         return model
 
+    def load_tokenizer(self) -> Any:
+        """The tokenizer in the model's folder, or beside it in a pipeline."""
+        name, subfolder = self.name, "tokenizer" if self.subfolder else ""
+        if self.is_local:
+            # Given a folder without a vocabulary, transformers makes up an empty one.
+            places = (Path(name, subfolder), Path(name, self.subfolder).resolve().parent / "tokenizer")
+            found = [place for place in places if any((place / file).is_file() for file in VOCABULARY_FILES)]
+            if not found:
+                raise UserError(f"{self.key}: {places[0]} has no tokenizer ({', '.join(VOCABULARY_FILES)})")
+            name, subfolder = str(found[0]), ""
+        with self.reading():
+            return library_class("transformers", "AutoTokenizer").from_pretrained(name, subfolder=subfolder)
+
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Report a library's failure to fetch or parse these files in one line."""
@@ -76,12 +92,7 @@ class Published(NamedTuple):
         except Exception as error:  # the hub client and the parsers share no base class
             if not self.is_local:
                 raise _not_downloaded(self.key, self.name, error) from error
-            raise UserError(f"{self}: cannot be read ({_cause(error)})") from error
-
-    def _variant(self) -> str | None:
-        """Such as fp16, where a folder has only `model.fp16.safetensors`."""
-        files = published_files(Path(self.name, self.subfolder), "*model")
-        return (variant_of(files[0]) or None) if files else None
+            raise UserError(f"{self}: cannot be read ({first_sentence(error)})") from error
 
 
 def find(key: str, name: str, subfolder: str) -> Published | None:
@@ -99,12 +110,12 @@ def find(key: str, name: str, subfolder: str) -> Published | None:
     failure: Exception | None = None
     for place in dict.fromkeys((subfolder, "")):
         try:
-            path = Path(name, place, CONFIG) if is_local else _download(name, place, CONFIG)
+            path = _fetch(name, place, CONFIG)
         except Exception as error:  # as above
             failure = error
             continue
         if path.is_file():
-            return Published(key, name, place, read_json(key, path))
+            return Published(key, name, place, _read_json(key, path))
     if failure is not None:
         raise _not_downloaded(key, name, failure) from failure
     lacks = f"neither {CONFIG} nor {subfolder}/{CONFIG}" if subfolder else f"no {CONFIG}"
@@ -122,18 +133,17 @@ def optional_json(model: Published, subfolder: str, file: str) -> dict[str, Any]
 
     with model.reading():
         try:
-            name = model.name
-            path = Path(name, subfolder, file) if model.is_local else _download(name, subfolder, file)
+            path = _fetch(model.name, subfolder, file)
         except EntryNotFoundError:
             return None
-    return read_json(model.key, path) if path.is_file() else None
+    return _read_json(model.key, path) if path.is_file() else None
 
 
-def read_json(key: str, path: Path) -> dict[str, Any]:
+def _read_json(key: str, path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UserError(f"{key}: cannot read {path} ({_cause(error)})") from error
+        raise UserError(f"{key}: cannot read {path} ({first_sentence(error)})") from error
     if not isinstance(content, dict):
         raise UserError(f"{key}: {path} should hold a JSON object")
     return content
@@ -166,18 +176,17 @@ def _require_hub_name(key: str, name: str) -> None:
         raise UserError(f"{key}: no such folder: {name}. If it has moved, set {key} to where it is") from None
 
 
-def _download(name: str, subfolder: str, file: str) -> Path:
+def _fetch(name: str, subfolder: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
+    if Path(name).is_dir():
+        return Path(name, subfolder, file)
     return Path(hf_hub_download(name, file, subfolder=subfolder or None))
 
 
 def _not_downloaded(key: str, name: str, error: Exception) -> UserError:
+    cause = first_sentence(error.__cause__ or error)
     return UserError(
-        f"{key}: '{name}' is no folder here, and cannot be downloaded ({_cause(error.__cause__ or error)}). "
+        f"{key}: '{name}' is no folder here, and cannot be downloaded ({cause}). "
         f"Fetch it elsewhere with `hf download {name} --local-dir FOLDER`, and set {key}=FOLDER"
     )
-
-
-def _cause(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__

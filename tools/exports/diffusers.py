@@ -13,8 +13,6 @@ from .adapters import write_adapters
 
 log = logging.getLogger(__name__)
 
-WAN_TEXT_LENGTH = 512
-
 
 def write(pipeline: Pipeline, folder: Path) -> None:
     stock: StockPipeline | None = getattr(pipeline.model, "stock_pipeline", None)
@@ -27,8 +25,8 @@ def write(pipeline: Pipeline, folder: Path) -> None:
         except NoCounterpart as obstacle:
             obstacles.append(str(obstacle))
     _set_default_size(pipeline, parts)
-    if stock is not None and stock.name == "WanPipeline":
-        _warn_of_text_settings(pipeline.cfg.embedder)
+    for caveat in stock.caveats(pipeline.cfg) if stock else ():
+        log.warning(caveat)
 
     if stock is not None and not (obstacles := obstacles or _misfits(stock, parts)):
         library_class("diffusers", stock.name)(**parts, **stock.options).save_pretrained(folder)
@@ -56,14 +54,6 @@ def _set_default_size(pipeline: Pipeline, parts: dict[str, Any]) -> None:
     if "unet" in parts:
         compression = getattr(pipeline.frozen.modules.get("auto_encoder"), "spatial_compression", 1)
         parts["unet"].register_to_config(sample_size=min(pipeline.cfg.data.resolution) // compression)
-
-
-def _warn_of_text_settings(embedder: dict[str, Any]) -> None:
-    """Wan attends to its padding, and its pipeline keeps the text's length in no config."""
-    if (length := embedder.get("max_length", WAN_TEXT_LENGTH)) != WAN_TEXT_LENGTH:
-        log.warning("Pass max_sequence_length=%d to the pipeline, or it pads texts otherwise", length)
-    if not embedder.get("clean_text", True):
-        log.warning("The stock pipeline cleans its prompts, which this run did not (embedder.clean_text)")
 
 
 def _misfits(stock: StockPipeline, parts: dict[str, Any]) -> list[str]:

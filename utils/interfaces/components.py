@@ -4,7 +4,7 @@ Pixels and latents are `[batch, channels, frames, height, width]`; pixels lie in
 """
 
 from abc import ABCMeta
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
@@ -87,6 +87,8 @@ class StockPipeline(NamedTuple):
     name: str
     parts: Mapping[str, tuple[str, ...]]  # the classes that it needs some of its parts to have
     options: Mapping[str, object] = {}  # its constructor's other arguments
+    #: Given the run's config, warnings of where the pipeline would not sample as the run does.
+    caveats: Callable[[Mapping[str, Any]], Iterable[str]] = lambda cfg: ()
 
 
 class Model(Portable, nn.Module):

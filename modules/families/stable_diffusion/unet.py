@@ -1,7 +1,7 @@
 """The 2D UNet of Stable Diffusion (Rombach et al. 2022), through diffusers."""
 
 from itertools import zip_longest
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
@@ -29,8 +29,7 @@ class UNet2D(DiffusersNetwork):
         num_heads: heads of every attention layer.
     """
 
-    network_class, subfolder = "UNet2DConditionModel", "unet"
-    adjustable: ClassVar[tuple[str, ...]] = ("keep_schedule",)
+    network_class, subfolder, text_key = "UNet2DConditionModel", "unet", "cross_attention_dim"
     stock_pipeline = StockPipeline(
         "StableDiffusionPipeline",
         parts={"vae": ("AutoencoderKL",), "text_encoder": ("CLIPTextModel",), "scheduler": SCHEDULER_CLASSES},
@@ -66,37 +65,24 @@ class UNet2D(DiffusersNetwork):
             "attention_head_dim": num_heads,  # diffusers reads it as the number of heads
             "norm_num_groups": norm_num_groups,
         }
-        network, source = self.open_network(pretrained, network_config, arguments)
-        config = network.config
+        super().__init__(pretrained, network_config, arguments)
+        config, source = self.network.config, self.source
         if extra := next((key for key in FURTHER_INPUTS if config[key] is not None), None):
             raise UserError(f"{source}: takes further conditions ({extra}); UNet2D gives it text alone")
-        if source is not None:
-            require_widths(source, config, in_dim, context_dim)
-        is_assumed = pretrained and source is None and not network_config  # a hub name, on the meta device
-        multiple = 1 if is_assumed else 2 ** (len(config.block_out_channels) - 1)
-        super().__init__(network, config.in_channels, config.cross_attention_dim, multiple)
+        require_widths(source, in_dim, context_dim, config, self.text_key)
+        if source or network_config or not pretrained:  # a dry run does not know a hub model's levels
+            self.spatial_multiple = 2 ** (len(config.block_out_channels) - 1)
         self.trained_schedule = TrainedSchedule.of(source) if keep_schedule else None
 
     def repeated_blocks(self) -> list[nn.Module]:
-        blocks: list[nn.Module] = []
-        for level in filter(
-            None, [*self.network.down_blocks, self.network.mid_block, *self.network.up_blocks]
-        ):
+        network, blocks = self.network, []
+        for level in filter(None, [*network.down_blocks, network.mid_block, *network.up_blocks]):
             for residual, attention in zip_longest(level.resnets, getattr(level, "attentions", ())):
                 blocks += [residual, *getattr(attention, "transformer_blocks", ())]
         return blocks
 
-    def forward(
-        self,
-        x: Tensor,
-        t: Tensor,
-        y: Tensor | None = None,
-        fps: Tensor | None = None,
-        y_mask: Tensor | None = None,
-    ) -> Tensor:
-        self.check_inputs(x, y)
+    def denoise(self, x: Tensor, t: Tensor, text: Tensor, mask: Tensor | None) -> Tensor:
         if x.shape[2] != 1:
             raise UserError(f"UNet2D takes clips of one frame, got {x.shape[2]}")
-        text, mask = self.text_or_blank(x, y, y_mask)
         out: Tensor = self.network(x[:, :, 0], t, text, encoder_attention_mask=mask).sample
-        return out[:, :, None].clone()  # FSDP warns of outputs that are views
+        return out[:, :, None]

@@ -1,21 +1,21 @@
 """The causal 3D autoencoder of Wan 2.1, through diffusers."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ....utils.errors import UserError
-from ....utils.registry import AUTO_ENCODER, DISTRIBUTION
+from ....utils.registry import AUTO_ENCODER
+from ...pretrained.diffusers_autoencoder import DiffusersAutoEncoder
 from ...pretrained.hub import find, library_class
 
-NETWORK_CLASS = "AutoencoderKLWan"
+NETWORK = "AutoencoderKLWan"
 
 
 @AUTO_ENCODER.register_class()
-class AutoencoderKLWan(nn.Module):
+class AutoencoderKLWan(DiffusersAutoEncoder):
     """A clip of 4k+1 frames gives k+1 latent frames, none of which depends on later pixels.
 
     Args:
@@ -23,25 +23,19 @@ class AutoencoderKLWan(nn.Module):
         posterior: a `DISTRIBUTION` spec; `DiagonalGaussian` by default.
     """
 
-    per_frame = False
     temporal_compression = 4
-    adjustable: ClassVar[tuple[str, ...]] = ("posterior",)
 
     mean: Tensor
     deviation: Tensor
 
     def __init__(self, pretrained: str, posterior: dict[str, Any] | None = None) -> None:
-        super().__init__()
-        self.posterior = posterior or {"type": "DiagonalGaussian"}
-        DISTRIBUTION.check(self.posterior, offered=["parameters"])
-        network_class = library_class("diffusers", NETWORK_CLASS)
-        if source := find("auto_encoder.pretrained", pretrained, "vae"):
-            source.require(NETWORK_CLASS)
-        self.network = source.load(network_class) if source else network_class()
+        super().__init__(posterior)
+        source = find("auto_encoder.pretrained", pretrained, "vae")
+        self.network = source.load_diffusers(NETWORK) if source else library_class("diffusers", NETWORK)()
 
         config = self.network.config
-        self.latent_channels: int = config.z_dim
-        self.spatial_compression: int = 2 ** (len(config.dim_mult) - 1) * (config.patch_size or 1)
+        self.latent_channels = config.z_dim
+        self.spatial_compression = 2 ** (len(config.dim_mult) - 1) * (config.patch_size or 1)
         if 2 ** sum(config.temperal_downsample) != self.temporal_compression:
             raise UserError(f"{source}: should halve the frames twice, as diffusers' encoder assumes")
         for name, key in {"mean": "latents_mean", "deviation": "latents_std"}.items():
@@ -56,20 +50,11 @@ class AutoencoderKLWan(nn.Module):
         return _each_clip(lambda clip: self.network.encode(clip).latent_dist.parameters, pixels)
 
     def sample_latents(self, encoded: Tensor) -> Tensor:
-        latents: Tensor = DISTRIBUTION.build(self.posterior, parameters=encoded).sample()
         mean, deviation = (t.to(encoded.device, non_blocking=True) for t in (self.mean, self.deviation))
-        return (latents - mean) / deviation
+        return (self.posterior_of(encoded).sample() - mean) / deviation
 
     def decode(self, latents: Tensor) -> Tensor:
         return _each_clip(lambda clip: self.network.decode(clip).sample, latents * self.deviation + self.mean)
-
-    def save_weights(self, folder: Path) -> Path:
-        """Write the folder that, given as `pretrained`, rebuilds this autoencoder."""
-        self.network.save_pretrained(folder)
-        return folder
-
-    def to_diffusers(self) -> dict[str, Any]:
-        return {"vae": self.network}
 
 
 def _each_clip(function: Callable[[Tensor], Tensor], clips: Tensor) -> Tensor:

@@ -1,25 +1,27 @@
 """The text-to-video transformer of Wan 2.1, through diffusers."""
 
 import math
-from typing import Annotated, Any, ClassVar
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from ....utils.errors import UserError
-from ....utils.interfaces.components import StockPipeline
+from ....utils.interfaces.components import Diffusion, StockPipeline
 from ....utils.registry import MODEL
 from ...diffusion.gaussian import GaussianDiffusion
 from ...pretrained.diffusers_network import DiffusersNetwork, require_widths
 
+TEXT_LENGTH = 512  # the stock pipeline's default
 
-class TrainedOnFlow:
-    def require(self, diffusion: object) -> None:
-        if isinstance(diffusion, GaussianDiffusion):
-            raise UserError(
-                "diffusion.type: Wan's weights were trained with FlowMatching. "
-                "To retrain them for another target, set model.keep_schedule=false"
-            )
+
+def _caveats(cfg: Mapping[str, Any]) -> Iterator[str]:
+    """Wan attends to its padding, and its pipeline keeps the text's length in no config."""
+    if (length := cfg["embedder"].get("max_length", TEXT_LENGTH)) != TEXT_LENGTH:
+        yield f"Pass max_sequence_length={length} to the pipeline, or it pads texts otherwise"
+    if not cfg["embedder"].get("clean_text", True):
+        yield "The stock pipeline cleans its prompts, which this run did not (embedder.clean_text)"
 
 
 @MODEL.register_class()
@@ -34,8 +36,7 @@ class WanTransformer(DiffusersNetwork):
         keep_schedule: refuse to train pretrained weights with anything but flow matching.
     """
 
-    adjustable: ClassVar[tuple[str, ...]] = ("keep_schedule",)
-    network_class, subfolder = "WanTransformer3DModel", "transformer"
+    network_class, subfolder, text_key = "WanTransformer3DModel", "transformer", "text_dim"
     stock_pipeline = StockPipeline(
         "WanPipeline",
         parts={
@@ -43,6 +44,7 @@ class WanTransformer(DiffusersNetwork):
             "text_encoder": ("UMT5EncoderModel", "T5EncoderModel"),
             "scheduler": ("FlowMatchEulerDiscreteScheduler",),
         },
+        caveats=_caveats,
     )
 
     def __init__(
@@ -66,29 +68,26 @@ class WanTransformer(DiffusersNetwork):
             "attention_head_dim": head_dim,
             "ffn_dim": ffn_dim,
         }
-        network, source = self.open_network(pretrained, network_config, arguments)
-        config = network.config
+        super().__init__(pretrained, network_config, arguments)
+        config, source = self.network.config, self.source
         if config.image_dim is not None:
             raise UserError(f"{source}: is an image-to-video model; WanTransformer gives it text alone")
         if config.patch_size[0] != 1:
             raise UserError(f"{source}: has patches of {config.patch_size[0]} frames; only 1 is supported")
-        if source is not None:
-            require_widths(source, config, in_dim, context_dim)
-        super().__init__(network, config.in_channels, config.text_dim, math.lcm(*config.patch_size[1:]))
-        self.trained_schedule = TrainedOnFlow() if pretrained and keep_schedule else None
+        require_widths(source, in_dim, context_dim, config, self.text_key)
+        self.spatial_multiple = math.lcm(*config.patch_size[1:])
+        self._needs_flow = bool(pretrained) and keep_schedule
+
+    def check_diffusion(self, diffusion: Diffusion) -> None:
+        if self._needs_flow and isinstance(diffusion, GaussianDiffusion):
+            raise UserError(
+                "diffusion.type: Wan's weights were trained with FlowMatching. "
+                "To retrain them for another target, set model.keep_schedule=false"
+            )
 
     def repeated_blocks(self) -> list[nn.Module]:
         return list(self.network.blocks)
 
-    def forward(
-        self,
-        x: Tensor,
-        t: Tensor,
-        y: Tensor | None = None,
-        fps: Tensor | None = None,
-        y_mask: Tensor | None = None,
-    ) -> Tensor:
-        self.check_inputs(x, y)
-        text, _ = self.text_or_blank(x, y, y_mask)  # Wan was trained to attend to its padding, as zeros
-        out: Tensor = self.network(x, t, text).sample
-        return out.clone()  # FSDP warns of outputs that are views
+    def denoise(self, x: Tensor, t: Tensor, text: Tensor, mask: Tensor | None) -> Tensor:
+        out: Tensor = self.network(x, t, text).sample  # Wan was trained to attend to its padding, as zeros
+        return out

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from ....utils.errors import UserError
 from ....utils.interfaces.conditions import ConditionShape, Given
 from ....utils.registry import MODEL
-from ..denoiser import Denoiser, DropoutRate
+from ..denoiser import DropoutRate, VideoDenoiser
 from ..layers.basic import Patch, XavierLinear, ZeroLinear, sinusoidal_features, to_patches
-from ..layers.condition_encoders import ConditionEncoders
 from ..layers.positions import MIN_HEAD_DIM, absolute_table, rotary_table
 from ..layers.transformer import NormedAttention, mlp
 from .text_encoder import TextEncoder
@@ -23,7 +22,7 @@ SCALAR_FEATURES = 256  # sinusoids that describe a timestep or a frame rate
 
 
 @MODEL.register_class()
-class VideoDiT(Denoiser):
+class VideoDiT(VideoDenoiser):
     """A video transformer for latents or pixels, at any resolution and frame count.
 
     Args:
@@ -81,7 +80,7 @@ class VideoDiT(Denoiser):
         self.text_norm = nn.LayerNorm(context_dim)
         self.text_embed = mlp(context_dim, dim, dim)
         self.pooled_text_embed = XavierLinear(dim, dim)
-        self.conditions = ConditionEncoders(conditions or {}, patch_size, dim, dim)
+        self.add_conditions(conditions, patch_size, dim, dim)
         self.blocks = nn.ModuleList(
             DiTBlock(dim, self.head_dim, math.ceil(dim * mlp_ratio), dropout) for _ in range(depth)
         )

@@ -1,4 +1,4 @@
-"""The transformers of the 3D UNet. They take frames laid out as in `unet_layers`."""
+"""The transformers of the 3D UNet. They take frames laid out as in `layers.py`."""
 
 from typing import Any
 

@@ -1,27 +1,14 @@
-"""Translates the 3D UNet's architecture and tensors to and from diffusers' UNet3DConditionModel."""
+"""Translates the 3D UNet's tensors to and from those of diffusers' UNet3DConditionModel."""
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from ....utils.errors import NoCounterpart, UserError
-from .layers import NORM_GROUPS
-
-if TYPE_CHECKING:
-    from .unet import UNet3D
+from ....utils.errors import UserError
 
 FIRST_HEADS = 8  # diffusers fixes the heads of the first temporal transformer
-#: The settings that diffusers offers, and the one value that UNet3D has for each.
-FIXED = {
-    "norm_num_groups": NORM_GROUPS,
-    "norm_eps": 1e-5,
-    "act_fn": "silu",
-    "downsample_padding": 1,
-    "mid_block_scale_factor": 1,
-    "time_cond_proj_dim": None,
-}
 
 # diffusers' spelling, then ours, within a layer.
 _RESIDUAL = (
@@ -128,51 +115,3 @@ def _stage(block: str, layer: int, stage: str, start: int) -> Iterator[tuple[str
         ("temp_attentions", 2, _TRANSFORMER),
     ):
         yield from ((f"{block}.{kind}.{layer}.{a}", f"{stage}.{start + offset}.{b}") for a, b in parts)
-
-
-def to_diffusers_config(model: "UNet3D") -> dict[str, Any]:
-    """The arguments of UNet3DConditionModel that give this model's architecture."""
-    for name, found, needed in (
-        ("use_fps_condition", model.fps_embed is not None, False),
-        ("temporal_attention", model.temporal_attention, True),
-        ("num_heads", model.num_heads, FIRST_HEADS),
-        ("dim_mult[0]", model.dim_mult[0], 1),
-    ):
-        if found != needed:
-            raise NoCounterpart(
-                f"model.{name}: diffusers' UNet3DConditionModel has only {str(needed).lower()}, "
-                f"and this model has {str(found).lower()}"
-            )
-    kinds = ["CrossAttn" * has_attention for has_attention in model.outline.attention]
-    return {
-        "in_channels": model.in_dim,
-        "out_channels": model.out_dim,
-        "cross_attention_dim": model.context_dim,
-        "block_out_channels": [model.dim * mult for mult in model.dim_mult],
-        "down_block_types": [f"{kind}DownBlock3D" for kind in kinds],
-        "up_block_types": [f"{kind}UpBlock3D" for kind in reversed(kinds)],
-        "layers_per_block": model.outline.depth,
-        "attention_head_dim": model.head_dim,
-    }
-
-
-def from_diffusers_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """The arguments of UNet3D for the whole config of a UNet3DConditionModel."""
-    widths = config["block_out_channels"]
-    down, up = ([k.startswith("CrossAttn") for k in config[f"{way}_block_types"]] for way in ("down", "up"))
-    unfit = [key for key, value in FIXED.items() if config[key] != value]
-    unfit += ["block_out_channels"] * any(width % widths[0] for width in widths)
-    unfit += ["up_block_types"] * (down != up[::-1])
-    if unfit:
-        raise UserError(f"{source}: UNet3D cannot have {unfit[0]} {config[unfit[0]]}")
-    return {
-        "in_dim": config["in_channels"],
-        "out_dim": config["out_channels"],
-        "context_dim": config["cross_attention_dim"],
-        "dim": widths[0],
-        "dim_mult": tuple(width // widths[0] for width in widths),
-        "num_res_blocks": config["layers_per_block"],
-        "attn_scales": tuple(0.5**level for level, has_attention in enumerate(down) if has_attention),
-        "head_dim": config["attention_head_dim"],
-        "num_heads": FIRST_HEADS,
-    }

@@ -11,15 +11,14 @@ from einops import rearrange
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ....utils.errors import UserError
+from ....utils.errors import NoCounterpart, UserError
 from ....utils.interfaces.components import StockPipeline
 from ....utils.interfaces.conditions import ConditionShape, Given
 from ....utils.registry import MODEL
 from ...diffusion.schedulers import SCHEDULER_CLASSES
 from ...pretrained.hub import library_class
-from ..denoiser import Denoiser, DropoutRate
+from ..denoiser import DropoutRate, VideoDenoiser
 from ..layers.basic import ZeroLinear, sinusoidal_features
-from ..layers.condition_encoders import ConditionEncoders
 from . import diffusers_format
 from .attention import SpatialTransformer, TemporalTransformer
 from .layers import NORM_GROUPS, NormConv, ResBlock, Upsample, ZeroConv2d, regroup, to_frames
@@ -28,7 +27,7 @@ from .vgen_names import from_vgen_name, to_vgen_name
 
 @MODEL.register_class("UNetSD_T2VBase")
 @MODEL.register_class()
-class UNet3D(Denoiser):
+class UNet3D(VideoDenoiser):
     """Stable Diffusion's UNet with temporal convolutions and attention. The defaults give 1.4B parameters.
 
     Args:
@@ -123,7 +122,7 @@ class UNet3D(Denoiser):
             if level > 0:
                 block.append(Upsample(width))
         self.out = NormConv(ZeroConv2d(width, self.out_dim, 3, padding=1))
-        self.conditions = ConditionEncoders(conditions or {}, (1, 1, 1), dim, time_dim)
+        self.add_conditions(conditions, (1, 1, 1), dim, time_dim)
 
     def repeated_blocks(self) -> list[nn.Module]:
         return [*self.input_blocks, self.middle_block, *self.output_blocks]
@@ -173,12 +172,31 @@ class UNet3D(Denoiser):
 
     def to_diffusers(self) -> dict[str, Any]:
         """A UNet3DConditionModel that shares this model's tensors."""
-        network_class = library_class("diffusers", "UNet3DConditionModel")
+        for name, found, needed in (
+            ("use_fps_condition", self.fps_embed is not None, False),
+            ("temporal_attention", self.temporal_attention, True),
+            ("num_heads", self.num_heads, diffusers_format.FIRST_HEADS),
+            ("dim_mult[0]", self.dim_mult[0], 1),
+        ):
+            if found != needed:
+                raise NoCounterpart(
+                    f"model.{name}: diffusers' UNet3DConditionModel has only {str(needed).lower()}, "
+                    f"and this model has {str(found).lower()}"
+                )
+        kinds = ["CrossAttn" * has_attention for has_attention in self.outline.attention]
         with torch.device("meta"):
-            network = network_class(**diffusers_format.to_diffusers_config(self))
-        network.load_state_dict(
-            diffusers_format.to_diffusers_state(self.state_dict(), self.outline), assign=True
-        )
+            network = library_class("diffusers", "UNet3DConditionModel")(
+                in_channels=self.in_dim,
+                out_channels=self.out_dim,
+                cross_attention_dim=self.context_dim,
+                block_out_channels=[self.dim * mult for mult in self.dim_mult],
+                down_block_types=[f"{kind}DownBlock3D" for kind in kinds],
+                up_block_types=[f"{kind}UpBlock3D" for kind in reversed(kinds)],
+                layers_per_block=self.outline.depth,
+                attention_head_dim=self.head_dim,
+            )
+        state = diffusers_format.to_diffusers_state(self.state_dict(), self.outline)
+        network.load_state_dict(state, assign=True)
         return {"unet": network.eval()}
 
 

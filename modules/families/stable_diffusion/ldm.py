@@ -1,26 +1,31 @@
 """Reads the autoencoder in a checkpoint of the original Stable Diffusion code (LDM)."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
-from ...utils.errors import UserError
+from ....utils.errors import UserError
+from ...autoencoders.kl import FILE_FORMATS, State
 
 PREFIX = "first_stage_model."
 _BLOCK = re.compile(r"encoder\.down\.(\d+)\.block\.(\d+)\.conv1\.weight")
 _LEVEL_ATTENTION = re.compile(r"(en|de)coder\.(down|up)\.\d+\.attn\.")
 
 
-def autoencoder_state(state: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
-    """The autoencoder's own tensors, or None if the names are not LDM's."""
+def read_autoencoder(state: State, source: str) -> tuple[dict[str, Any], State] | None:
+    """What is no part of the network, such as a discriminator, is left out."""
     prefix = PREFIX if any(name.startswith(PREFIX) for name in state) else ""
     own = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
-    return own if any(map(_BLOCK.fullmatch, own)) else None
+    if not any(map(_BLOCK.fullmatch, own)):
+        return None
+    from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
+
+    architecture = _architecture(own, source)
+    levels = architecture["block_out_channels"]  # the converter only counts them
+    converted = convert_ldm_vae_checkpoint(own, {"down_block_types": levels, "up_block_types": levels})
+    return architecture, {name: tensor for name, tensor in converted.items() if tensor is not None}
 
 
-def architecture(state: Mapping[str, Tensor], source: str) -> dict[str, Any]:
+def _architecture(state: State, source: str) -> dict[str, Any]:
     """The arguments of diffusers' AutoencoderKL that the tensors' shapes imply."""
     if name := next(filter(_LEVEL_ATTENTION.match, state), None):
         raise UserError(f"{source}: has attention outside the middle block ({name}), which is not supported")
@@ -35,9 +40,4 @@ def architecture(state: Mapping[str, Tensor], source: str) -> dict[str, Any]:
     }
 
 
-def to_diffusers_names(state: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
-    """What is no part of the network, such as a discriminator, is left out."""
-    from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
-
-    converted: dict[str, Tensor] = convert_ldm_vae_checkpoint(dict(state), config)
-    return {name: tensor for name, tensor in converted.items() if tensor is not None}
+FILE_FORMATS.append(read_autoencoder)
