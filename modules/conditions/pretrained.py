@@ -8,7 +8,7 @@ from torch import Tensor
 from ...utils.interfaces.conditions import Condition
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import CONDITION
-from ..pretrained.feature_extractors import Clip, Observer
+from ..pretrained.feature_extractors import Clip, FeatureExtractor
 from . import files
 
 
@@ -34,7 +34,7 @@ class Style(Clip, Condition):
 
 
 @CONDITION.register_class("depth")
-class Depth(Observer, Condition):
+class Depth(FeatureExtractor, Condition):
     """Each frame's depth, scaled to lie from -1 to 1 over the whole clip.
 
     Args:

@@ -9,14 +9,14 @@ import numpy as np
 from pydantic import PositiveInt
 
 from ...utils.errors import UserError
-from ...utils.interfaces.data import Bucket
+from ...utils.interfaces.data import Bucket, Dataset
 from ...utils.registry import DATASETS
 from ...utils.text import read_text
 from .video.sources import plain_paths, validation_share
 
 
 @DATASETS.register_class()
-class TextDataset:
+class TextDataset(Dataset):
     """Text files, or folders of `.txt` files. Without `data.val_path`, the end of the text is held out.
 
     Args:

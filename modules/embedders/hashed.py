@@ -9,9 +9,9 @@ from functools import lru_cache
 import numpy as np
 import torch
 from pydantic import PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...utils.interfaces.components import TextEmbedding
+from ...utils.interfaces.components import Embedder, TextEmbedding
 from ...utils.registry import EMBEDDER
 
 # Scripts that put no spaces between words (Thai, kana, Han) are read a character at a time.
@@ -21,12 +21,14 @@ POSITION_WEIGHT = 0.25
 
 
 @EMBEDDER.register_class()
-class HashEmbedder(nn.Module):
+class HashEmbedder(Embedder):
     """Gives each word a fixed random vector, derived from its hash, plus a weaker one for its position.
 
     Different words are nearly orthogonal, so a model can learn any vocabulary. It knows no meanings:
     a word that training never saw tells the model nothing. Words past `max_words` are left out.
     """
+
+    dim: int
 
     def __init__(self, dim: PositiveInt = 64, max_words: PositiveInt = 32) -> None:
         super().__init__()

@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ...utils.errors import UserError, suggest
-from ...utils.interfaces.components import TextEmbedding
+from ...utils.interfaces.components import Embedder, TextEmbedding
 from ...utils.registry import EMBEDDER
 from ...utils.weights import SUFFIXES, match_state, on_meta, read_state
-from ..pretrained.feature_extractors import cover
+from ..pretrained.vision import CLIP_MEAN, CLIP_STD, cover, normalise
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ FOREIGN_TEXT_KEYS = ("hf_model_name", "hf_tokenizer_name", "tokenizer_type", "cu
 
 
 @EMBEDDER.register_class()
-class FrozenOpenCLIPEmbedder(nn.Module):
+class FrozenOpenCLIPEmbedder(Embedder):
     """The text tower of an OpenCLIP model.
 
     Args:
@@ -69,7 +69,7 @@ class FrozenOpenCLIPEmbedder(nn.Module):
         self.tokenizer = open_clip.SimpleTokenizer(context_length=self.clip.context_length, **options)
         if self.clip.vocab_size < self.tokenizer.vocab_size:
             raise UserError(f"embedder.arch: vocab_size should be CLIP's {self.tokenizer.vocab_size}")
-        self.dim: int = self.clip.token_embedding.embedding_dim
+        self.dim = self.clip.token_embedding.embedding_dim
         self.depth = len(self.clip.transformer.resblocks) - (layer == "penultimate")
         self.requires_grad_(False).eval()
 
@@ -116,14 +116,11 @@ class FrozenOpenCLIPTextVisualEmbedder(FrozenOpenCLIPEmbedder):
 
     def encode_image(self, pixels: Tensor) -> Tensor:
         """`[batch, 3, height, width]` in [-1, 1], of any size, to the joint space: `[batch, embed_dim]`."""
-        from open_clip import OPENAI_DATASET_MEAN, OPENAI_DATASET_STD
-
         weight, preprocess = self.clip.positional_embedding, self.config["preprocess_cfg"]
         size = self.clip.visual.image_size
         x = cover(pixels.to(weight.device).float(), *((size, size) if isinstance(size, int) else size))
-        mean = x.new_tensor(preprocess.get("mean", OPENAI_DATASET_MEAN)).view(3, 1, 1)
-        std = x.new_tensor(preprocess.get("std", OPENAI_DATASET_STD)).view(3, 1, 1)
-        embedding: Tensor = self.clip.encode_image((((x + 1) / 2 - mean) / std).to(weight.dtype))
+        x = normalise((x + 1) / 2, preprocess.get("mean", CLIP_MEAN), preprocess.get("std", CLIP_STD))
+        embedding: Tensor = self.clip.encode_image(x.to(weight.dtype))
         return embedding
 
 

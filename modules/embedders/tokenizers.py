@@ -4,17 +4,15 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from pydantic import PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...utils.errors import UserError
-from ...utils.interfaces.components import TextEmbedding
+from ...utils.interfaces.components import Embedder, TextEmbedding
 from ...utils.registry import EMBEDDER
 from ...utils.weights import on_meta
-from .transformers import VOCABULARY_FILES
+from ..pretrained.hub import Published
 
 
 def _padded(rows: Sequence[Sequence[int]], length: int) -> TextEmbedding:
@@ -25,7 +23,7 @@ def _padded(rows: Sequence[Sequence[int]], length: int) -> TextEmbedding:
 
 
 @EMBEDDER.register_class()
-class ByteTokenizer(nn.Module):
+class ByteTokenizer(Embedder):
     """A start token, then the text's UTF-8 bytes."""
 
     vocab_size = 257
@@ -39,7 +37,7 @@ class ByteTokenizer(nn.Module):
 
 
 @EMBEDDER.register_class()
-class Tokenizer(nn.Module):
+class Tokenizer(Embedder):
     """A transformers tokenizer. Its end token comes first, so that even an empty text has one.
 
     Args:
@@ -57,7 +55,8 @@ class Tokenizer(nn.Module):
     ) -> None:
         super().__init__()
         self.max_length, self.vocab_size = max_length, vocab_size
-        self._tokenizer = None if on_meta() and not Path(pretrained).is_dir() else _load(pretrained)
+        source = Published("embedder.pretrained", pretrained, subfolder="", config={})
+        self._tokenizer = None if on_meta() and not source.is_local else source.load_tokenizer()
         if self._tokenizer is not None:
             self.vocab_size = len(self._tokenizer)
             # In the state dict, the vocabulary is part of the hash that checkpoints and the cache check.
@@ -76,18 +75,3 @@ class Tokenizer(nn.Module):
         assert self._tokenizer is not None
         self._tokenizer.save_pretrained(folder)
         return folder
-
-
-def _load(name: str) -> Any:
-    from transformers import AutoTokenizer
-
-    # Given a folder without a vocabulary, transformers makes up an empty one.
-    if Path(name).is_dir() and not any(Path(name, file).is_file() for file in VOCABULARY_FILES):
-        raise UserError(f"embedder.pretrained: {name} has no tokenizer ({', '.join(VOCABULARY_FILES)})")
-    try:
-        return AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"embedder.pretrained: cannot load the tokenizer '{name}' ({str(error).splitlines()[0]}). "
-            "Download it elsewhere and give its folder, or set embedder.type=ByteTokenizer"
-        ) from error

@@ -7,27 +7,26 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...utils.errors import NoCounterpart, UserError
-from ...utils.interfaces.components import TextEmbedding
+from ...utils.interfaces.components import Embedder, TextEmbedding
 from ...utils.registry import EMBEDDER
 from ...utils.weights import on_meta
-from ..pretrained.hub import Published, find, library_class
+from ..pretrained.hub import find, library_class
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "vocab.json", "vocab.txt", "tokenizer.model")
 HEAD_DIM = 64  # of every published T5 v1.1 and CLIP
 
 
-class TransformersEmbedder(nn.Module):
+class TransformersEmbedder(Embedder):
     """A text encoder as `network`, with its `tokenizer`."""
 
     #: transformers' encoder class for each `model_type` that is accepted.
     encoders: ClassVar[dict[str, str]]
-    adjustable: ClassVar[tuple[str, ...]] = ("dim",)
+    adjustable = ("dim",)
 
     def __init__(self, pretrained: str, max_length: int, dtype: Precision, dim: int | None) -> None:
         super().__init__()
@@ -35,17 +34,17 @@ class TransformersEmbedder(nn.Module):
         self.network: Any = None
         self.tokenizer: Any = None
         if source := find("embedder.pretrained", pretrained, "text_encoder"):
-            if (kind := source.config.get("model_type")) not in self.encoders:
+            if (kind := source.model_type) not in self.encoders:
                 raise UserError(
                     f"{source}: {type(self).__name__} reads {' or '.join(self.encoders)} models, "
                     f"and this is {kind or source.config.get('_class_name')}"
                 )
-            self.tokenizer = None if on_meta() else load_tokenizer(source)
+            self.tokenizer = None if on_meta() else source.load_tokenizer()
             self.network = source.load(library_class("transformers", self.encoders[kind]), DTYPES[dtype])
         elif dim is not None:
             self.network = self.stand_in(dim).to(DTYPES[dtype])
         #: None only on the meta device, for a hub name that came without its width.
-        self.dim: int | None = None if self.network is None else self.network.config.hidden_size
+        self.dim = None if self.network is None else self.network.config.hidden_size
         self.requires_grad_(False).eval()
 
     def stand_in(self, dim: int) -> Any:
@@ -69,7 +68,6 @@ class TransformersEmbedder(nn.Module):
         return output.last_hidden_state.float(), tokens.attention_mask.bool()
 
     def save_weights(self, folder: Path) -> Path:
-        """Write the folder that, given as `pretrained`, rebuilds this embedder."""
         self.network.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         return folder
@@ -86,7 +84,7 @@ class T5Embedder(TransformersEmbedder):
         pretrained: a hub name, a transformers folder, or a diffusers pipeline.
         max_length: tokens per text; longer texts are cut.
         dtype: the precision of the encoder's weights and arithmetic.
-        clean_text: mend broken Unicode, HTML entities and white space first, as Wan's pipeline does.
+        clean_text: mend broken Unicode, HTML entities and white space first.
         dim: the width that a dry run assumes for a hub name.
     """
 
@@ -137,10 +135,8 @@ class CLIPEmbedder(TransformersEmbedder):
         super().__init__(pretrained, 77, dtype, dim)
         self.mask = mask
         if self.tokenizer is not None:  # the stock pipelines read the length from the tokenizer
-            positions = self.network.config.max_position_embeddings
-            self.max_length = self.tokenizer.model_max_length = min(
-                self.tokenizer.model_max_length, positions
-            )
+            self.max_length = min(self.tokenizer.model_max_length, self.network.config.max_position_embeddings)
+            self.tokenizer.model_max_length = self.max_length
 
     def forward(self, texts: Sequence[str]) -> TextEmbedding:
         states, mask = self.encode(texts, hide_padding=self.mask)
@@ -159,20 +155,6 @@ class CLIPEmbedder(TransformersEmbedder):
         if self.mask:
             raise NoCounterpart("embedder.mask: diffusers' pipelines never hide CLIP's padding")
         return super().to_diffusers()
-
-
-def load_tokenizer(encoder: Published) -> Any:
-    """The tokenizer in the encoder's folder, or beside it in a pipeline."""
-    name, subfolder = encoder.name, "tokenizer" if encoder.subfolder else ""
-    if encoder.is_local:
-        # Given a folder without a vocabulary, transformers makes up an empty one.
-        places = (Path(name, subfolder), Path(name, encoder.subfolder).resolve().parent / "tokenizer")
-        found = [place for place in places if any((place / file).is_file() for file in VOCABULARY_FILES)]
-        if not found:
-            raise UserError(f"{encoder.key}: {places[0]} has no tokenizer ({', '.join(VOCABULARY_FILES)})")
-        name, subfolder = str(found[0]), ""
-    with encoder.reading():
-        return library_class("transformers", "AutoTokenizer").from_pretrained(name, subfolder=subfolder)
 
 
 def cleaned(text: str) -> str:

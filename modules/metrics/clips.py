@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...utils.interfaces.metrics import Metric
 from ...utils.registry import METRIC
 from ..filters import optical_flow
 from ..pretrained.feature_extractors import Clip, FrameFeatures
@@ -13,7 +14,7 @@ BEST_PSNR = 100.0  # of a clip that comes back unchanged
 
 
 @METRIC.register_class("clip_similarity")
-class ClipSimilarity(nn.Module):
+class ClipSimilarity(Metric, nn.Module):
     """The cosine between CLIP's embeddings of a caption and of each frame made for it. Higher is better.
 
     Args:
@@ -25,17 +26,16 @@ class ClipSimilarity(nn.Module):
     def __init__(self, pretrained: str = "openai/clip-vit-base-patch32") -> None:
         super().__init__()
         self.clip = Clip("eval.metrics.clip_similarity.pretrained", pretrained)
-        self.tokenizer = self.clip.tokenizer()
+        self.tokenizer = self.clip.source and self.clip.source.load_tokenizer()
         self.extractor, self.preprocessing = pretrained, self.clip.preprocessing
 
     def measure(self, generated: Tensor, captions: list[str]) -> Tensor:
-        return (self.clip.frames(generated).mean(dim=1) * self.clip.texts(self.tokenizer, captions)).sum(
-            dim=-1
-        )
+        frames = self.clip.frames(generated).mean(dim=1)
+        return (frames * self.clip.texts(self.tokenizer, captions)).sum(dim=-1)
 
 
 @METRIC.register_class("temporal_consistency")
-class TemporalConsistency(nn.Module):
+class TemporalConsistency(Metric, nn.Module):
     """The cosine between the features of neighbouring frames. A still clip has 1, so read it with `motion`.
 
     Args:
@@ -55,7 +55,7 @@ class TemporalConsistency(nn.Module):
 
 
 @METRIC.register_class("motion")
-class AmountOfMotion:
+class AmountOfMotion(Metric):
     """The mean length of the optical flow in the generated clips, in pixels per frame."""
 
     min_frames = 2
@@ -66,7 +66,7 @@ class AmountOfMotion:
 
 
 @METRIC.register_class("psnr")
-class Psnr:
+class Psnr(Metric):
     """How well the autoencoder returns held-out clips, in dB. No sample can be sharper than that."""
 
     extractor, best_mode = "the run's autoencoder", "max"

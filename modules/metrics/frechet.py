@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...utils.config.schema import FilePath
+from ...utils.config.schema import FilePath, Spec
 from ...utils.errors import UserError
+from ...utils.interfaces.components import Embedder
+from ...utils.interfaces.metrics import Metric
 from ...utils.registry import EMBEDDER, METRIC
 from ..pixels import to_frames
 from ..pretrained.feature_extractors import FrameFeatures
@@ -31,7 +33,7 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
 
 
 @METRIC.register_class("frechet")
-class Frechet(nn.Module):
+class Frechet(Metric, nn.Module):
     """Lower is better. It compares only between runs with one network and one number of samples.
 
     Args:
@@ -43,10 +45,7 @@ class Frechet(nn.Module):
     min_samples, best_mode = 2, "min"
 
     def __init__(
-        self,
-        i3d: FilePath | None = None,
-        pretrained: str | None = None,
-        embedder: dict[str, Any] | None = None,
+        self, i3d: FilePath | None = None, pretrained: str | None = None, embedder: Spec | None = None
     ) -> None:
         super().__init__()
         if sum(choice is not None for choice in (i3d, pretrained, embedder)) > 1:
@@ -58,8 +57,8 @@ class Frechet(nn.Module):
             self.network = _Embedded(embedder)
         else:
             self.network = FrameFeatures("eval.metrics.frechet.pretrained", pretrained or DEFAULT_NETWORK)
-        self.extractor: str = self.network.name
-        self.preprocessing: str = self.network.preprocessing + ("" if i3d else f"; {OVER_TIME}")
+        self.extractor = self.network.name
+        self.preprocessing = self.network.preprocessing + ("" if i3d else f"; {OVER_TIME}")
 
     def measure(self, real: Tensor, generated: Tensor) -> Tensor:
         return torch.stack([self.features(real), self.features(generated)], dim=1)
@@ -77,11 +76,11 @@ class Frechet(nn.Module):
 class _Embedded(nn.Module):
     preprocessing = "the embedder's own, from uint8 frames; the mean of its tokens"
 
-    def __init__(self, spec: dict[str, Any]) -> None:
+    def __init__(self, spec: Spec) -> None:
         super().__init__()
         EMBEDDER.check(spec, "eval.metrics.frechet.embedder")
-        self.embedder, self.name = EMBEDDER.build(spec), " ".join(map(str, spec.values()))
-        if not getattr(self.embedder, "takes_pictures", False):
+        self.embedder, self.name = Embedder.adapt(EMBEDDER.build(spec)), " ".join(map(str, spec.values()))
+        if not self.embedder.takes_pictures:
             raise UserError(f"eval.metrics.frechet.embedder: {spec['type']} takes no pictures")
 
     def forward(self, clips: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...utils.errors import UserError
 from ...utils.weights import match_state, read_state, state_digest
-from ..pretrained.feature_extractors import cover
+from ..pretrained.vision import cover
 
 SIDE, CLASSES = 224, 400
 # Each block's channels: the pointwise branch; two branches that narrow, then convolve; the pooled branch.
@@ -44,10 +44,8 @@ def _pooled(x: Tensor, kernel: tuple[int, ...], stride: tuple[int, ...]) -> Tens
 class _Unit(nn.Module):
     def __init__(self, in_channels: int, channels: int, kernel: int = 1, stride: int = 1) -> None:
         super().__init__()
-        self.conv3d, self.bn = (
-            nn.Conv3d(in_channels, channels, kernel, stride, bias=False),
-            nn.BatchNorm3d(channels),
-        )
+        self.conv3d = nn.Conv3d(in_channels, channels, kernel, stride, bias=False)
+        self.bn = nn.BatchNorm3d(channels)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.bn(self.conv3d(_padded(x, self.conv3d.kernel_size, self.conv3d.stride))))
@@ -80,9 +78,8 @@ class I3dNetwork(nn.Module):
         """`[batch, 3, frames, 224, 224]` in [-1, 1] to `[batch, 400]`."""
         x = self.Conv3d_2c_3x3(self.Conv3d_2b_1x1(_pooled(self.Conv3d_1a_7x7(x), (1, 3, 3), (1, 2, 2))))
         for name in BLOCKS:
-            x = self.get_submodule(f"Mixed_{name}")(
-                _pooled(x, *POOL_BEFORE[name]) if name in POOL_BEFORE else x
-            )
+            x = _pooled(x, *POOL_BEFORE[name]) if name in POOL_BEFORE else x
+            x = self.get_submodule(f"Mixed_{name}")(x)
         logits: Tensor = self.logits["conv3d"](F.avg_pool3d(x, (2, 7, 7), stride=1))
         return logits.mean(dim=(2, 3, 4))
 

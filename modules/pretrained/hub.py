@@ -38,9 +38,17 @@ class Published(NamedTuple):
     def is_local(self) -> bool:
         return Path(self.name).is_dir()
 
+    @property
+    def model_type(self) -> str:
+        """transformers' name for the architecture."""
+        return str(self.config.get("model_type") or "")
+
+    def mismatch(self, expected: str) -> UserError:
+        return UserError(f"{self}: should be {expected}, and is {self.model_type or 'of no type'}")
+
     def load_diffusers(self, class_name: str) -> Any:
         """The model, which must be of this class of diffusers."""
-        if (found := self.config.get("_class_name", self.config.get("model_type"))) != class_name:
+        if (found := self.config.get("_class_name", self.model_type)) != class_name:
             raise UserError(f"{self}: should hold diffusers' {class_name}, not {found or 'this config'}")
         return self.load(library_class("diffusers", class_name))
 

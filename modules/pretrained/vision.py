@@ -1,28 +1,31 @@
-"""Networks of the transformers library that look at pictures, rebuilt from what a checkpoint keeps."""
+"""Networks of the transformers library that look at pictures, and the pixels that they expect."""
 
 import json
 from collections.abc import Mapping, Sequence
+from inspect import signature
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...utils.errors import UserError
 from .hub import Published, find, library_class, optional_json
 
+HALF = (0.5, 0.5, 0.5)
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
-class Kind(NamedTuple):
-    """One of transformers' architectures."""
 
-    model_type: str
+class Architecture(NamedTuple):
+    """One of transformers' model classes, with its pixel statistics where none are published."""
+
     class_name: str
-    mean: Sequence[float] = (0.5, 0.5, 0.5)  # unless a preprocessor's config is published with it
-    std: Sequence[float] = (0.5, 0.5, 0.5)
-    options: Mapping[str, Any] = {}
+    mean: Sequence[float] = HALF
+    std: Sequence[float] = HALF
 
 
-VIT = Kind("vit", "ViTModel", options={"add_pooling_layer": False})
+VIT = Architecture("ViTModel")
 
 
 class Opened(NamedTuple):
@@ -31,45 +34,41 @@ class Opened(NamedTuple):
     settings: dict[str, Any]  # plain data that, as `stored`, builds the same network again
 
 
-def open_network(key: str, name: str, kind: Kind, stored: Mapping[str, Any] | None = None) -> Opened:
+def open_network(key: str, name: str, kind: Architecture, stored: Mapping[str, Any] | None = None) -> Opened:
     """With the weights of `name`, a folder or a hub name, unless `stored` settings are given.
 
     A dry run of a hub name gets the library's default size, which is that of the base model.
     """
-    network_class = library_class("transformers", kind.class_name)
+    cls = library_class("transformers", kind.class_name)
     if stored:
-        network = network_class(network_class.config_class.from_dict(dict(stored["config"])), **kind.options)
+        network = cls(cls.config_class.from_dict(dict(stored["config"])), **without_pooler(cls))
         _untie(network, stored["tied"])
         return Opened(network, None, dict(stored))
     pixels = {"mean": kind.mean, "std": kind.std}
     if source := find(key, name, ""):
-        if (found := source.config.get("model_type")) != kind.model_type:
-            raise UserError(f"{source}: should be a {kind.model_type} model, and is {found or 'of no type'}")
-        network = source.load(network_class, **kind.options)
-        if kind.model_type != "gpt2":
+        if source.model_type != cls.config_class.model_type:
+            raise source.mismatch(f"a {cls.config_class.model_type} model")
+        network = source.load(cls, **without_pooler(cls))
+        if source.model_type != "gpt2":
             pixels |= published_statistics(source)
     else:
-        network = network_class(network_class.config_class(), **kind.options)
+        network = cls(cls.config_class(), **without_pooler(cls))
     config = json.loads(network.config.to_json_string(use_diff=False))
     config.pop("_name_or_path", None)
     return Opened(network, source, {"config": config, "tied": _tied(network)} | pixels)
 
 
-def normalised(pixels: Tensor, side: int, settings: Mapping[str, Any]) -> Tensor:
-    """uint8 `[batch, height, width, 3]` to a network's input, `[batch, 3, side, side]`."""
-    x = pixels.permute(0, 3, 1, 2) / 255
-    if x.shape[2:] != (side, side):
-        x = F.interpolate(x, (side, side), mode="bicubic", antialias=True).clamp(0, 1)
-    mean, std = (
-        torch.tensor(settings[name]).view(-1, 1, 1).to(x, non_blocking=True) for name in ("mean", "std")
-    )
-    return (x - mean) / std
+def without_pooler(cls: Any) -> dict[str, Any]:
+    """The constructor's options for that. ViT's pooler is not published, and nothing here reads it."""
+    return {"add_pooling_layer": False} if "add_pooling_layer" in signature(cls).parameters else {}
 
 
-def layers_of(network: nn.Module) -> list[nn.Module]:
-    """Its transformer layers."""
-    layer_class = library_class("transformers", "GradientCheckpointingLayer")
-    return [module for module in network.modules() if isinstance(module, layer_class)]
+def save_network(network: Any, folder: Path, mean: Sequence[float], std: Sequence[float], side: int) -> Path:
+    """Write the folder that, given as `pretrained`, rebuilds the network and its preprocessing."""
+    network.save_pretrained(folder)
+    preprocessor = {"image_mean": mean, "image_std": std, "size": side}
+    (folder / "preprocessor_config.json").write_text(json.dumps(preprocessor))
+    return folder
 
 
 def preprocessor_config(source: Published) -> dict[str, Any]:
@@ -78,10 +77,39 @@ def preprocessor_config(source: Published) -> dict[str, Any]:
 
 
 def published_statistics(source: Published) -> dict[str, Any]:
+    """Those of `mean` and `std` that its preprocessor has."""
     config = preprocessor_config(source)
     if config.get("do_normalize") is False:
         return {"mean": [0.0], "std": [1.0]}
     return {name: config[f"image_{name}"] for name in ("mean", "std") if config.get(f"image_{name}")}
+
+
+def image_size(config: Mapping[str, Any]) -> Any:
+    """The input size in a model's config."""
+    return config.get("vision_config", config).get("image_size", 224)
+
+
+def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """`[..., 3, height, width]` in [0, 1], standardised by channel."""
+    shift, scale = (torch.tensor(v).view(-1, 1, 1).to(pixels, non_blocking=True) for v in (mean, std))
+    return (pixels - shift) / scale
+
+
+def preprocess(pictures: Tensor, settings: Mapping[str, Any]) -> Tensor:
+    """uint8 `[batch, height, width, 3]` to the input of an `Opened` network, `[batch, 3, side, side]`."""
+    x, side = pictures.permute(0, 3, 1, 2) / 255, image_size(settings["config"])
+    if x.shape[2:] != (side, side):
+        x = F.interpolate(x, (side, side), mode="bicubic", antialias=True).clamp(0, 1)
+    return normalise(x, settings["mean"], settings["std"])
+
+
+def cover(pixels: Tensor, height: int, width: int, mode: str = "bicubic") -> Tensor:
+    """Scale `[n, 3, height, width]` in [-1, 1] to cover this size, then crop the centre."""
+    scale = max(height / pixels.shape[2], width / pixels.shape[3])
+    scaled = [round(side * scale) for side in pixels.shape[2:]]
+    pixels = F.interpolate(pixels, scaled, mode=mode, antialias=mode == "bicubic").clamp(-1, 1)
+    top, left = (scaled[0] - height) // 2, (scaled[1] - width) // 2
+    return pixels[:, :, top : top + height, left : left + width]
 
 
 def _tied(network: nn.Module) -> list[str]:

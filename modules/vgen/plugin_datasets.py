@@ -9,17 +9,18 @@ import torch
 
 from ...utils.arguments import named_parameters, takes_any_name
 from ...utils.config import Config
-from ...utils.config.vgen.keys import CLIP_MEAN, CLIP_STD
 from ...utils.errors import Unfit, Unreadable, UserError
-from ...utils.interfaces.data import Bucket, Dataset, Pool, pools_of, row_name, slot_buckets
+from ...utils.interfaces.base import implements
+from ...utils.interfaces.data import Bucket, Dataset, Pool, is_indexed, pools_of, slot_buckets
 from ...utils.registry import DATASETS
+from ..pretrained.vision import CLIP_MEAN, CLIP_STD
 from .reference_frames import CLIP_SIZE, Deviation, Mean, Size, View
 
 log = logging.getLogger(__name__)
 
 
 @DATASETS.register_class()
-class VGenDataset:
+class VGenDataset(Dataset):
     """Joins data sets whose items are `(ref_frame, vit_frame, video, caption, key)`.
 
     Such a class, given directly as `data.dataset`, becomes the `video` of one of these.
@@ -58,10 +59,11 @@ class VGenDataset:
             if spec is None:
                 raise UserError(f"data.dataset.video: is needed for the bucket of {buckets[0]}")
             self._part_of |= dict.fromkeys(buckets, len(self._parts))
-            if hasattr(DATASETS.target(spec), "load"):
-                self._parts.append(DATASETS.build_offering(spec, data=data, run_dir=run_dir, world=world))
+            if isinstance(target := DATASETS.target(spec), type) and not is_indexed(target):
+                built = DATASETS.build_offering(spec, data=data, run_dir=run_dir, world=world)
+                self._parts.append(Dataset.adapt(built))
             else:
-                self._parts.append(_Indexed(spec, buckets, kind, view, reference_frames))
+                self._parts.append(_PerBucket(spec, buckets, kind, view, reference_frames))
         self._starts = np.cumsum([0, *map(len, self._parts)]).tolist()
 
     def __len__(self) -> int:
@@ -78,18 +80,17 @@ class VGenDataset:
 
     def name(self, row: int) -> str:
         part = int(row >= self._starts[1])
-        return row_name(self._parts[part], row - self._starts[part])
+        return self._parts[part].name(row - self._starts[part])
 
     def fingerprint(self) -> str:
-        return " ".join(str(getattr(part, "fingerprint", part.__len__)()) for part in self._parts)
+        return " ".join(str(p.fingerprint() if implements(p.fingerprint) else len(p)) for p in self._parts)
 
     def close(self) -> None:
         for part in self._parts:
-            if hasattr(part, "close"):
-                part.close()
+            part.close()
 
 
-class _Indexed:
+class _PerBucket(Dataset):
     """One plugin, built for each bucket with the arguments that VGen passes.
 
     Its random draws repeat, since the loader seeds the global generators for each micro-batch.

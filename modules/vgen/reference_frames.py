@@ -10,12 +10,12 @@ from PIL import Image, ImageOps
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ...utils.config.vgen.keys import CLIP_MEAN, CLIP_STD
 from ...utils.errors import UserError
 from ...utils.interfaces.data import Bucket
 from ...utils.registry import DATASETS
 from ..datasets.video.clips import CropMode
 from ..datasets.video.media import MediaDataset
+from ..pretrained.vision import CLIP_MEAN, CLIP_STD, HALF, normalise
 
 Size = tuple[PositiveInt, PositiveInt]
 Mean = tuple[float, float, float]
@@ -29,15 +29,15 @@ class View:
     """Scales to cover `size` (width, height), crops the centre, and normalises. By default, to [-1, 1]."""
 
     size: Size
-    mean: Mean = (0.5, 0.5, 0.5)
-    std: Deviation = (0.5, 0.5, 0.5)
+    mean: Mean = HALF
+    std: Deviation = HALF
 
     def __call__(self, pictures: Image.Image | list[Image.Image]) -> Tensor:
         """`[3, height, width]` for one picture, and `[frames, 3, height, width]` for a list."""
         if not isinstance(pictures, Image.Image):
             return torch.stack([self(picture) for picture in pictures])
         pixels = torch.from_numpy(np.array(ImageOps.fit(pictures.convert("RGB"), self.size))) / 255
-        return ((pixels - torch.tensor(self.mean)) / torch.tensor(self.std)).permute(2, 0, 1).contiguous()
+        return normalise(pixels.permute(2, 0, 1), self.mean, self.std).contiguous()
 
 
 @DATASETS.register_class()
@@ -69,7 +69,6 @@ class ReferenceDataset(MediaDataset):
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
         sample = super().load(row, bucket, rng)
-        picture = Image.fromarray(
-            sample["video"][0 if self._frame == "first" else bucket.frames // 2].numpy()
-        )
+        index = 0 if self._frame == "first" else bucket.frames // 2
+        picture = Image.fromarray(sample["video"][index].numpy())
         return sample | {"ref_frame": View(picture.size)(picture), "vit_frame": self._clip_view(picture)}

@@ -58,17 +58,8 @@ class CaptionDataset(MediaDataset):
             other.flip, other.crop = False, "center" if self.crop == "random" else self.crop
         return other
 
-    def draw(
-        self,
-        row: int,
-        file: MediaFile,
-        signature: str,
-        info: MediaInfo,
-        bucket: Bucket,
-        rng: np.random.Generator,
-    ) -> tuple[Window, str]:
-        window, caption = super().draw(row, file, signature, info, bucket, rng)
-        return window._replace(first=0), caption
+    def read(self, window: Window) -> Tensor:
+        return super().read(window._replace(first=0))  # every draw gives the same frame
 
     def decode(self, window: Window) -> Tensor:
         info = self.info(window.file, window.signature)

@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from ....utils.errors import NotDownloaded, Unfit, Unreadable
-from ....utils.interfaces.data import Bucket, all_buckets
+from ....utils.interfaces.data import Bucket, Dataset, all_buckets
 from ....utils.media.decoder import Decoder
 from ....utils.media.types import Crop, MediaFile, MediaInfo
 from .aspects import nearest_size
@@ -32,7 +32,7 @@ class Window(NamedTuple):
     crop: Crop
 
 
-class Clips:
+class Clips(Dataset):
     """A sample is `video` (uint8 `[frames, height, width, 3]`), `caption` and `fps`."""
 
     def __init__(self, rows: Rows, data: Any, crop: CropMode, flip: bool) -> None:

@@ -6,12 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....utils.config.vgen.keys import CLIP_MEAN, CLIP_STD
 from ....utils.registry import MODEL
-from ...pretrained.vision import Kind, normalised, open_network
+from ...pretrained.vision import CLIP_MEAN, CLIP_STD, Architecture, open_network, preprocess
 from .published import PublishedCaptioner
 
-KIND = Kind("blip", "BlipForConditionalGeneration", CLIP_MEAN, CLIP_STD)
+BLIP = Architecture("BlipForConditionalGeneration", CLIP_MEAN, CLIP_STD)
 
 
 @MODEL.register_class()
@@ -27,7 +26,7 @@ class BlipCaptioner(PublishedCaptioner):
         pretrained: str = "Salesforce/blip-image-captioning-base",
         network_config: dict[str, Any] | None = None,
     ) -> None:
-        opened = open_network("model.pretrained", pretrained, KIND, (network_config or {}).get("decoder"))
+        opened = open_network("model.pretrained", pretrained, BLIP, (network_config or {}).get("decoder"))
         text = opened.network.config.text_config
         super().__init__(opened, text, text.bos_token_id)
         self.network = opened.network
@@ -47,9 +46,7 @@ class BlipCaptioner(PublishedCaptioner):
 
     def _see(self, pixels: Tensor, mask: Tensor | None = None) -> Tensor:
         vision = self.network.vision_model
-        tokens = vision.embeddings(
-            normalised(pixels, vision.config.image_size, self.network_config["decoder"])
-        )
+        tokens = vision.embeddings(preprocess(pixels, self.network_config["decoder"]))
         if mask is not None:  # they go before the encoder, in which the other patches would learn of them
             side = vision.config.image_size // vision.config.patch_size
             shown = F.adaptive_avg_pool2d(mask.float()[None], side).flatten().to(tokens.device) >= 0.5

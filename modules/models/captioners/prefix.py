@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from ....utils.interfaces.components import Model
 from ....utils.registry import MODEL
 from ..denoiser import DropoutRate
 from ..text.characters import MARK, CharacterDecoder, Width, opened
@@ -32,7 +32,7 @@ class Stem(nn.Module):
 
 
 @MODEL.register_class()
-class PrefixCaptioner(nn.Module):
+class PrefixCaptioner(Model):
     """The `embedder`'s tokens pass the `projection`, an MLP, and prefix the `decoder` of a `CharacterLM`.
 
     Without an embedder, a small convolutional `encoder` is trained too.
@@ -43,8 +43,9 @@ class PrefixCaptioner(nn.Module):
         max_length: the number of text positions. A longer caption is cut.
     """
 
-    adjustable: ClassVar[tuple[str, ...]] = ("dropout",)
-    optional_parts: ClassVar[tuple[str, ...]] = ("encoder", "projection")
+    adjustable = ("dropout",)
+    fixed_calls = True
+    optional_parts = ("encoder", "projection")
 
     def __init__(
         self,

@@ -8,32 +8,35 @@ import torch
 from torch import Tensor, nn
 
 from ....utils.errors import UserError
+from ....utils.interfaces.components import Model
 from ....utils.weights import on_meta
-from ...embedders.transformers import load_tokenizer
-from ...pretrained.hub import library_class
-from ...pretrained.vision import Opened, layers_of
+from ...pretrained.hub import Published, library_class
+from ...pretrained.vision import Opened
 
 
-class PublishedCaptioner(nn.Module):
+class PublishedCaptioner(Model):
     """Checkpoints and exports keep `network_config`, which has the tokenizer too, and hand it back to the
     constructor. So a run does not depend on the folders that it started from.
     """
+
+    fixed_calls = True
 
     def __init__(self, decoder: Opened, text_config: Any, start: int | None = None) -> None:
         """`start` is the token that opens a caption, if that is not the tokenizer's own."""
         super().__init__()
         settings = decoder.settings
         if decoder.source and not on_meta():
-            settings = settings | _tokens(decoder, text_config.vocab_size, start)
-        self.network_config: dict[str, Any] = {"decoder": settings}
+            settings = settings | _tokens(decoder.source, text_config.vocab_size, start)
+        self.network_config = {"decoder": settings}
         self.max_length: int = text_config.max_position_embeddings
         self._tokenizer = _parse(settings) if "tokenizer" in settings else None
         for module in decoder.network.modules():  # a folder's own settings would be lost in a checkpoint
-            if getattr(module, "generation_config", None) is not None:
+            if isinstance(module, library_class("transformers", "GenerationMixin")):
                 module.generation_config = library_class("transformers", "GenerationConfig")()
 
     def repeated_blocks(self) -> list[nn.Module]:
-        return layers_of(self)
+        layer_class = library_class("transformers", "GradientCheckpointingLayer")
+        return [module for module in self.modules() if isinstance(module, layer_class)]
 
     def tokenise(self, caption: str) -> list[int]:
         assert self._tokenizer is not None
@@ -72,17 +75,16 @@ class PublishedCaptioner(nn.Module):
         return text
 
 
-def _tokens(decoder: Opened, vocab_size: int, start: int | None) -> dict[str, Any]:
-    assert decoder.source is not None
-    tokenizer = load_tokenizer(decoder.source)
+def _tokens(source: Published, vocab_size: int, start: int | None) -> dict[str, Any]:
+    tokenizer = source.load_tokenizer()
     if len(tokenizer) > vocab_size:
         raise UserError(
-            f"{decoder.source}: its tokenizer has {len(tokenizer)} ids, and the model {vocab_size}"
+            f"{source}: its tokenizer has {len(tokenizer)} ids, and the model {vocab_size}"
         )
     ends = [i for i in (tokenizer.sep_token_id, tokenizer.eos_token_id) if i is not None]
     starts = [i for i in (start, tokenizer.cls_token_id, *ends) if i is not None and i < vocab_size]
     if not ends:
-        raise UserError(f"{decoder.source}: its tokenizer has no token that ends a text")
+        raise UserError(f"{source}: its tokenizer has no token that ends a text")
     return {"tokenizer": tokenizer.backend_tokenizer.to_str(), "marks": [starts[0], ends[0]]}
 
 

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from ....utils.errors import UserError
 from ....utils.registry import MODEL
-from ...pretrained.vision import VIT, Kind, normalised, open_network
+from ...pretrained.vision import VIT, Architecture, open_network, preprocess
 from .published import PublishedCaptioner
 
-KIND = Kind("gpt2", "GPT2LMHeadModel")
+GPT2 = Architecture("GPT2LMHeadModel")
 
 
 @MODEL.register_class()
@@ -32,7 +32,7 @@ class ViTGPT2Captioner(PublishedCaptioner):
         if (context_dim is None) == (encoder is None):
             raise UserError("model.encoder: give either that, to train the ViT, or a frozen embedder")
         stored = network_config or {}
-        opened = open_network("model.pretrained", pretrained, KIND, stored.get("decoder"))
+        opened = open_network("model.pretrained", pretrained, GPT2, stored.get("decoder"))
         config = opened.network.config
         super().__init__(opened, config)
         config.add_cross_attention = True
@@ -48,9 +48,8 @@ class ViTGPT2Captioner(PublishedCaptioner):
         )
 
     def forward(self, pictures: Tensor, written: Tensor) -> Tensor:
-        logits: Tensor = self.decoder(
-            written, encoder_hidden_states=self._see(pictures), use_cache=False
-        ).logits
+        seen = self._see(pictures)
+        logits: Tensor = self.decoder(written, encoder_hidden_states=seen, use_cache=False).logits
         return logits
 
     def caption(self, pictures: Tensor, beams: int, max_tokens: int, length_penalty: float) -> list[str]:
@@ -59,7 +58,6 @@ class ViTGPT2Captioner(PublishedCaptioner):
 
     def _see(self, pictures: Tensor) -> Tensor:
         if self.encoder is not None:
-            pixels = normalised(pictures, self.encoder.config.image_size, self.network_config["encoder"])
-            pictures = self.encoder(pixels).last_hidden_state
+            pictures = self.encoder(preprocess(pictures, self.network_config["encoder"])).last_hidden_state
         seen: Tensor = self.projection(pictures)
         return seen

@@ -1,12 +1,13 @@
 """A causal transformer over characters, and the language model that trains it."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from ....utils.interfaces.components import Model
 from ....utils.registry import MODEL
 from ..denoiser import DropoutRate
 from ..layers.basic import sinusoidal_features
@@ -63,14 +64,15 @@ class CharacterDecoder(nn.Module):
 
 
 @MODEL.register_class()
-class CharacterLM(nn.Module):
+class CharacterLM(Model):
     """A language model over UTF-8 bytes. `init_from` starts a `PrefixCaptioner` of the same size from it.
 
     Args:
         max_length: the number of text positions.
     """
 
-    adjustable: ClassVar[tuple[str, ...]] = ("dropout",)
+    adjustable = ("dropout",)
+    fixed_calls = True
 
     def __init__(
         self,

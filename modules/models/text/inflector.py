@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from ....utils.errors import UserError
+from ....utils.interfaces.components import Model
 from ....utils.registry import MODEL
 from ....utils.weights import on_meta
 from ...datasets.inflection.examples import Example, Word
@@ -25,7 +26,7 @@ TINY = 1e-20  # the probability of what can be neither written nor copied
 
 
 @MODEL.register_class()
-class InflectionTransformer(nn.Module):
+class InflectionTransformer(Model):
     """Wu, Cotterell and Hulden (2021): characters have positions and tags have none, so their order is free.
 
     Args:
@@ -33,7 +34,8 @@ class InflectionTransformer(nn.Module):
             towards the places in the source that follow what was just written.
     """
 
-    adjustable: ClassVar[tuple[str, ...]] = ("dropout",)
+    adjustable = ("dropout",)
+    fixed_calls = True
 
     def __init__(
         self,

@@ -82,8 +82,6 @@ class DiffusionTask(Generation):
             raise UserError(f"conditions: {min(idle)} needs longer clips than data.frame_lens has")
         check_buckets(self.auto_encoder, self.model, buckets)
         self.model.check_diffusion(self.diffusion)
-        if trained := getattr(model, "trained_schedule", None):
-            trained.require(diffusion)
         if conditions and "conditions" not in input_names(type(model)):
             raise UserError(f"conditions: {type(model).__name__}.forward needs a parameter of that name")
 
