@@ -13,7 +13,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from .errors import UserError, first_sentence
-from .rank_files import RankSet, is_rank_file
+from .interfaces.components import Model
+from .vgen.names import vgen_spelling
+from .vgen.rank_files import RankSet, is_rank_file
 
 T = TypeVar("T")
 
@@ -128,7 +130,7 @@ def match_state(model: nn.Module, state: Mapping[str, Tensor], source: str) -> d
 
 def match_start(model: nn.Module, state: Mapping[str, Tensor], source: str) -> dict[str, Tensor]:
     """`match_state` for initial weights, which may lack whole sub-modules named in `model.optional_parts`."""
-    parts = (f"{part}." for part in getattr(model, "optional_parts", ()))
+    parts = (f"{part}." for part in Model.adapt(model).optional_parts)
     absent = tuple(part for part in parts if not any(name.startswith(part) for name in state))
     own = {name: t for name, t in model.state_dict().items() if name.startswith(absent)}
     matched = match_state(model, {**own, **state} if own else state, source)
@@ -143,7 +145,7 @@ def compare_state(
     Tied tensors may be listed once.
     """
     expected, named = model.state_dict(keep_vars=True), own_names(model, state)
-    spelt = _spelling(model, state, [*expected, *named]) if named.keys() - state.keys() else {}
+    spelt = vgen_spelling(model, state, [*expected, *named]) if named.keys() - state.keys() else {}
     if isinstance(state, RankSet):  # its tensors were dealt out in the model's order, or by name
         state.require_whole(named, expected)
         state.require_whole(named, sorted(expected, key=lambda name: spelt.get(name, name)))
@@ -167,12 +169,6 @@ def compare_state(
 def own_names(model: nn.Module, named: Mapping[str, T]) -> dict[str, T]:
     """`named` with its keys translated by the model's `rename_foreign`, if it has one."""
     return dict(getattr(model, "rename_foreign", dict)(named))
-
-
-def _spelling(model: nn.Module, state: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, str]:
-    """VGen's form of each of the model's `names`, if `state` is in that form. Its owner knows no other."""
-    ours = getattr(model, "rename_to_vgen", dict)({name: name for name in names})
-    return {name: theirs for theirs, name in ours.items()} if state.keys() <= ours.keys() else {}
 
 
 def list_misfits(misfits: Mapping[str, Sequence[str]]) -> str:

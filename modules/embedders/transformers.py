@@ -135,7 +135,9 @@ class CLIPEmbedder(TransformersEmbedder):
         super().__init__(pretrained, 77, dtype, dim)
         self.mask = mask
         if self.tokenizer is not None:  # the stock pipelines read the length from the tokenizer
-            self.max_length = min(self.tokenizer.model_max_length, self.network.config.max_position_embeddings)
+            self.max_length = min(
+                self.tokenizer.model_max_length, self.network.config.max_position_embeddings
+            )
             self.tokenizer.model_max_length = self.max_length
 
     def forward(self, texts: Sequence[str]) -> TextEmbedding:

@@ -37,7 +37,9 @@ class DiffusersNetwork(VideoDenoiser):
             try:
                 network = network_class.from_config(dict(network_config or arguments))
             except ValueError as error:
-                raise UserError(f"model: diffusers cannot build this {self.network_class}: {error}") from error
+                raise UserError(
+                    f"model: diffusers cannot build this {self.network_class}: {error}"
+                ) from error
         super().__init__(network.config.in_channels, network.config[self.text_key], spatial_multiple=1)
         self.network, self.source = network, source
         config = json.loads(network.to_json_string())

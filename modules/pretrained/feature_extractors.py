@@ -30,7 +30,11 @@ class FeatureExtractor(nn.Module):
             return
         configs, models = (library_class("transformers", name) for name in ("CONFIG_MAPPING", self.table))
         kind = self.source.model_type
-        if kind not in configs or configs[kind] not in models or not self._takes(cls := models[configs[kind]]):
+        if (
+            kind not in configs
+            or configs[kind] not in models
+            or not self._takes(cls := models[configs[kind]])
+        ):
             raise self.source.mismatch(self.purpose)
         self.network = self.source.load(cls, **vision.without_pooler(cls)).eval().requires_grad_(False)
         statistics = vision.published_statistics(self.source)

@@ -21,7 +21,6 @@ from .merge import Overrides, find_recipe, inherit, override, plain, read_recipe
 from .parse import format_yaml
 from .schema import Recipe, Source
 from .specs import find_specs
-from .vgen import in_vgen_names, is_vgen, translate
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +36,8 @@ def load_config(
 
     `notify` gets the notices about a recipe in VGen's dialect.
     """
+    from ..vgen.translation import in_vgen_names, is_vgen, translate  # they need this package's schema
+
     if isinstance(source, Mapping):
         name, folder, content = "run", Path.cwd(), inherit(source, Path.cwd())
     else:

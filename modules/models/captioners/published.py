@@ -78,9 +78,7 @@ class PublishedCaptioner(Model):
 def _tokens(source: Published, vocab_size: int, start: int | None) -> dict[str, Any]:
     tokenizer = source.load_tokenizer()
     if len(tokenizer) > vocab_size:
-        raise UserError(
-            f"{source}: its tokenizer has {len(tokenizer)} ids, and the model {vocab_size}"
-        )
+        raise UserError(f"{source}: its tokenizer has {len(tokenizer)} ids, and the model {vocab_size}")
     ends = [i for i in (tokenizer.sep_token_id, tokenizer.eos_token_id) if i is not None]
     starts = [i for i in (start, tokenizer.cls_token_id, *ends) if i is not None and i < vocab_size]
     if not ends:

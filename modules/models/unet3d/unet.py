@@ -15,6 +15,7 @@ from ....utils.errors import NoCounterpart, UserError
 from ....utils.interfaces.components import StockPipeline
 from ....utils.interfaces.conditions import ConditionShape, Given
 from ....utils.registry import MODEL
+from ....utils.vgen.names import from_vgen, to_vgen
 from ...diffusion.schedulers import SCHEDULER_CLASSES
 from ...pretrained.hub import library_class
 from ..denoiser import DropoutRate, VideoDenoiser
@@ -22,7 +23,6 @@ from ..layers.basic import ZeroLinear, sinusoidal_features
 from . import diffusers_format
 from .attention import SpatialTransformer, TemporalTransformer
 from .layers import NORM_GROUPS, NormConv, ResBlock, Upsample, ZeroConv2d, regroup, to_frames
-from .vgen_names import from_vgen_name, to_vgen_name
 
 
 @MODEL.register_class("UNetSD_T2VBase")
@@ -163,12 +163,9 @@ class UNet3D(VideoDenoiser):
         if diffusers_format.is_diffusers_state(state):
             diffusers_format.require_heads(state, self.head_dim)
             return diffusers_format.from_diffusers_state(state)
-        return {from_vgen_name(name): tensor for name, tensor in state.items()}
+        return from_vgen(state)
 
-    @staticmethod
-    def rename_to_vgen(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """One of our state dicts under VGen's names."""
-        return {to_vgen_name(name): tensor for name, tensor in state.items()}
+    rename_to_vgen = staticmethod(to_vgen)
 
     def to_diffusers(self) -> dict[str, Any]:
         """A UNet3DConditionModel that shares this model's tensors."""

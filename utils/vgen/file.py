@@ -5,11 +5,11 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from ...arguments import describe, named_parameters, takes_any_name
-from ...errors import UserError, suggest
-from ...registry import AUTO_ENCODER, DATASETS, DIFFUSION, EMBEDDER, MODEL, PRETRAIN, VISUAL, Registry
-from ..schema import Recipe, Section, Spec
-from ..specs import SELECTORS, is_built_in
+from ..arguments import describe, named_parameters, takes_any_name
+from ..config.schema import Recipe, Section, Spec
+from ..config.specs import SELECTORS, is_built_in
+from ..errors import UserError, suggest
+from ..registry import AUTO_ENCODER, DATASETS, DIFFUSION, EMBEDDER, MODEL, PRETRAIN, VISUAL, Registry
 from . import keys as vgen
 
 S = TypeVar("S", bound=Section)
@@ -63,7 +63,7 @@ class VGenFile:
     def component(self, key: str, defaults: Spec, translated: Iterable[str] = ()) -> Spec:
         """The section over those `defaults` that its type takes, and without its `translated` keys."""
         (registry, stock), is_stock = SECTIONS[key], self.is_stock(key)
-        given = {"type": stock[0]} | {k: v for k, v in getattr(self.keys, key).items() if k not in translated}
+        given = {"type": stock[0]} | {k: v for k, v in dict(self.keys)[key].items() if k not in translated}
         target = registry.target(given)
         if not is_stock and not takes_any_name(target):
             taken = () if is_built_in(target) else named_parameters(target)

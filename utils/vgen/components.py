@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ...errors import UserError
-from ..schema import Spec
-from ..specs import SELECTORS
+from ..config.schema import Spec
+from ..config.specs import SELECTORS
+from ..errors import UserError
 from . import keys as vgen
 from .file import VGenFile, checked, is_only_ours
 

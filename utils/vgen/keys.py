@@ -4,15 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from ..schema import Amount, Count, Every, FilePath, Positive, Section, Share, Size, Spec
+from ..config.schema import Amount, Count, Every, FilePath, Positive, Section, Share, Size, Spec
 
 NEGATIVE_PROMPT = (
     "Distorted, discontinuous, Ugly, blurry, low resolution, motionless, static, disfigured, "
     "disconnected limbs, Ugly faces, incomplete arms"
 )
 BATCH_SIZES = {"1": 256, "4": 4, "8": 4, "16": 4, "32": 2}
-CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
-CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 # These sections' keys are a component's arguments, so its registry checks them.
 UNET = {
@@ -69,8 +67,8 @@ class Keys(Section):
     mean: Halves = (0.5, 0.5, 0.5)
     std: Halves = (0.5, 0.5, 0.5)
     vit_resolution: Resolution = (224, 224)
-    vit_mean: tuple[float, float, float] = CLIP_MEAN
-    vit_std: tuple[Positive, Positive, Positive] = CLIP_STD
+    vit_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
+    vit_std: tuple[Positive, Positive, Positive] = (0.26862954, 0.26130258, 0.27577711)
     num_workers: Count = 8
     prefetch_factor: Size | None = None
 

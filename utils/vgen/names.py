@@ -1,5 +1,10 @@
 """Translates the names of the 3D UNet's tensors to and from VGen's. The shapes are the same."""
 
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
 # VGen's spelling, then ours, of each run of a name's dotted parts that differs.
 _RENAMED = (
     ("fps_embedding", "fps_embed"),
@@ -23,19 +28,23 @@ _RENAMED = (
 )
 
 
-def from_vgen_name(name: str) -> str:
-    """Our name for one of VGen's. One of ours comes back unchanged."""
-    for theirs, ours in _RENAMED:
-        name = _replace_parts(name, theirs, ours)
+def from_vgen(named: Mapping[str, T]) -> dict[str, T]:
+    """Under our names. One that is ours already stays."""
+    return {_renamed(name, _RENAMED): value for name, value in named.items()}
+
+
+def to_vgen(named: Mapping[str, T]) -> dict[str, T]:
+    back = tuple((ours, theirs) for theirs, ours in _RENAMED)
+    return {_renamed(name, back): value for name, value in named.items()}
+
+
+def vgen_spelling(model: object, state: Mapping[str, T], names: Iterable[str]) -> dict[str, str]:
+    """VGen's form of each of the model's `names`, if `state` is in that form. Its owner knows no other."""
+    ours = getattr(model, "rename_to_vgen", dict)({name: name for name in names})
+    return {name: theirs for theirs, name in ours.items()} if state.keys() <= ours.keys() else {}
+
+
+def _renamed(name: str, pairs: tuple[tuple[str, str], ...]) -> str:
+    for old, new in pairs:
+        name = f".{name}.".replace(f".{old}.", f".{new}.")[1:-1]
     return name
-
-
-def to_vgen_name(name: str) -> str:
-    """VGen's name for one of ours."""
-    for theirs, ours in _RENAMED:
-        name = _replace_parts(name, ours, theirs)
-    return name
-
-
-def _replace_parts(name: str, old: str, new: str) -> str:
-    return f".{name}.".replace(f".{old}.", f".{new}.")[1:-1]

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...errors import UserError
-from ...plugins import load_plugins
-from ..merge import Overrides, combine, merge, override, plain, read_recipe
-from ..parse import MAX_DEPTH
-from ..schema import Spec
+from ..config.merge import Overrides, combine, merge, override, plain, read_recipe
+from ..config.parse import MAX_DEPTH
+from ..config.schema import Spec
+from ..errors import UserError
+from ..plugins import load_plugins
 from . import keys as vgen
 from .components import auto_encoder_spec, diffusion_spec, embedder_spec, model_spec, preview_spec
 from .data import data_keys
@@ -119,7 +119,7 @@ def _config(file: VGenFile, name: str) -> Spec:
             "nproc": 1 if keys.debug else "auto",
         },
     }
-    values = {ours: getattr(keys, theirs) for theirs, ours in RENAMED.items()}
+    values = {ours: dict(keys)[theirs] for theirs, ours in RENAMED.items()}
     return override(plain(config), {key: value for key, value in values.items() if value is not None})
 
 

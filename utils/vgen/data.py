@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from ...errors import UserError
-from ...registry import TASK
-from ..schema import Spec
-from ..specs import is_built_in
+from ..config.schema import Spec
+from ..config.specs import is_built_in
+from ..errors import UserError
+from ..registry import TASK
 from . import keys as vgen
 from .file import VGenFile, at, checked
 
 
 def data_keys(file: VGenFile, frame_lens: Any) -> Spec:
     """The `dataset` and `path` for the slots that the run ends up with."""
-    sections = [key for key in ("vid_dataset", "img_dataset") if getattr(file.keys, key) is not None]
+    sections = [key for key in ("vid_dataset", "img_dataset") if at(file.given, key) is not None]
     lists = {k: _lists(file, k) for k in sections if file.is_stock(k)}
     if len(sections) == 2 and isinstance(frame_lens, list):
         unused = "img_dataset" if 1 not in frame_lens else "vid_dataset" if set(frame_lens) == {1} else ""
@@ -50,7 +50,7 @@ def data_keys(file: VGenFile, frame_lens: Any) -> Spec:
 
 
 def _lists(file: VGenFile, key: str) -> vgen.Lists:
-    section = checked(vgen.Lists, getattr(file.keys, key), key)
+    section = checked(vgen.Lists, file.given[key], key)
     if len(section.data_list) != len(section.data_dir_list):
         raise UserError(
             f"{key}.data_dir_list: should have a folder for each of the {len(section.data_list)} "

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from .errors import UserError
+from ..errors import UserError
 
 _NAME = re.compile(r"(?P<prefix>.*ema_\d+_rank)(?P<rank>\d{1,6})(?P<suffix>\.pth)")
 FILES_SHOWN = 8
