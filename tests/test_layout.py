@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import os
 import shutil
 import subprocess
@@ -34,8 +35,19 @@ class Mine(torch.nn.Module):
         return self.net(x)
 """
 
+FAMILY = """
+from ....utils.interfaces.components import Denoiser
+from ....utils.registry import MODEL
 
-def imported_folders(path):
+@MODEL.register_class()
+class Newcomer(Denoiser):
+    def __init__(self, depth: int = 3):
+        super().__init__()
+"""
+
+
+def imported_names(path):
+    """Each name that a file imports, as its dotted parts. Those in functions and for type checks count."""
     package = ("cineloom", *path.relative_to(jobs.ROOT).parent.parts)
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
@@ -47,14 +59,49 @@ def imported_folders(path):
             names = [alias.name.split(".") for alias in node.names] if isinstance(node, ast.Import) else []
         for name in names:
             assert name[0] not in FOLDERS, f"{path} must import {name[0]} relatively"
-            if name[0] == "cineloom" and name[1:2] and name[1] in FOLDERS:
-                yield name[1]
+            yield tuple(name)
+
+
+def imported_folders(path):
+    return {name[1] for name in imported_names(path) if name[0] == "cineloom" and name[1:]} & {*FOLDERS}
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """Each of our modules, with those of them that it imports."""
+    paths = {
+        ("cineloom", *path.relative_to(jobs.ROOT).with_suffix("").parts): path
+        for folder in FOLDERS
+        for path in (jobs.ROOT / folder).rglob("*.py")
+    }
+
+    def module_of(name):
+        return next(
+            (m for m in (name, (*name, "__init__"), name[:-1], (*name[:-1], "__init__")) if m in paths), None
+        )
+
+    return {
+        ".".join(module): {".".join(found) for found in map(module_of, imported_names(path)) if found}
+        for module, path in paths.items()
+    }
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_imports_run_one_way(folder):
     found = {other for path in (jobs.ROOT / folder).rglob("*.py") for other in imported_folders(path)}
     assert found - {folder} == MAY_IMPORT[folder]
+
+
+def test_no_modules_import_each_other_in_a_circle(imports):
+    assert "cineloom.utils.errors" in imports["cineloom.utils.registry"]
+    graphlib.TopologicalSorter(imports).prepare()  # raises, and names the circle
+
+
+def test_a_family_is_imported_only_from_within_its_folder(imports):
+    for module, imported in imports.items():
+        for other in imported:
+            if other.startswith("cineloom.modules.families."):
+                assert module.split(".")[:4] == other.split(".")[:4], f"{module} imports {other}"
 
 
 def test_importing_the_api_loads_no_heavy_library():
@@ -76,6 +123,21 @@ def source(tmp_path_factory):
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "source"]):
         subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
     return folder
+
+
+def test_a_new_family_folder_is_registered_with_no_other_edit(source, tmp_path):
+    copy = shutil.copytree(source, tmp_path / "copy", ignore=shutil.ignore_patterns(".git", "build"))
+    (family := copy / "modules/families/newcomer").mkdir()
+    (family / "__init__.py").touch()
+    (family / "denoiser.py").write_text(FAMILY)
+    code = "import cineloom; from cineloom.utils.config import load_config;"
+    code += "print(cineloom.MODEL.target({'type': 'Newcomer'}).__module__);"
+    code += "print(load_config('t2v', ['model.type=Newcomer']).model.depth)"
+    environment = os.environ | {"PYTHONPATH": str(copy)}
+    result = subprocess.run(
+        [sys.executable, "-c", code], cwd=copy, env=environment, capture_output=True, text=True
+    )
+    assert result.stdout.split() == ["cineloom.modules.families.newcomer.denoiser", "3"], result.stderr
 
 
 def pip(*arguments):

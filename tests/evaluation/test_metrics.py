@@ -49,7 +49,7 @@ def test_blurring_real_clips_makes_the_distance_worse(outside_data):
     assert distances == sorted(distances)
     assert metric.extractor == "facebook/dinov2-small"
     assert "224x224" in metric.preprocessing
-    assert not hasattr(metric, "label")
+    assert metric.label is None
 
 
 def test_only_the_i3d_weights_make_it_fvd(tmp_path):
