@@ -2,7 +2,7 @@ from typing import Literal
 
 import pytest
 
-from cineloom import UserError
+from cineloom import AutoEncoder, Embedder, UserError
 from cineloom.utils.registry import Registry
 
 
@@ -72,3 +72,15 @@ def test_a_duplicate_name_is_an_error(registry):
 def test_a_decorator_without_parentheses_is_an_error(registry):
     with pytest.raises(TypeError, match="with parentheses"):
         registry.register_class(dict)
+
+
+@pytest.mark.parametrize("base", [Embedder, AutoEncoder])
+def test_the_arguments_of_an_encoders_subclass_are_checked(registry, base):
+    @registry.register_class()
+    class Belt(base):
+        def __init__(self, width: "int" = 2):
+            self.width = width
+
+    assert registry.build({"type": "Belt", "width": "3"}).width == 3
+    with pytest.raises(UserError, match="Did you mean 'width'"):
+        registry.build({"type": "Belt", "widht": 3})

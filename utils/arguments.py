@@ -5,6 +5,7 @@ import logging
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
+from types import MethodType
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -25,6 +26,8 @@ _PLAINER = {
 
 @cache
 def _signature(target: Callable[..., Any]) -> inspect.Signature:
+    if isinstance(target, type) and inspect.isfunction(type(target).__call__):
+        target = MethodType(target.__init__, target)  # type: ignore[misc]  # the metaclass would hide it
     try:
         return inspect.signature(target, eval_str=True)
     except NameError as error:  # an annotation that only a type checker can resolve
