@@ -23,6 +23,29 @@ def test_utf16_without_a_mark_is_read_in_other_scripts(write, clean):
 
 
 @pytest.mark.parametrize(
+    ("encoding", "caption"),
+    [
+        ("gbk", "一个男人在海边跑步"),
+        ("shift_jis", "猫がソファで寝ている"),
+        ("euc-kr", "고양이가 소파에서 자고 있다"),
+        ("cp1252", "Un homme marche à la plage"),
+        ("cp1252", "a £5 note in a café"),
+        ("utf-8", "a dog in a café"),
+    ],
+)
+@pytest.mark.parametrize(("before", "after"), [(0, 0), (5_000, 5_000), (100_000, 0)])
+def test_one_caption_anywhere_among_plain_lines_is_read(write, encoding, caption, before, after):
+    plain = "a dog runs along the beach\n"
+    clean = plain * before + caption + "\n" * bool(after) + plain * after
+    assert read_text(write({"a.txt": clean.encode(encoding)}) / "a.txt") == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_mark_is_read_however_short(write, encoding):
+    assert read_text(write({"a.txt": "cat".encode(encoding)}) / "a.txt") == "cat"
+
+
+@pytest.mark.parametrize(
     "data",
     [
         "café\nth".encode() + b"\xe9\n",
