@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from ..errors import Unreadable, UserError, suggest
 
@@ -48,7 +48,7 @@ class MediaFile(NamedTuple):
         """Whether the name says so. Readers go by the content."""
         return Path(self.member or self.path).suffix.lower() in IMAGE_SUFFIXES
 
-    def open(self, progress: Progress | None = None) -> BinaryIO:
+    def open(self, progress: Progress | None = None) -> io.BufferedReader:
         """A seekable binary file of just these bytes. `progress` is called whenever some are fetched."""
         total = self._stat().st_size
         size = total - self.offset if self.size is None else self.size
@@ -68,14 +68,11 @@ class MediaFile(NamedTuple):
 
     def digest(self, progress: Progress | None = None) -> str:
         """The SHA-256 of the content, in hex."""
-        sha = hashlib.sha256()
-        with self.open(progress) as source:
-            try:
-                while block := source.read(1 << 20):
-                    sha.update(block)
-            except OSError as error:
-                raise _refusal(error) from error
-        return sha.hexdigest()
+        try:
+            with self.open(progress) as source:
+                return hashlib.file_digest(source, "sha256").hexdigest()
+        except OSError as error:
+            raise _refusal(error) from error
 
     def _stat(self) -> os.stat_result:
         try:

@@ -3,7 +3,6 @@
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -102,7 +101,7 @@ def read_sidecars(folders: list[Folder], rows: Rows, only: str | None = None) ->
     samples = (sample for folder in folders for sample in _samples(folder, rows, only))
     while batch := list(islice(samples, BATCH_ROWS)):
         names, captions, sources = map(list, zip(*batch, strict=True))
-        rows.add_found(names, captions, partial(_where, sources))
+        rows.add_found(names, captions, sources.__getitem__)
 
 
 def captions_in(name: str, text: str, options: Options) -> list[str] | None:
@@ -140,10 +139,6 @@ def _samples(folder: Folder, rows: Rows, only: str | None) -> Iterator[tuple[str
         if name != folder.prefix + media:
             rows.loose.exact[name] = str((folder.path / media).absolute())
         yield name, captions, source
-
-
-def _where(sources: list[str], index: int) -> str:
-    return sources[index]
 
 
 def _fold(name: str) -> str:
