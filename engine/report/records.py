@@ -13,9 +13,13 @@ from ..run_folder import CONFIG, METRICS, REJECTED, SCORES, read_json_lines, rea
 
 Curve = list[tuple[float, float]]
 
+# Okabe and Ito's colours, which stay apart for colour-blind readers. Further runs are dashed.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
 
-@dataclass
+
+@dataclass(eq=False)
 class Run:
+    place: int  # among the runs of the page
     name: str
     config: dict[str, Any]
     config_text: str
@@ -25,13 +29,21 @@ class Run:
     previews: dict[int, list[tuple[Path, str]]]  # by step: each file, and its caption
 
     @property
+    def colour(self) -> str:
+        return COLOURS[self.place % len(COLOURS)]
+
+    @property
+    def dashes(self) -> str:
+        return "5 3" if self.place >= len(COLOURS) else "none"
+
+    @property
     def step(self) -> int:
         return int(max((curve[-1][0] for curve in self.curves.values()), default=0))
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
     folders = list(dict.fromkeys(map(run_folder_of, paths)))
-    return [_read(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+    return [_read(folders[place], place, name) for place, name in enumerate(_names(folders))]
 
 
 def run_folder_of(path: Path) -> Path:
@@ -57,7 +69,7 @@ def _names(folders: Sequence[Path]) -> list[str]:
     return next(names for names in options if len(set(names)) == len(names))
 
 
-def _read(folder: Path, name: str) -> Run:
+def _read(folder: Path, place: int, name: str) -> Run:
     curves: dict[str, Curve] = {}
     for line in read_json_lines(folder / METRICS, "step"):
         for key, value in line.items():
@@ -71,6 +83,7 @@ def _read(folder: Path, name: str) -> Run:
         step: found for step in sorted(steps) if step <= last and (found := read_previews(steps[step]))
     }
     return Run(
+        place,
         name,
         read_yaml(folder / CONFIG),
         read_text(folder / CONFIG),
