@@ -1,0 +1,3 @@
+base: tiny.yaml
+diffusion: {type: FlowMatching, sample_steps: 3}
+parallel: {strategy: fsdp}

@@ -1,0 +1,3 @@
+base: fit.yaml
+init_from: exports/ddp
+lora: {rank: 2}
