@@ -46,16 +46,8 @@ class GaussianDiffusion(Process):
     """
 
     adjustable = (
-        "loss_type",
-        "min_snr_gamma",
-        "noise_strength",
-        "opti_timesteps",
-        "use_div_loss",
-        "sampler",
-        "sample_steps",
-        "eta",
-        "var_type",
-        "clamp",
+        *("loss_type", "min_snr_gamma", "noise_strength", "opti_timesteps", "use_div_loss"),  # of the loss
+        *("sampler", "sample_steps", "eta", "var_type", "clamp"),  # of sampling
     )
 
     def __init__(

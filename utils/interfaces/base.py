@@ -40,7 +40,7 @@ class Portable(Component):
 
 def implements(method: Callable[..., Any]) -> bool:
     """Whether a component has this method of its own, and not its base class's default."""
-    return not str(getattr(method, "__module__", "")).startswith(f"{__package__}.")
+    return callable(method) and not str(getattr(method, "__module__", "")).startswith(f"{__package__}.")
 
 
 def lacking(component: object, member: str) -> UserError:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ....utils.arguments import named_parameters, takes_any_name
-from ....utils.errors import UserError
+from ....utils.errors import UserError, suggest
 from ....utils.interfaces.components import Denoise, TextEmbedding
 from ....utils.interfaces.conditions import Given
 
@@ -27,12 +27,12 @@ class Context(NamedTuple):
             raise UserError(f"embedder: gives a tensor named {min(taken)}, which is another input's name")
         if self.conditions is None:
             del offered["conditions"]
-        names = input_names(network)
-        return {name: value for name, value in (offered | extras).items() if name in names}
-
-
-def input_names(network: type[nn.Module]) -> set[str]:
-    return {"y", *named_parameters(network.forward), *["fps"] * takes_any_name(network.forward)}
+        offered, parameters = offered | extras, named_parameters(network.forward)
+        for name, parameter in list(parameters.items())[3:]:  # after self, x and t
+            if parameter.default is parameter.empty and name not in offered:
+                raise UserError(f"model: {network.__name__}.forward needs {name}. {suggest(name, offered)}")
+        names = {"y", *parameters, *["fps"] * takes_any_name(network.forward)}
+        return {name: value for name, value in offered.items() if name in names}
 
 
 def bind(network: Any, context: Context, model: nn.Module) -> Denoise:

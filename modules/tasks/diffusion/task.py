@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
+from ....utils.arguments import named_parameters
 from ....utils.errors import UserError
 from ....utils.interfaces.base import implements
 from ....utils.interfaces.components import AutoEncoder, Denoise, Denoiser, Diffusion, Embedder, TextEmbedding
@@ -22,7 +23,7 @@ from ...pixels import NoAutoEncoder, check_buckets, latent_shape
 from .conditioning import Conditioning
 from .encoders import Encoders
 from .generation import Generation
-from .inputs import Context, bind, input_names
+from .inputs import Context, bind
 
 BANDS = 4  # of timesteps, in an evaluation
 
@@ -82,7 +83,7 @@ class DiffusionTask(Generation):
             raise UserError(f"conditions: {min(idle)} needs longer clips than data.frame_lens has")
         check_buckets(self.auto_encoder, self.model, buckets)
         self.model.check_diffusion(self.diffusion)
-        if conditions and "conditions" not in input_names(type(model)):
+        if conditions and "conditions" not in named_parameters(type(model).forward):
             raise UserError(f"conditions: {type(model).__name__}.forward needs a parameter of that name")
 
     def loss(self, model: nn.Module, batch: ClipBatch) -> Tensor | Mapping[str, Tensor]:
