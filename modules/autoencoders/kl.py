@@ -182,7 +182,7 @@ def _open_file(path: Path, arguments: dict[str, Any]) -> tuple[Any, State]:
     source = f"auto_encoder.pretrained: {path}"
     with torch.device("cpu"):  # the file is mapped, so a dry run can afford to look at its shapes
         state = read_state(path)
-    measured = {name: state.pop(name) for name in ("scale", "shift") if name in state}
+    measured: State = {name: state.pop(name) for name in ("scale", "shift") if name in state}
     state = {name.removeprefix("network."): tensor for name, tensor in state.items()}
     architecture, state = next(filter(None, (read(state, source) for read in FILE_FORMATS)), ({}, state))
     network = _build(arguments | architecture)

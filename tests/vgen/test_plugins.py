@@ -56,6 +56,10 @@ def lists(tmp_path):
     }
 
 
+def test_a_data_set_without_a_fingerprint_is_known_by_its_length_as_in_stored_runs():
+    assert dataset_of(RECIPE).fingerprint() == "5"
+
+
 def test_a_data_set_is_built_for_each_bucket_and_its_pixels_come_through_unchanged():
     dataset = dataset_of(RECIPE)
     for bucket in (CLIP, FRAME):

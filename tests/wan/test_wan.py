@@ -165,19 +165,9 @@ def test_pretrained_weights_are_not_trained_on_another_target_by_mistake(clips, 
         )
 
 
-def test_an_export_says_which_text_length_to_pass(lora_run, tmp_path, capsys):
-    assert (
-        main(
-            [
-                "export",
-                str(lora_run),
-                "--out",
-                str(tmp_path),
-                "--format",
-                "diffusers",
-                "embedder.max_length=32",
-            ]
-        )
-        == 0
-    )
-    assert "max_sequence_length=32" in capsys.readouterr().err
+def test_an_export_says_how_the_stock_pipeline_treats_texts_otherwise(lora_run, tmp_path, capsys):
+    texts = ["embedder.max_length=32", "embedder.clean_text=false"]
+    assert main(["export", str(lora_run), "--out", str(tmp_path), "--format", "diffusers", *texts]) == 0
+    warnings = capsys.readouterr().err
+    assert "max_sequence_length=32" in warnings
+    assert "cleans its prompts" in warnings

@@ -32,11 +32,8 @@ def _fill(folder: Path) -> None:
         COLOURS, SHAPES, DIRECTIONS, range(CLIPS_PER_CAPTION)
     ):
         path = folder / f"{colour}_{shape}_{direction}_{number:02d}.mp4"
-        write_video(
-            path,
-            draw_clip(COLOURS[colour], partial(distance_outside, shape), DIRECTIONS[direction], rng),
-            FPS,
-        )
+        frames = draw_clip(COLOURS[colour], partial(distance_outside, shape), DIRECTIONS[direction], rng)
+        write_video(path, frames, FPS)
         path.with_suffix(".txt").write_text(f"a {colour} {shape} moving {direction}\n")
 
 

@@ -19,16 +19,15 @@ class XavierLinear(nn.Linear):
             nn.init.zeros_(self.bias)
 
 
-class ZeroLinear(nn.Linear):
-    """A linear layer that starts at zero, so that the branch it ends starts switched off."""
+class ZeroInit(nn.Module):
+    """As a layer's first base, this starts it at zero, so that the branch it ends starts switched off."""
 
     def reset_parameters(self) -> None:
-        zero_parameters(self)
+        for parameter in self.parameters(recurse=False):
+            nn.init.zeros_(parameter)
 
 
-def zero_parameters(module: nn.Module) -> None:
-    for parameter in module.parameters(recurse=False):
-        nn.init.zeros_(parameter)
+class ZeroLinear(ZeroInit, nn.Linear): ...
 
 
 def frequencies(count: int, base: float, device: torch.device) -> Tensor:

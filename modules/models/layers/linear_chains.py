@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .basic import ZeroLinear, zero_parameters
+from .basic import ZeroInit, ZeroLinear
 
 
 class PointwiseConv(nn.Conv1d):
@@ -19,9 +19,7 @@ class PointwiseConv(nn.Conv1d):
         return F.linear(x, self.weight.squeeze(-1), self.bias)
 
 
-class ZeroPointwiseConv(PointwiseConv):
-    def reset_parameters(self) -> None:
-        zero_parameters(self)
+class ZeroPointwiseConv(ZeroInit, PointwiseConv): ...
 
 
 class Affine(NamedTuple):

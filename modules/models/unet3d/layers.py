@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers.basic import zero_parameters
+from ..layers.basic import ZeroInit
 
 NORM_GROUPS = 32
 
@@ -42,9 +42,7 @@ class GroupNorm(nn.GroupNorm):
         return torch.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class ZeroConv2d(nn.Conv2d):
-    def reset_parameters(self) -> None:
-        zero_parameters(self)
+class ZeroConv2d(ZeroInit, nn.Conv2d): ...
 
 
 class TemporalConv(nn.Conv3d):
@@ -59,9 +57,7 @@ class TemporalConv(nn.Conv3d):
         return F.conv2d(clips, self.weight.squeeze(-1), self.bias, padding=(1, 0))
 
 
-class ZeroTemporalConv(TemporalConv):
-    def reset_parameters(self) -> None:
-        zero_parameters(self)
+class ZeroTemporalConv(ZeroInit, TemporalConv): ...
 
 
 class NormConv(nn.Module):
