@@ -5,11 +5,24 @@ from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch.distributed.tensor import DTensor
 
 from ...utils.registry import OPTIMIZER
+from ..distributed.shards import local
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Groups = list[dict[str, Any]]
+
+
+class AdamW(torch.optim.AdamW):
+    """Steps on each rank's own shards. On DTensors, the first step takes time quadratic in their count."""
+
+    def _init_group(self, group: dict[str, Any], *tensor_lists: list[torch.Tensor]) -> Any:
+        has_complex = super()._init_group(group, *tensor_lists)  # type: ignore[no-untyped-call]
+        if group["params"] and isinstance(group["params"][0], DTensor):
+            for tensors in tensor_lists:
+                tensors[:] = map(local, tensors)
+        return has_complex
 
 
 @OPTIMIZER.register_function("AdamW")
@@ -22,7 +35,7 @@ def adamw(
 ) -> torch.optim.Optimizer:
     # The fused kernel walks memory, so it needs a parameter and its gradient laid out alike.
     fused = all(p.is_contiguous() and p.device.type in ("cuda", "cpu") for g in params for p in g["params"])
-    return torch.optim.AdamW(params, lr, tuple(betas), eps, weight_decay, fused=fused or None)  # type: ignore[arg-type]
+    return AdamW(params, lr, tuple(betas), eps, weight_decay, fused=fused or None)  # type: ignore[arg-type]
 
 
 @OPTIMIZER.register_function("SGD")
