@@ -1,6 +1,7 @@
 """The command line. It imports a command's code only once the arguments are understood."""
 
 import argparse
+import gc
 import os
 import re
 import sys
@@ -50,7 +51,14 @@ def _function(command: str, arguments: dict[str, Any]) -> Callable[..., object]:
         arguments["overrides"] = [*arguments["overrides"], "parallel.nproc=1"]
     if arguments.pop("dry_run", False):
         command = "dry_run"
+    # Collecting among torch's objects would take a third of the import, and most of a second at the exit.
+    pause = gc.isenabled() and "torch" not in sys.modules
+    if pause:
+        gc.disable()
     module = import_module(f".commands.{'train' if command == 'cache' else command}", __package__)
+    if pause:
+        gc.freeze()
+        gc.enable()
     function: Callable[..., object] = getattr(module, command)
     return function
 

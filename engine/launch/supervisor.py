@@ -1,6 +1,7 @@
 """Spawns this machine's ranks, passes signals on, and ends them all when one fails."""
 
 import faulthandler
+import gc
 import multiprocessing.connection
 import multiprocessing.resource_tracker
 import os
@@ -103,6 +104,7 @@ def _child(
     placement = placements[index]
     exit_with_parent(parent)
     obey_supervisor()
+    gc.freeze()  # what has been imported stays, and walking it would slow the exit
     stack = (scratch / f"stack{placement.rank}").open("w")
     faulthandler.enable(stack, all_threads=False)
     faulthandler.register(signal.SIGUSR2, stack, all_threads=False)
