@@ -55,7 +55,7 @@ def test_torchrun_passes_a_signal_on_and_leaves_no_worker_when_it_is_killed(tmp_
     cluster.assert_all_end(family)
 
 
-def test_one_process_per_machine_spawns_its_ranks(tmp_path):
+def test_one_process_per_machine_starts_its_ranks(tmp_path):
     port, options = jobs.free_port(), ["parallel={nproc: 2, strategy: hsdp}"]
     machines = [cluster.start(tmp_path / "four", *options, env=machine(rank, port)) for rank in (0, 1)]
     results = [job.wait() for job in machines]

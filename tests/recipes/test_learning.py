@@ -9,6 +9,8 @@ from support import jobs, runs
 import cineloom
 from cineloom.modules.datasets.synthetic.moving_shapes import write_sample_set
 
+pytestmark = pytest.mark.long
+
 benchmark = runpy.run_path(str(jobs.ROOT / "benchmarks/learning.py"))
 SAMPLE, observe, score = (benchmark[name] for name in ("SAMPLE", "observe", "score"))
 

@@ -20,7 +20,8 @@ def train(run_dir, *overrides, **options):
 
 
 def start(run_dir, *overrides, **options):
-    return jobs.start("train", *arguments(run_dir, *overrides), **options)
+    """For tests of how ranks are watched. `start_launcher` is for those of how they come about."""
+    return jobs.start("train", *arguments(run_dir, *overrides), fork_ranks=True, **options)
 
 
 def start_launcher(run_dir, *overrides, **options):

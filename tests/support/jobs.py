@@ -5,8 +5,10 @@ rank and leaves nothing behind in the test's process. Several ranks get torchrun
 `start_script` goes the whole way, for tests of the launcher itself.
 """
 
+import multiprocessing.connection
 import multiprocessing.forkserver
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -52,17 +54,18 @@ class Job:
     def running(self):
         return None in self._codes()
 
-    def wait_until(self, condition):
+    def wait_until(self, condition, interval=0.01):
         deadline = time.monotonic() + TIMEOUT
         while not condition():
             if not self.running() or time.monotonic() > deadline:
                 self.kill()
                 assert condition(), f"the job never got there:\n{self.err}"
-            time.sleep(0.005)
+            forked = [p for p in self._processes if not isinstance(p, subprocess.Popen)]
+            multiprocessing.connection.wait([p.sentinel for p in forked if p.exitcode is None], interval)
 
     def wait(self):
         """Like torchrun, this ends the other ranks when one fails."""
-        self.wait_until(lambda: not self.running() or any(self._codes()))
+        self.wait_until(lambda: not self.running() or any(self._codes()), interval=0.1)
         code = next(filter(None, self._codes()), 0)
         self.kill()
         return Result(code, Path(self._files[0].name).read_text(), self.err)
@@ -104,8 +107,12 @@ def _server():
     return context, _hub_settings(os.environ)
 
 
-def start(*arguments, ranks=1, env=None, cwd=None, decoders=True):
-    """Start `cineloom ARGUMENTS`. Without `decoders`, it reads media in its own process."""
+def start(*arguments, ranks=1, env=None, cwd=None, decoders=True, fork_ranks=False):
+    """Start `cineloom ARGUMENTS`.
+
+    Without `decoders`, it reads media in its own process. With `fork_ranks`, the ranks of `parallel.nproc`
+    are forked, and do not import everything anew.
+    """
     (context, hub_settings), job, port = _server(), Job(), free_port()
     for rank in range(ranks):
         variables = os.environ | (env or {})
@@ -113,7 +120,7 @@ def start(*arguments, ranks=1, env=None, cwd=None, decoders=True):
             variables |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         if _hub_settings(variables) == hub_settings:
-            setup = (variables, cwd or Path.cwd(), [file.name for file in job._files], decoders)
+            setup = (variables, cwd or Path.cwd(), [file.name for file in job._files], decoders, fork_ranks)
             process = context.Process(target=_main, args=(arguments, *setup))
             process.start()
         else:
@@ -160,13 +167,21 @@ def _decode_here(decoder, name, file, *arguments):
     return answer(file._replace(path=str(Path(file.path).absolute())), *arguments)
 
 
-def _main(arguments, variables, cwd, streams, decoders):
+def _fork_ranks(function, arguments, **options):
+    from torch.multiprocessing import start_processes
+
+    return start_processes(function, pickle.loads(pickle.dumps(arguments)), start_method="fork", **options)
+
+
+def _main(arguments, variables, cwd, streams, decoders, fork_ranks):
     from cineloom.tools.cli import main
     from cineloom.utils.media.decoder import Decoder
 
     assert "support.preload" in sys.modules, "the fork server could not import it"
     if not decoders:
         mock.patch.object(Decoder, "_call", _decode_here).start()
+    if fork_ranks:
+        mock.patch("torch.multiprocessing.spawn", _fork_ranks).start()
     os.environ.clear()
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.chdir(cwd)
