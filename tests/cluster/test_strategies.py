@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import cluster, runs
+from support import cluster, gradients, runs
 
 from cineloom.engine.checkpoint.stored import Checkpoint, checkpoint_folder
 
@@ -19,18 +19,11 @@ def assert_same_run(one, other, tolerance=2e-5):
 
 @pytest.mark.parametrize("model", [[], runs.UNET], ids=["VideoDiT", "UNet3D"])
 def test_every_strategy_equals_one_process(tmp_path, clips, model):
-    # Zero-initialised layers pass no gradient at first, and would hide a fault in all that lies behind them.
-    runs.train(tmp_path / "new", clips, *model, "train.steps=1")
-    weights = runs.latest(tmp_path / "new").weights("raw")
-    noise = torch.Generator().manual_seed(0)
-    start = {name: w + 0.05 * torch.randn(w.shape, generator=noise) for name, w in weights.items()}
-    torch.save(start, tmp_path / "start.pt")
-    common = [*model, f"init_from={tmp_path / 'start.pt'}", "train.steps=2", "train.clip_norm=0.1"]
-    # Momentum is the sum of the gradients themselves. Adam would hide one of the wrong scale.
-    common += ["optimizer={type: SGD, lr: 0.5, momentum: 0.9}"]
+    common = gradients.shaken_start(tmp_path, clips, *model)
+    common += [gradients.SGD, "train.steps=2", "train.clip_norm=0.1"]
 
     runs.train(tmp_path / "one", clips, *common, "train.grad_accum=4")
-    momenta = [t for key, t in runs.tensors(tmp_path / "one").items() if key.startswith("optimizer/")]
+    momenta, start = gradients.momenta(tmp_path / "one").values(), torch.load(tmp_path / "start.pt")
     assert len(momenta) == len(start) and all(momentum.any() for momentum in momenta)
     assert all(line["grad_norm"] > 0.1 for line in runs.metrics(tmp_path / "one"))
     for strategy, ranks in STRATEGIES:

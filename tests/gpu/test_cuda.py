@@ -1,10 +1,8 @@
 """What only a GPU can show. `benchmarks/gpu.py` runs these."""
 
-import math
-
 import pytest
 import torch
-from support import jobs, runs
+from support import gradients, jobs, runs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
@@ -31,14 +29,8 @@ class Waits:
 
 
 @MODELS
-def test_half_precision_follows_float32(model, clips, tmp_path):
-    for precision in ("fp32", "bf16", "fp16"):
-        runs.train(
-            tmp_path / precision, clips, *CUDA, *model, f"train.precision={precision}", "model.dropout=0"
-        )
-    expected = runs.losses(tmp_path / "fp32")
-    assert runs.losses(tmp_path / "bf16") == pytest.approx(expected, rel=0.05)
-    assert all(map(math.isfinite, runs.losses(tmp_path / "fp16")))  # an overflow moves it on to other samples
+def test_every_precision_follows_the_cpus_float32(model, clips, tmp_path):
+    gradients.assert_precisions_follow_the_cpu(tmp_path, clips, model, *CUDA)
 
 
 def test_an_update_waits_for_the_device_once(clips, tmp_path):
@@ -61,9 +53,11 @@ def test_a_deterministic_run_resumes_bit_for_bit_and_samples(clips, tmp_path):
 
 
 def test_compiled_blocks_give_the_eager_run(clips, tmp_path):
+    common = [*gradients.shaken_start(tmp_path, clips), gradients.SGD, *CUDA, "train.tf32=false"]
     for compiled in (False, True):
-        runs.train(tmp_path / str(compiled), clips, *CUDA, "train.tf32=false", f"train.compile={compiled}")
+        runs.train(tmp_path / str(compiled), clips, *common, f"train.compile={compiled}")
     runs.assert_same_state(tmp_path / "False", tmp_path / "True", 1e-3)
+    gradients.assert_same(tmp_path / "True", tmp_path / "False", 1e-2)
 
 
 def test_measured_batch_sizes_fit(clips, tmp_path):
@@ -74,8 +68,8 @@ def test_measured_batch_sizes_fit(clips, tmp_path):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_gpus_equal_one_with_accumulation(strategy, clips, tmp_path):
-    runs.train(tmp_path / "one", clips, *CUDA, "train.tf32=false", "train.grad_accum=2")
-    runs.train(
-        tmp_path / "two", clips, "device=cuda", "train.tf32=false", f"parallel.strategy={strategy}", ranks=2
-    )
+    common = [*gradients.shaken_start(tmp_path, clips), gradients.SGD, "train.tf32=false"]
+    runs.train(tmp_path / "one", clips, *common, *CUDA, "train.grad_accum=2")
+    runs.train(tmp_path / "two", clips, *common, "device=cuda", f"parallel.strategy={strategy}", ranks=2)
     runs.assert_same_state(tmp_path / "one", tmp_path / "two", 1e-3)
+    gradients.assert_same(tmp_path / "two", tmp_path / "one", 1e-2)

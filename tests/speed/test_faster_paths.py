@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import jobs, runs
+from support import gradients, jobs, runs
 
 from cineloom import MODEL
 from cineloom.engine.distributed.blocks import wrap_blocks
@@ -13,8 +13,11 @@ from cineloom.engine.profiling.trials import added_memory
 from cineloom.utils.config import load_config
 
 COUNTING = """
-import json, torch
+import json, torch, torch._inductor.config
 from cineloom import HOOK
+
+# Scalar kernels come from the same graphs, and need no probing for vector instructions.
+torch._inductor.config.cpp.vec_isa_ok = False
 
 @HOOK.register_class()
 class Graphs:
@@ -27,16 +30,20 @@ class Graphs:
 
 @pytest.mark.parametrize("model", [[], [*runs.UNET, "model.num_heads=8"]], ids=["transformer", "unet"])
 def test_selective_checkpointing_gives_the_same_run(model, clips, tmp_path):
+    common = [*gradients.shaken_start(tmp_path, clips, *model), gradients.SGD, "train.steps=2"]
     for mode in ("none", "selective"):
-        runs.train(tmp_path / mode, clips, "train.steps=2", f"train.activation_checkpointing={mode}", *model)
+        runs.train(tmp_path / mode, clips, *common, f"train.activation_checkpointing={mode}")
     runs.assert_same_state(tmp_path / "none", tmp_path / "selective", 1e-6)
+    gradients.assert_same(tmp_path / "selective", tmp_path / "none", 1e-5)
 
 
 def test_selective_checkpointing_works_on_shards(clips, tmp_path):
-    runs.train(tmp_path / "one", clips, "train.steps=2", "train.grad_accum=2")
+    common = [*gradients.shaken_start(tmp_path, clips), gradients.SGD, "train.steps=2"]
+    runs.train(tmp_path / "one", clips, *common, "train.grad_accum=2")
     sharded = ["parallel.strategy=fsdp", "train.activation_checkpointing=selective"]
-    runs.train(tmp_path / "two", clips, "train.steps=2", *sharded, ranks=2)
+    runs.train(tmp_path / "two", clips, *common, *sharded, ranks=2)
     runs.assert_same_state(tmp_path / "one", tmp_path / "two", 1e-4)
+    gradients.assert_same(tmp_path / "two", tmp_path / "one", 1e-4)
 
 
 def passes_memory(mode):
@@ -63,13 +70,15 @@ def test_the_dry_run_ranks_the_modes_likewise():
 
 def test_a_compiled_run_has_one_graph_per_bucket_equals_an_eager_one_and_resumes_exactly(clips, tmp_path):
     (tmp_path / "counting.py").write_text(COUNTING)
-    compiled = ["train.compile=true", f"imports=[{tmp_path / 'counting.py'}]", "hooks=[{type: Graphs}]"]
-    env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor"}
+    common = [*gradients.shaken_start(tmp_path, clips), gradients.SGD]
+    compiled = [*common, "train.compile=true", f"imports=[{tmp_path}/counting.py]", "hooks=[{type: Graphs}]"]
+    env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor", "TORCHINDUCTOR_DEBUG_COMPILE": 1}  # -O0
     result = runs.train(tmp_path / "compiled", clips, *compiled, "checkpoint.every=3", env=env)
     assert json.loads(result.out) == {"graphs": 2, "breaks": []}
 
-    runs.train(tmp_path / "eager", clips)
+    runs.train(tmp_path / "eager", clips, *common)
     runs.assert_same_state(tmp_path / "eager", tmp_path / "compiled", 1e-4)
+    gradients.assert_same(tmp_path / "compiled", tmp_path / "eager", 1e-3)
     one, other = (runs.json_lines(tmp_path / name / "metrics.jsonl")[-1] for name in ("eager", "compiled"))
     assert one["tflop_per_s"] * one["step_s"] == pytest.approx(other["tflop_per_s"] * other["step_s"])
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import runs
+from support import gradients, runs
 
 from cineloom.engine.checkpoint.stored import Checkpoint, checkpoint_folder
 from cineloom.engine.optim.param_groups import rate_groups
@@ -67,8 +67,7 @@ def test_clipping_bounds_the_update(tmp_path, clips, clip, order, precision):
 
 @pytest.mark.parametrize("model", [[], runs.UNET], ids=["dit", "unet"])
 def test_half_precision_follows_full_precision_with_float32_state(tmp_path, clips, model):
-    for precision in ("fp32", "fp16", "bf16"):
-        runs.train(tmp_path / precision, clips, *model, f"train.precision={precision}", "model.dropout=0")
+    gradients.assert_precisions_follow_the_cpu(tmp_path, clips, model)
     for precision in ("fp16", "bf16"):
         half, full = runs.metrics(tmp_path / precision), runs.metrics(tmp_path / "fp32")
         assert half != full
