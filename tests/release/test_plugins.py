@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import jobs
-from support.first_release import RECORDED, assert_same_curves
+from support.first_release import RECORDED, assert_same_curves, trains_on_stored_clips
 
 KINDS = ("documented_", "vgen_", "own_", "subclassed_")
 
@@ -18,6 +18,7 @@ def pixels(path):
         return np.asarray(picture, int)
 
 
+@trains_on_stored_clips
 @pytest.mark.parametrize("name", [name for name in RECORDED["repeated"] if name.startswith(KINDS)])
 def test_plugins_run_unchanged(work, name):
     recorded = RECORDED["repeated"][name]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import jobs
-from support.first_release import RECORDED, assert_same_curves
+from support.first_release import RECORDED, assert_same_curves, trains_on_stored_clips
 
 import cineloom
 
@@ -18,6 +18,7 @@ def put_back(work, name):
     return shutil.copytree(work / "stopped" / name, work / "runs" / name, symlinks=True)
 
 
+@trains_on_stored_clips
 @pytest.mark.parametrize(("name", "ranks"), [*AS_STORED, ("fsdp", 1)])
 def test_a_stopped_run_continues_and_ends_like_the_releases_unbroken_one(work, name, ranks):
     run = put_back(work, name)
@@ -45,6 +46,7 @@ def test_a_stored_model_samples_what_the_release_sampled(work, folder):
         np.testing.assert_allclose(found, expected[folder], rtol=0, atol=1e-3)
 
 
+@trains_on_stored_clips
 def test_init_from_takes_an_export_with_its_autoencoder(work):
     jobs.run("train", "--cfg", "from_export.yaml", cwd=work)
     assert_same_curves(work / "runs/from_export", RECORDED["repeated"]["from_export"]["curves"])

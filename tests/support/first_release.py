@@ -1,6 +1,7 @@
 """What the first release wrote and gave, as `tests/release/make_fixtures.py` recorded it."""
 
 import json
+import platform
 import shutil
 import tarfile
 from pathlib import Path
@@ -10,8 +11,12 @@ import pytest
 FOLDER = Path(__file__).parents[1] / "release"
 RECORDED = json.loads((FOLDER / "recorded.json").read_text())
 
-#: Relative. Other processors' kernels move these values by less, and another random draw by far more.
-TOLERANCE = 1e-3
+#: Relative. Kernels without vector instructions move these values by 3e-6, and another draw by far more.
+TOLERANCE = 1e-4
+
+trains_on_stored_clips = pytest.mark.skipif(
+    platform.machine() != "x86_64", reason="FFmpeg rounds an unscaled clip's colours otherwise than on x86"
+)
 
 
 def unpack(folder):
