@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import jobs, pretrained, runs
+from support import gradients, jobs, pretrained, runs
 
 import cineloom
 from cineloom.modules.models.layers.condition_encoders import ConditionEncoders
@@ -123,10 +123,12 @@ def test_the_cache_changes_nothing(trained, clips, tmp_path):
 
 @pytest.mark.parametrize(("strategy", "model"), [("ddp", []), ("fsdp", runs.UNET)])
 def test_two_ranks_equal_one_with_accumulation(strategy, model, clips, tmp_path):
-    common = [PLAIN, "train.steps=3", *model]
+    common = gradients.shaken_start(tmp_path, clips, PLAIN, *model)
+    common += [gradients.SGD, "train.steps=3", "task.p_keep_all=0.5"]
     runs.train(tmp_path / "one", clips, *common, "train.grad_accum=2")
     runs.train(tmp_path / "two", clips, *common, f"parallel.strategy={strategy}", ranks=2)
     runs.assert_same_state(tmp_path / "one", tmp_path / "two", 2e-4)
+    gradients.assert_same(tmp_path / "two", tmp_path / "one", 1e-3)
 
 
 def test_a_resume_is_exact_and_refuses_other_conditions(clips, tmp_path):

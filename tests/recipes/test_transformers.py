@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import jobs, pretrained, runs
+from support import gradients, jobs, pretrained, runs
 
 import cineloom
 from cineloom.engine.setup.assembly import assemble
@@ -76,9 +76,11 @@ def test_the_1b_recipe_trains_its_text_encoder_by_epochs_and_keeps_the_best(tmp_
 
 def test_a_trained_text_encoder_is_sharded_like_the_rest(tmp_path, clips):
     settings = ["embedder={type: ByteTokenizer, max_length: 16}", "model={context_dim: 24, text_depth: 1}"]
+    settings = [*gradients.shaken_start(tmp_path, clips, *settings), gradients.SGD]
     runs.train(tmp_path / "one", clips, *settings, "train.grad_accum=2", "data.cache=auto")
     runs.train(tmp_path / "two", clips, *settings, "parallel.strategy=fsdp", ranks=2)
     runs.assert_same_state(tmp_path / "one", tmp_path / "two", 1e-5)
+    gradients.assert_same(tmp_path / "two", tmp_path / "one", 1e-3)
 
 
 def test_bytes_are_padded_masked_and_cut():
