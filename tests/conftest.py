@@ -37,6 +37,26 @@ def private_cache_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def decoding_here():
+    """Spares the runs in this process their decoders' start. Gives the method that it replaces."""
+    from support.jobs import decode_here
+
+    from cineloom.utils.media.decoder import Decoder
+
+    with pytest.MonkeyPatch.context() as patch:
+        real = Decoder._call
+        patch.setattr(Decoder, "_call", decode_here)
+        yield real
+
+
+@pytest.fixture(autouse=True)
+def decoder_processes(request, decoding_here, monkeypatch):
+    """The tests of reading media and data have real decoders."""
+    if request.path.parent.name in ("media", "data"):
+        monkeypatch.setattr("cineloom.utils.media.decoder.Decoder._call", decoding_here)
+
+
 @pytest.fixture(scope="session")
 def outside_data():
     """The folder of public test data that the project does not ship."""

@@ -22,6 +22,11 @@ class Watcher:
 """
 
 
+def train(run_dir, clips, *overrides):
+    """Unlike `runs.train`, this leaves the report on, as it is by default."""
+    return jobs.run("train", "--cfg", runs.TINY, f"run_dir={run_dir}", f"data.path={clips}", *overrides)
+
+
 @pytest.fixture(scope="module")
 def two_runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reported")
@@ -30,8 +35,8 @@ def two_runs(tmp_path_factory):
     (clips / FILE).with_suffix(".txt").write_text("broken")
     common = [f"preview={json.dumps({'every': 3, 'count': 0, 'prompts': [CAPTION]})}", "eval.every=3"]
     common += [f"data.val_path={runs.write_clips(folder / 'val', 2)}", "eval.metrics=[motion]"]
-    runs.train(folder / "<i>a/run", clips, *common)
-    runs.train(folder / "b/run", clips, *common, "optimizer.lr=0.01", "train.steps=3")
+    train(folder / "<i>a/run", clips, *common)
+    train(folder / "b/run", clips, *common, "optimizer.lr=0.01", "train.steps=3")
     return folder / "<i>a/run", folder / "b/run"
 
 
@@ -87,9 +92,9 @@ def test_training_refreshes_the_page(clips, tmp_path):
         "hooks=[{type: Watcher}]",
         "preview={every: 6, count: 1}",
     ]
-    assert runs.train(tmp_path / "run", clips, *watched).out == "1\n"
+    assert train(tmp_path / "run", clips, *watched).out == "1\n"
     assert (tmp_path / "run/report.html").read_text().count("<video") == 2
-    runs.train(tmp_path / "off", clips, "log.report=false", "train.steps=1")
+    train(tmp_path / "off", clips, "log.report=false", "train.steps=1")
     assert not (tmp_path / "off/report.html").exists()
 
 

@@ -160,7 +160,8 @@ def run(*arguments, expect=0, decoders=None, **options):
     return result
 
 
-def _decode_here(decoder, name, file, *arguments):
+def decode_here(decoder, name, file, *arguments):
+    """Stands in for `Decoder._call`, and does what the decoder's process would."""
     from cineloom.utils.media.read import probe, read, verify
 
     answer = {"probe": probe, "read": read, "verify": verify, "digest": type(file).digest}[name]
@@ -179,7 +180,7 @@ def _main(arguments, variables, cwd, streams, decoders, fork_ranks):
 
     assert "support.preload" in sys.modules, "the fork server could not import it"
     if not decoders:
-        mock.patch.object(Decoder, "_call", _decode_here).start()
+        mock.patch.object(Decoder, "_call", decode_here).start()
     if fork_ranks:
         mock.patch("torch.multiprocessing.spawn", _fork_ranks).start()
     os.environ.clear()

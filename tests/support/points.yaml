@@ -14,4 +14,4 @@ schedule: {type: linear, warmup_steps: 2}
 ema: {decay: 0.8}
 train: {steps: 6}
 parallel: {timeout: 120}
-log: {every: 1}
+log: {every: 1, report: false}

@@ -32,7 +32,8 @@ def write_clips(folder, count, frames=8, size=(16, 16), seed=0, prefix="clip"):
 
 
 def train_arguments(run_dir, data, *overrides):
-    return ["--cfg", TINY, f"run_dir={run_dir}", f"data.path={data}", *overrides]
+    """The report is left out, since it would take a third of the job's time."""
+    return ["--cfg", TINY, f"run_dir={run_dir}", f"data.path={data}", "log.report=false", *overrides]
 
 
 def train(run_dir, data, *overrides, **options):
