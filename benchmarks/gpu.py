@@ -58,7 +58,7 @@ def measure(recipe: str, overrides: dict[str, Any], peer: bool, tiny: bool) -> s
     if peer:
         model = model.to_diffusers()["unet"].train().requires_grad_()
     else:
-        wrap_blocks(model, cfg, fixed_shapes=True)
+        wrap_blocks(model, cfg.train.activation_checkpointing, cfg.train.compile)
 
     def passes() -> None:
         model.zero_grad()

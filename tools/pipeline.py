@@ -1,12 +1,13 @@
 """A trained model with its encoders, ready to sample or to predict."""
 
 import copy
+import inspect
 import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,24 +16,28 @@ from torch import nn
 from .. import modules  # noqa: F401  (registers the built-in components)
 from ..engine.checkpoint.locate import open_stored, read_weights
 from ..engine.checkpoint.snapshot import load_own_state
-from ..engine.checkpoint.stored import Stored, Weights
+from ..engine.checkpoint.stored import MODEL, Stored, Weights
 from ..engine.distributed.world import choose_device
 from ..engine.precision import autocast, cuda_kernels
 from ..engine.setup.assembly import assemble
-from ..engine.setup.lora import load_merged
-from ..utils.arguments import named_parameters
+from ..engine.setup.lora import DOWN, UP, merge_adapters
+from ..engine.setup.plan import Origin
+from ..engine.setup.starting_weights import build_base
+from ..utils.arguments import named_parameters, takes_any_name
 from ..utils.config import Config, Overrides, resolve_config
 from ..utils.config.merge import override
 from ..utils.config.specs import frozen_section
 from ..utils.errors import Unusable, UserError
 from ..utils.interfaces.base import implements
-from ..utils.interfaces.training import Input, Predicting
+from ..utils.interfaces.data import Bucket, all_buckets, bucket_to_sample
+from ..utils.interfaces.training import Input
 from ..utils.seeding import derive_seed, keeping_generators, seed_globally
 from ..utils.weights import match_state
 
 log = logging.getLogger(__name__)
 
 PIXELS_PER_BATCH = 2**20  # small clips are sampled many at a time, and large ones alone
+OPTIONS = ("frames", "size", "fps", "steps", "guidance", "guidance_rescale", "negative_prompt", "conditions")
 
 Source = str | os.PathLike[str]
 
@@ -45,18 +50,39 @@ class Pipeline:
         self.cfg = _config_of(stored, overrides)
         self.device = choose_device(self.cfg.device)
         with keeping_generators():
-            self.task, self.frozen = assemble(self.cfg, self.device, stored)
+            parts = assemble(self.cfg, self.device, stored)
+        self.task: Any = parts.task
+        self.frozen, self.diffusion, self.model = (
+            parts.encoders,
+            parts.diffusion,
+            parts.networks[MODEL].module,
+        )
+        self.networks = {name: network.module for name, network in parts.networks.items()}
         self.frozen.restore(stored)
+        self.adapters: dict[str, torch.Tensor] = {}  # of a LoRA checkpoint; `model` has them merged in
+        for name, network in self.networks.items():
+            if name == MODEL and stored.info.get("lora_base"):
+                self._merge_adapters(weights)
+            elif name in stored.networks:
+                _assign(network, stored.trained_weights(weights, name), str(stored.folder))
+            elif parts.networks[name].is_trained or any(p.is_meta for p in network.parameters()):
+                raise UserError(f"{stored.folder}: has no weights for the task's network '{name}'")
         if "task" in stored.state:
             load_own_state(self.task, stored.state["task"])
-        self.model: nn.Module = self.task.model
-        self.adapters: dict[str, torch.Tensor] = {}  # of a LoRA checkpoint; `model` has them merged in
-        if stored.info.get("lora_base"):
-            self.adapters = load_merged(self.model, self.cfg, stored, weights)
-        else:
-            _assign(self.model, stored.weights(weights), str(stored.folder))
-        self.model.to(self.device).eval().requires_grad_(False)
+        for network in self.networks.values():
+            network.to(self.device).eval().requires_grad_(False)
         self.frozen.to(self.device)
+
+    def _merge_adapters(self, weights: Weights | None) -> None:
+        """Build the base of a LoRA checkpoint again, as its run did."""
+        if self.cfg.lora is None:
+            raise UserError(f"lora: cannot be switched off, since {self.stored.folder} holds adapters")
+        with keeping_generators():
+            build_base(self.model, Origin.of(self.cfg), self.stored)
+        state = self.stored.trained_weights(weights)
+        self.model.load_state_dict(state, strict=False)  # the buffers, such as running statistics
+        merge_adapters(self.model, state, self.cfg.lora.alpha)
+        self.adapters = {name: tensor for name, tensor in state.items() if name.endswith((DOWN, UP))}
 
     def generate(
         self,
@@ -99,32 +125,49 @@ class Pipeline:
         self, count: int, *, seed: int = 0, frames: int | None = None, size: tuple[int, int] | None = None
     ) -> torch.Tensor:
         """What `generate` starts from for `count` prompts: `[count, channels, frames, height, width]`."""
-        task: Any = self.task
         generators = [torch.Generator().manual_seed(derive_seed(seed, "prompt", i)) for i in range(count)]
-        noise: torch.Tensor = task.starting_noise(task.bucket_for(frames, size, None), generators)
+        noise: torch.Tensor = self.task.starting_noise(self.task.bucket_for(frames, size, None), generators)
         return noise
 
     def clips(self, prompts: Sequence[str], seed: int, **options: Any) -> Iterator[tuple[np.ndarray, float]]:
         """Each clip and its frame rate, as soon as it is made."""
-        task: Any = self.task
+        task = self.task
         if not implements(task.generate):
             advice = "; use predict" * implements(task.predict)
             raise UserError(f"the task '{self.cfg.task.type}' does not generate clips{advice}")
         _check_options(prompts, options)
-        bucket = task.bucket_for(options["frames"], options["size"], options["fps"])
-        if (named := options.pop("conditions", None)) and not implements(task.read_conditions):
-            raise UserError(f"conditions: the task '{self.cfg.task.type}' takes none")
-        if named:
+        shape = options["frames"], options["size"], options["fps"]
+        bucket = task.bucket_for(*shape) or bucket_to_sample(all_buckets(self.cfg.data), *shape)
+        if named := options.pop("conditions", None):
             with keeping_generators(), autocast(self.cfg.train.precision, self.device):
                 seed_globally(derive_seed(seed, "conditions"), self.device)
                 options["conditions"] = task.read_conditions(named, bucket)
+        options = self._taken(options, bucket)
         count = max(1, PIXELS_PER_BATCH // (bucket.frames * bucket.width * bucket.height))
         for start in range(0, len(prompts), count):
             batch = prompts[start : start + count]
             seeds = [derive_seed(seed, "prompt", start + index) for index in range(len(batch))]
-            with autocast(self.cfg.train.precision, self.device), cuda_kernels(self.cfg, self.device):
-                clips = task.generate(self.model, batch, seeds, **options)
-            yield from ((clip, bucket.fps) for clip in clips.numpy())
+            with torch.no_grad(), keeping_generators(), cuda_kernels(self.cfg, self.device):
+                seed_globally(seeds[0], self.device)  # for a task that draws from the global generators
+                with autocast(self.cfg.train.precision, self.device):
+                    made = task.generate(self.model, batch, *[seeds] * _takes_seeds(task), **options)
+            if (clips := torch.as_tensor(made).cpu().numpy()).ndim != 5 or len(clips) != len(batch):
+                found = list(clips.shape)
+                raise UserError(
+                    f"task: generate should give [prompts, frames, height, width, 3], not {found}"
+                )
+            yield from ((clip, bucket.fps) for clip in clips)
+
+    def _taken(self, options: dict[str, Any], bucket: Bucket) -> dict[str, Any]:
+        """The options that the task's `generate` names. Those that are not given keep its own defaults."""
+        generate = type(self.task).generate
+        if takes_any_name(generate):
+            return options
+        given = {name: value for name, value in options.items() if value is not None}
+        if unknown := given.keys() - (parameters := named_parameters(generate)).keys():
+            raise UserError(f"{min(unknown)}: the task '{self.cfg.task.type}' has no such option")
+        unset = options | {"frames": bucket.frames, "size": (bucket.width, bucket.height), "fps": bucket.fps}
+        return {n: unset[n] for n, p in parameters.items() if n in unset and p.default is p.empty} | given
 
     def predict(
         self,
@@ -154,11 +197,11 @@ class Pipeline:
             raise UserError(f"the task '{self.cfg.task.type}' does not predict{advice}")
         if not isinstance(source, str | os.PathLike):
             raise UserError(f"inputs: each should be a path or a text, got {type(source).__name__}")
-        return cast(Predicting, self.task).inputs(source if isinstance(source, str) else Path(source))
+        return list(self.task.inputs(source if isinstance(source, str) else Path(source)))
 
     def outputs(self, inputs: Sequence[Input], **options: Any) -> Iterator[str | Unusable]:
         """Each input's output as soon as it is made, or why it has none."""
-        task = cast(Predicting, self.task)
+        task = self.task
         options = {name: value for name, value in options.items() if value is not None}
         if unknown := options.keys() - named_parameters(type(task).predict).keys():
             raise UserError(f"{min(unknown)}: the task '{self.cfg.task.type}' has no such option")
@@ -189,6 +232,12 @@ def with_first_frame(conditions: Mapping[str, Any], first_frame: Any) -> dict[st
     if first_frame is not None and "first_frame" in conditions:
         raise UserError("condition first_frame: is given twice")
     return {**conditions, **({} if first_frame is None else {"first_frame": first_frame})}
+
+
+def _takes_seeds(task: Any) -> bool:
+    """Whether `generate` has a place for them after the model and the prompts."""
+    third = list(inspect.signature(task.generate).parameters.values())[2:3]
+    return any(p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD) and p.name not in OPTIONS for p in third)
 
 
 def _assign(model: nn.Module, state: dict[str, torch.Tensor], source: str) -> None:

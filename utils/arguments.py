@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from .errors import UserError, suggest
+from .interfaces.training import Task
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +36,19 @@ def _signature(target: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(target)
 
 
-def named_parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The parameters that `target` takes by name."""
-    return {name: p for name, p in _signature(target).parameters.items() if p.kind in _NAMED}
+def named_parameters(target: Callable[..., Any], inherited: bool = False) -> dict[str, inspect.Parameter]:
+    """The parameters that `target` takes by name, and with `inherited` those that it passes on."""
+    own = {name: p for name, p in _signature(target).parameters.items() if p.kind in _NAMED}
+    parent = _passed_on_to(target) if inherited else None
+    return named_parameters(parent, inherited) | own if parent else own
+
+
+def _passed_on_to(target: Any) -> Any:
+    """The parent whose constructor gets the `**kwargs` of a task's subclass, if it has one."""
+    if not (isinstance(target, type) and issubclass(target, Task) and takes_any_name(target)):
+        return None
+    makers = [kind for kind in target.__mro__ if issubclass(kind, Task) and "__init__" in vars(kind)]
+    return makers[1] if len(makers) > 1 else None
 
 
 def takes_any_name(target: Callable[..., Any]) -> bool:
@@ -70,6 +81,9 @@ def check_arguments(
     for key, value in arguments.items():
         if key in parameters:
             checked[key] = _check_value(target, parameters[key], value, f"{path}.{key}")
+        elif (parent := _passed_on_to(target)) is not None:
+            inherited = named_parameters(parent, inherited=True)
+            checked |= check_arguments(parent, {key: value}, path, name, inherited, [*parameters, *beside])
         elif isinstance(key, str) and takes_any_name(target):
             checked[key] = value
         else:

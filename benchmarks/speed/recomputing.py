@@ -7,7 +7,6 @@ import torch
 
 from cineloom.engine.distributed.blocks import wrap_blocks
 from cineloom.engine.profiling.trials import added_memory
-from cineloom.utils.config import load_config
 
 from . import transformer, unet
 from .timing import Row, best_times, duration
@@ -22,9 +21,7 @@ def rows() -> Iterator[Row]:
         original, sides, memory = unet.random_model(spec), {}, {}
         for mode in MODES:
             model = copy.deepcopy(original)
-            wrap_blocks(
-                model, load_config("t2v", {"train.activation_checkpointing": mode}), fixed_shapes=True
-            )
+            wrap_blocks(model, mode)
             # The gradients stay allocated, so that the memory is that of the activations alone.
             sides[mode] = lambda model=model: model(*inputs).square().mean().backward()
         times = best_times(sides, rounds=3)

@@ -22,10 +22,10 @@ EVERY, SAVES = 12, 3  # the interval has to outlast a write
 
 def blocking_save(training: Any, path: Path) -> float:
     """`torch.save`, made as safe from a crash as ours: on the disk before training goes on."""
-    updater, started = training._updater, time.perf_counter()
-    state = {"model": updater.model.module.state_dict(), "optimizer": updater.optimizer.state_dict()}
+    own, started = training._updater.optimizations["model"], time.perf_counter()
+    state = {"model": training.task.model.state_dict(), "optimizer": own.optimizer.state_dict()}
     with path.open("wb") as file:
-        torch.save(state | {"ema": updater.ema.weights}, file)
+        torch.save(state | {"ema": own.ema.weights}, file)
         file.flush()
         os.fsync(file.fileno())
     seconds = time.perf_counter() - started

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...utils.config.merge import plain
-from ...utils.config.specs import SELECTORS
+from ...utils.config.specs import SELECTORS, frozen_section
+from ...utils.interfaces.base import Component, declared
 
 # These say where a job starts, and not what the run is.
 _UNLISTED = ("run_dir", "resume", "init_from")
@@ -37,7 +38,7 @@ def breaks_resume(change: Change, cfg: Mapping[str, Any]) -> bool:
     if argument in ("", "type"):
         return True
     selector = SELECTORS[section]
-    adjustable = getattr(selector.registry.target(cfg[section]), "adjustable", ())
+    adjustable = declared(selector.registry.target(cfg[section]), Component, "adjustable")
     # Pretrained weights may move. Their hash is checked when they have loaded.
     moved = argument == "pretrained" and change.old and change.new
     return not (moved or argument.partition(".")[0] in (*adjustable, *selector.reserved))
@@ -46,6 +47,14 @@ def breaks_resume(change: Change, cfg: Mapping[str, Any]) -> bool:
 def _meanings(conditions: list[dict[str, Any]] | None) -> dict[str, Any]:
     """All but how often each is dropped, and where its weights lie, which their hash checks."""
     return {spec["name"]: spec | {"p_drop": None, "pretrained": None} for spec in conditions or ()}
+
+
+def encoder_changes(stored: Mapping[str, Any], cfg: Mapping[str, Any], name: str) -> str:
+    """The changes that make `cfg`'s encoder another one than that of a stored config."""
+    key = name.partition(".")[0]
+    old, new = (frozen_section(config, name) for config in (stored, cfg))
+    changes = config_changes(*({key: spec if key == name else [spec]} for spec in (old, new)))
+    return ", ".join(str(change) for change in changes if breaks_resume(change, cfg))
 
 
 def shared_argument_changes(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[Change]:

@@ -70,8 +70,12 @@ def require_same_finished_run(cfg: Config, checkpoint: Checkpoint, fingerprint: 
             f"run_dir: {cfg.run_dir} has finished, at step {step}, and its data listing or seed has changed "
             "since. Choose another run_dir, or raise train.steps to go on from there"
         )
-    for change in config_changes(checkpoint.config, cfg):
-        log.info("Without effect on a finished run: %s", change)
+    if not is_fit and (changes := config_changes(checkpoint.config, cfg)):
+        log.warning(
+            "The run has finished, so these changes have no effect:\n  %s\n"
+            "A new run_dir starts afresh with them, and a higher train.steps goes on from here",
+            "\n  ".join(map(str, changes)),
+        )
 
 
 def _named_checkpoint(path: Path, world: World) -> Checkpoint:
@@ -93,32 +97,6 @@ def _verify(checkpoint: Checkpoint, world: World) -> None:
     for found in world.gather(fault):
         if found is not None:
             raise found
-
-
-def settle_accumulation(cfg: Config, checkpoint: Checkpoint | None, world: World) -> None:
-    """Fill in an unset `train.grad_accum`, so that a resumed run's update stays the same."""
-    before = checkpoint.info["micro_batches_per_update"] if checkpoint else world.size
-    if cfg.train.grad_accum is None:
-        cfg.train.grad_accum = max(1, round(before / world.size))
-    now = cfg.train.grad_accum * world.size
-    if checkpoint and now != before:
-        log.warning(
-            "An update had %d micro-batches and now has %d (%d ranks x train.grad_accum %d), "
-            "so this run will differ from an unbroken one",
-            *(before, now, world.size, cfg.train.grad_accum),
-        )
-
-
-def keep_batch_sizes(cfg: Config, checkpoint: Checkpoint | None) -> None:
-    """`auto` means those of the checkpoint. Measured again, they would change the order of the samples."""
-    if checkpoint and cfg.data.batch_sizes == "auto":
-        sizes = checkpoint.info["batch_sizes"]
-        if new := [frames for frames in cfg.data.frame_lens if str(frames) not in sizes]:
-            raise UserError(
-                f"data.batch_sizes: a resume does not measure again, and the run has no size for {new[0]} "
-                f"frames. Give the whole table; so far it is {sizes}"
-            )
-        cfg.data.batch_sizes = dict(sizes)
 
 
 def announce(cfg: Config, checkpoint: Checkpoint, fingerprint: str) -> None:

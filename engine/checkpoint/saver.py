@@ -6,20 +6,28 @@ import shutil
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
 import torch.distributed as dist
 
-from ...utils.config import Config
 from ...utils.errors import RunError
 from ...utils.files import no_space_cause, sync, write_text
 from ..distributed.world import World
 from ..run_folder import write_config
-from ..setup.encoders import Frozen, write_held
+from ..setup.encoders import Encoders
+from ..setup.plan import Stage
 from .snapshot import Snapshot
-from .stored import INFO, STATE, Checkpoint, checkpoint_folder, file_digest, files_in, list_checkpoints
+from .stored import (
+    INFO,
+    STATE,
+    Checkpoint,
+    checkpoint_folder,
+    file_digest,
+    files_in,
+    list_checkpoints,
+    write_held,
+)
 from .tensors import write_tensors
 
 log = logging.getLogger(__name__)
@@ -30,13 +38,12 @@ UNFINISHED = ".unfinished_"  # the prefix of a folder that is being written or r
 class Saver:
     """At most one checkpoint is being written at a time."""
 
-    def __init__(self, cfg: Config, frozen: Frozen, world: World) -> None:
-        self._cfg, self._world, self._run_dir = cfg, world, Path(cfg.run_dir)
-        self._held = frozen.held_states() if world.is_main else {}
+    def __init__(self, stage: Stage, encoders: Encoders, world: World) -> None:
+        self._stage, self._world, self._run_dir = stage, world, stage.folder
+        self._held = encoders.held_states() if world.is_main else {}
         self._writing: Future[None] | None = None
         # The writer's collectives run beside the loop's, so they need a group of their own.
-        timeout = timedelta(seconds=cfg.parallel.timeout)
-        self._group: Any = dist.new_group(backend="gloo", timeout=timeout) if world.size > 1 else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=world.timeout) if world.size > 1 else None
         world.on_main(self._remove_unfinished)
 
     def __enter__(self) -> Self:
@@ -108,7 +115,7 @@ class Saver:
     def _complete(self, folder: Path, final: Path, snapshot: Snapshot, digests: dict[str, str]) -> None:
         if not self._world.is_main:
             return
-        write_config(self._cfg, folder)
+        write_config(self._stage.record, folder)
         write_text(folder / INFO, json.dumps(snapshot.info, indent=1) + "\n")
         (folder / STATE).write_bytes(snapshot.state)
         write_held(self._held, folder)
@@ -124,11 +131,11 @@ class Saver:
 
     def prune(self, best_step: int | None) -> None:
         """Remove the checkpoints beyond `checkpoint.keep`, but never the best."""
-        if self._cfg.checkpoint.best and (saved := list_checkpoints(self._run_dir)):
+        if self._stage.checkpoint.best and (saved := list_checkpoints(self._run_dir)):
             self._link("latest", saved[0])
             if best_step is not None and (best := checkpoint_folder(self._run_dir, best_step)) in saved:
                 self._link("best", best)
-        keep = self._cfg.checkpoint.keep
+        keep = self._stage.checkpoint.keep
         for folder in list_checkpoints(self._run_dir)[keep:] if keep else ():
             if best_step is None or folder != checkpoint_folder(self._run_dir, best_step):
                 # Renamed first, so that a kill leaves no half checkpoint under a real name.

@@ -1,6 +1,7 @@
 """All that a checkpoint keeps of a running job: taking it, and putting it back."""
 
 import io
+import logging
 import pickle
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -9,14 +10,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...utils.config import Config
 from ...utils.errors import UserError
 from ...utils.interfaces.base import implements
+from ...utils.interfaces.training import Hook, Stateful
 from ..loop.update import Updater
 from ..precision import LossScale
-from ..setup.encoders import Frozen
-from .state import Progress, collect_state, restore_state, tied_names
+from ..setup.encoders import Encoders
+from ..setup.plan import Stage
+from .state import collect_state, restore_state, tied_names
 from .stored import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Progress:
+    """How far a run has come."""
+
+    step: int = 0  # updates made
+    micro_batches: int = 0  # g of the next micro-batch; a skipped update advances only this
+    epoch: int = 0  # epochs completed
+    skipped_in_a_row: int = 0
+    best_score: float | None = None
+    best_step: int | None = None
 
 
 class Snapshot(NamedTuple):
@@ -30,28 +46,35 @@ class Snapshot(NamedTuple):
 
 @dataclass
 class RunState:
-    cfg: Config
+    stage: Stage
     updater: Updater
-    frozen: Frozen
-    hooks: Mapping[str, Any]
+    encoders: Encoders
+    hooks: Mapping[str, Hook]
     listing: str  # the data's fingerprint
+    lora_base: str | None
 
     def snapshot(self, progress: Progress, total_steps: int) -> Snapshot:
-        tensors, optimizer = collect_state(self.updater)
-        info = self._plan() | {
+        parallel, model = self.updater.parallel, self.updater.task.model
+        copies, states = dict[str, Tensor](), self.own_states()
+        for name, network in parallel.networks.items():
+            own = self.updater.optimizations.get(name)
+            tensors, values = collect_state(name, network.module, own, parallel.device_mesh)
+            with torch.no_grad():
+                copies |= {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
+            states |= values
+        info = self._order() | {
             "progress": asdict(progress),
             "total_steps": total_steps,
             "loss_scale": self.updater.scale and asdict(self.updater.scale),
-            "world_size": self.updater.world.size,
-            "frozen": self.frozen.digests,
-            "network_config": getattr(self.updater.model.module, "network_config", None),
-            "vocabulary": getattr(self.updater.model.module, "vocabulary", None),
-            "lora_base": getattr(self.updater.model.module, "lora_base", None),
-            "tied": tied_names(self.updater.model.module),
+            "world_size": parallel.world.size,
+            "frozen": self.encoders.digests,
+            "network_config": model.network_config,
+            "vocabulary": model.vocabulary,
+            "lora_base": self.lora_base,
+            "tied": tied_names(model),
+            "networks": self._optimizer_types(),
         }
-        with torch.no_grad():
-            copies = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
-        return Snapshot(progress.step, copies, info, _pack(self.own_states() | {"optimizer": optimizer}))
+        return Snapshot(progress.step, copies, info, _pack(states))
 
     def own_states(self) -> dict[str, Any]:
         """What the task and the hooks keep. It is read back at once, so that no resume fails on it."""
@@ -67,52 +90,80 @@ class RunState:
         return states
 
     def restore(self, checkpoint: Checkpoint) -> Progress:
-        restore_state(self.updater, checkpoint)
+        kinds, stored_kinds = self._optimizer_types(), checkpoint.info.get("networks", {})
+        for name, kind in stored_kinds.items():
+            if kind and kinds.get(name) != kind:
+                raise UserError(
+                    f"task: {checkpoint.folder} trained the network '{name}' with {kind}, and so must its "
+                    "resume. Undo the change, or choose another run_dir"
+                )
+        for name, network in self.updater.parallel.networks.items():
+            if name in checkpoint.networks:
+                restore_state(name, network.module, self.updater.optimizations.get(name), checkpoint)
+            elif network.is_trained:
+                log.warning("The checkpoint has no network '%s', which starts afresh", name)
         if self.updater.scale and checkpoint.info["loss_scale"]:
             self.updater.scale = LossScale(**checkpoint.info["loss_scale"])
         for name, owner in self._owners().items():
             if name in checkpoint.state:
                 load_own_state(owner, checkpoint.state[name])
-        progress = Progress(**checkpoint.info["progress"])
-        if any(checkpoint.config["checkpoint"][k] != self.cfg.checkpoint[k] for k in ("best", "best_mode")):
+        progress, before = Progress(**checkpoint.info["progress"]), checkpoint.config["checkpoint"]
+        if (before["best"], before["best_mode"]) != (
+            self.stage.checkpoint.best,
+            self.stage.checkpoint.best_mode,
+        ):
             progress.best_score = progress.best_step = None
         return progress
 
-    def has_plan_of(self, checkpoint: Checkpoint) -> bool:
+    def has_length_of(self, checkpoint: Checkpoint) -> bool:
         """Whether the run's length, and all that it follows from, is as it was."""
-        same_length = all(checkpoint.config["train"][k] == self.cfg.train[k] for k in ("steps", "epochs"))
-        return same_length and all(checkpoint.info[key] == value for key, value in self._plan().items())
+        before, train = checkpoint.config["train"], self.stage.train
+        same_length = (before["steps"], before["epochs"]) == (train.steps, train.epochs)
+        return same_length and all(checkpoint.info[key] == value for key, value in self._order().items())
 
-    def _plan(self) -> dict[str, Any]:
+    def _order(self) -> dict[str, Any]:
         return {
-            "micro_batches_per_update": self.updater.world.size * self.cfg.train.grad_accum,
-            "batch_sizes": dict(self.cfg.data.batch_sizes),
+            "micro_batches_per_update": self.stage.per_update,
+            "batch_sizes": dict(self.stage.record.data.batch_sizes),
             "listing": self.listing,
         }
 
-    def _owners(self) -> dict[str, Any]:
+    def _optimizer_types(self) -> dict[str, str | None]:
+        networks = self.updater.parallel.networks
+        return {name: network.optimizer and network.optimizer.type for name, network in networks.items()}
+
+    def _owners(self) -> dict[str, Stateful]:
         owners = {"task": self.updater.task} | {f"hook {name}": hook for name, hook in self.hooks.items()}
-        return {name: owner for name, owner in owners.items() if implements(owner.state_dict)}
+        return {n: owner for n, owner in owners.items() if _is_module(owner) or implements(owner.state_dict)}
 
     def _state_of(self, name: str, owner: Any) -> Any:
-        if not implements(owner.load_state_dict):
-            raise UserError(f"{name}: has state_dict(), so a resume needs its load_state_dict(state)")
-        if not _has_module_state(owner):
+        if not _is_module(owner):
+            if not implements(owner.load_state_dict):
+                raise UserError(f"{name}: has state_dict(), so a resume needs its load_state_dict(state)")
             return owner.state_dict()
-        stored_apart = {self.updater.model.module, *self.frozen.modules.values()}
+        networks = (network.module for network in self.updater.parallel.networks.values())
+        stored_apart = {part for m in (*networks, *self.encoders.modules.values()) for part in m.modules()}
         paths = owner.named_modules(remove_duplicate=False)
         prefixes = tuple(path and f"{path}." for path, module in paths if module in stored_apart)
-        return {key: value for key, value in owner.state_dict().items() if not key.startswith(prefixes)}
+        return {k: value for k, value in nn.Module.state_dict(owner).items() if not k.startswith(prefixes)}
 
 
 def load_own_state(owner: Any, state: Any) -> None:
     """Give a task or a hook what it kept."""
-    owner.load_state_dict(state, **({"strict": False} if _has_module_state(owner) else {}))
+    if not _is_module(owner):
+        owner.load_state_dict(state)
+    elif implements(owner.load_state_dict):
+        owner.load_state_dict(state, strict=False)
+    else:
+        nn.Module.load_state_dict(owner, state, strict=False)
 
 
-def _has_module_state(owner: object) -> bool:
-    """Whether its state is that of a torch module, which would include the model and the encoders."""
-    return isinstance(owner, nn.Module) and type(owner).state_dict is nn.Module.state_dict
+def _is_module(owner: Any) -> bool:
+    """Whether its state is that of a torch module, which would include the networks and the encoders."""
+    return isinstance(owner, nn.Module) and type(owner).state_dict in (
+        nn.Module.state_dict,
+        Stateful.state_dict,
+    )
 
 
 def _pack(state: object) -> bytes:

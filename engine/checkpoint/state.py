@@ -1,32 +1,22 @@
-"""Maps the live training state to a checkpoint's tensors, and back."""
+"""Maps the live networks and their optimizers to a checkpoint's tensors, and back."""
 
 import logging
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._pytree import tree_map_only
 
 from ...utils.weights import match_state
-from ..distributed.shards import as_sharded
-from ..loop.update import Updater
-from .stored import Checkpoint
+from ..distributed.shards import as_sharded, whole
+from ..optim.optimization import Optimization
+from .stored import Checkpoint, network_prefix
 from .tensors import read_tensors
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Progress:
-    """How far a run has come."""
-
-    step: int = 0  # updates made
-    micro_batches: int = 0  # g of the next micro-batch; a skipped update advances only this
-    epoch: int = 0  # epochs completed
-    skipped_in_a_row: int = 0
-    best_score: float | None = None
-    best_step: int | None = None
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:
@@ -36,54 +26,76 @@ def tied_names(model: nn.Module) -> dict[str, str]:
     return {alias: name for alias, name in names.items() if alias != name}
 
 
-def _model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    tied = tied_names(model)
-    return {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    tied = tied_names(module)
+    return {name: tensor for name, tensor in module.state_dict().items() if name not in tied}
 
 
-def collect_state(updater: Updater) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors to store, and the optimizer's other values. Under DDP too, a rank gives only its slice."""
-    model, mesh = updater.model.module, updater.model.mesh
-    parameters = dict(model.named_parameters())
+def collect_state(
+    network: str, module: nn.Module, own: Optimization | None, mesh: DeviceMesh | None
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A network's tensors, and its optimizer's other values. Under DDP too, a rank gives only its slice."""
+    prefix, parameters = network_prefix(network), dict(module.named_parameters())
     tensors = {
-        f"model/{name}": as_sharded(tensor, mesh) if name in parameters else tensor
-        for name, tensor in _model_tensors(model).items()
+        f"{prefix}model/{name}": as_sharded(tensor, mesh) if name in parameters else tensor
+        for name, tensor in _own_tensors(module).items()
     }
-    tensors |= {f"ema/{name}": t for name, t in updater.ema.weights.items()} if updater.ema else {}
-    scalars: dict[str, Any] = {}
+    if own is None:
+        return tensors, {}
+    tensors |= {f"{prefix}ema/{name}": t for name, t in own.ema.weights.items()} if own.ema else {}
+    scalars: dict[str, Any] = defaultdict(dict)
     for name, parameter in parameters.items():
-        for key, value in updater.optimizer.state.get(parameter, {}).items():
+        for key, value in own.optimizer.state.get(parameter, {}).items():
             if isinstance(value, Tensor) and value.ndim > 0:
-                tensors[f"optimizer/{name}/{key}"] = as_sharded(value, mesh)
+                alike = value.shape == parameter.shape
+                tensors[f"{prefix}optimizer/{name}/{key}"] = (
+                    as_sharded(value, mesh) if alike else whole(value)
+                )
             else:
-                scalars.setdefault(name, {})[key] = value
-    return tensors, scalars
+                scalars[name][key] = value
+    values: dict[str, Any] = {f"{prefix}optimizer": dict(scalars)}
+    values |= {f"{prefix}groups": groups} if any(groups := own.group_states()) else {}
+    return tensors, tree_map_only(Tensor, whole, values)
 
 
-def restore_state(updater: Updater, checkpoint: Checkpoint) -> None:
-    """Load the weights, the optimizer's state and the EMA. Rates and decays come from the config."""
-    model, stored = updater.model.module, checkpoint.tensors
-    weights = {key.removeprefix("model/"): t for key, t in stored.items() if key.startswith("model/")}
-    match_state(model, weights, str(checkpoint.folder))
-    parameters = dict(model.named_parameters())
+def restore_state(network: str, module: nn.Module, own: Optimization | None, checkpoint: Checkpoint) -> None:
+    """Load a network's weights, its optimizer's state and its EMA. Rates and decays come from the config."""
+    prefix = network_prefix(network)
+    match_state(module, checkpoint.listed(f"{prefix}model/"), str(checkpoint.folder / prefix))
+    _read(checkpoint, f"{prefix}model/", _own_tensors(module))
+    if own is None:
+        return
+    _restore_optimizer(prefix, dict(module.named_parameters()), own, checkpoint)
+    if own.ema:
+        own.ema.reset()
+        if averaged := checkpoint.listed(f"{prefix}ema/").keys() & own.ema.weights.keys():
+            _read(checkpoint, f"{prefix}ema/", {name: own.ema.weights[name] for name in averaged})
+        else:
+            log.warning("The checkpoint has no EMA of the %s. It starts from the current weights", network)
 
-    into = {f"model/{name}": tensor for name, tensor in _model_tensors(model).items()}
-    moments: dict[str, dict[str, Any]] = defaultdict(dict, checkpoint.state["optimizer"])
-    for key, like in stored.items():
-        if key.startswith("optimizer/"):
-            name, _, moment = key.removeprefix("optimizer/").rpartition("/")
-            into[key] = moments[name][moment] = torch.empty_like(parameters[name], dtype=like.dtype)
-    read_tensors(checkpoint.folder, into)
+
+def _restore_optimizer(
+    prefix: str, parameters: Mapping[str, Tensor], own: Optimization, checkpoint: Checkpoint
+) -> None:
+    moments: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, like in checkpoint.listed(f"{prefix}optimizer/").items():
+        name, _, moment = key.rpartition("/")
+        model = parameters[name] if like.shape == parameters[name].shape else like
+        moments[name][moment] = torch.empty_like(model, dtype=like.dtype, device=parameters[name].device)
+    _read(checkpoint, f"{prefix}optimizer/", {f"{n}/{k}": t for n in moments for k, t in moments[n].items()})
 
     names = {parameter: name for name, parameter in parameters.items()}
-    order = [names[p] for group in updater.optimizer.param_groups for p in group["params"]]
-    state = {index: moments[name] for index, name in enumerate(order) if name in moments}
-    updater.optimizer.load_state_dict(updater.optimizer.state_dict() | {"state": state})
+    order = [names[p] for group in own.optimizer.param_groups for p in group["params"]]
+    scalars = checkpoint.state.get(f"{prefix}optimizer", {})
+    state = {i: found for i, name in enumerate(order) if (found := scalars.get(name, {}) | moments[name])}
+    own.optimizer.load_state_dict(own.optimizer.state_dict() | {"state": state})
+    for index in state:  # loading casts every moment to its parameter's type
+        own.optimizer.state[parameters[order[index]]].update(moments[order[index]])
+    for group, kept in zip(
+        own.optimizer.param_groups, checkpoint.state.get(f"{prefix}groups", ()), strict=False
+    ):
+        group.update(kept)
 
-    if updater.ema:
-        updater.ema.reset()
-        averages = {f"ema/{name}": t for name, t in updater.ema.weights.items() if f"ema/{name}" in stored}
-        if averages:
-            read_tensors(checkpoint.folder, averages)
-        else:
-            log.warning("The checkpoint has no EMA. It starts from the current weights")
+
+def _read(checkpoint: Checkpoint, prefix: str, into: Mapping[str, Tensor]) -> None:
+    read_tensors(checkpoint.folder, {prefix + name: tensor for name, tensor in into.items()})

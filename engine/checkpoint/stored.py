@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from ...utils.config.parse import read_yaml
@@ -26,6 +27,8 @@ from .tensors import list_tensors, read_tensors
 
 MANIFEST, INFO, STATE, EXPORTED_MODEL = "manifest.json", "info.json", "state.pt", "model.safetensors"
 
+MODEL = "model"  # the name of a task's main network
+
 Weights = Literal["ema", "raw"]
 
 
@@ -35,6 +38,23 @@ class Damaged(UserError):
 
 def frozen_file(folder: Path, name: str) -> Path:
     return folder / "frozen" / f"{name}.safetensors"
+
+
+def network_prefix(name: str) -> str:
+    """What a network's entries start with."""
+    return "" if name == MODEL else f"networks/{name}/"
+
+
+def for_saving(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies as safetensors wants them: dense, on the CPU, and sharing no memory."""
+    return {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in state.items()}
+
+
+def write_held(states: Mapping[str, dict[str, Tensor]], folder: Path) -> None:
+    for name, state in states.items():
+        path = frozen_file(folder, name)
+        path.parent.mkdir(exist_ok=True)
+        save_file(state, path)
 
 
 def file_digest(path: Path) -> str:
@@ -93,12 +113,16 @@ class Stored(ABC):
             raise UserError(f"{self.folder / STATE}: holds more than plain data, so it is not read") from None
 
     @property
+    def networks(self) -> list[str]:
+        return list(self.info.get("networks", [MODEL]))
+
+    @property
     @abstractmethod
     def kinds(self) -> list[Weights]:
         """The weights that are here, the default first."""
 
     @abstractmethod
-    def _read_weights(self, kind: Weights) -> dict[str, Tensor]: ...
+    def _read_weights(self, kind: Weights, prefix: str) -> dict[str, Tensor]: ...
 
     def weights(self, kind: Weights | None = None) -> dict[str, Tensor]:
         """The model's whole state dict."""
@@ -109,15 +133,18 @@ class Stored(ABC):
             )
         return self.trained_weights(kind)
 
-    def trained_weights(self, kind: Weights | None = None) -> dict[str, Tensor]:
-        """The whole state dict, or of a LoRA run all but the base's parameters."""
+    def trained_weights(self, kind: Weights | None = None, network: str = MODEL) -> dict[str, Tensor]:
+        """A network's whole state dict, or of a model with LoRA all but the base's parameters."""
         if kind is not None and kind not in self.kinds:
             raise UserError(f"{self.folder}: has no '{kind}' weights, only '{self.kinds[0]}'")
-        return self._read_weights(kind or self.kinds[0])
+        return self._read_weights(kind or self.kinds[0], network_prefix(network))
 
 
 class Checkpoint(Stored):
-    """Beside the common files, sharded tensors named `model/NAME`, `ema/NAME` and `optimizer/NAME/KEY`."""
+    """Beside the common files, sharded tensors named `model/NAME`, `ema/NAME` and `optimizer/NAME/KEY`.
+
+    Those of a further network have `network_prefix` before that.
+    """
 
     FORMAT, VERSION = "cineloom checkpoint", 1
 
@@ -125,22 +152,27 @@ class Checkpoint(Stored):
     def tensors(self) -> dict[str, Tensor]:
         return list_tensors(self.folder)
 
+    def listed(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors that have this prefix, without it, on the meta device."""
+        return {key.removeprefix(prefix): t for key, t in self.tensors.items() if key.startswith(prefix)}
+
     @property
     def kinds(self) -> list[Weights]:
-        return ["ema", "raw"] if any(key.startswith("ema/") for key in self.tensors) else ["raw"]
+        has_ema = any(self.listed(f"{network_prefix(name)}ema/") for name in self.networks)
+        return ["ema", "raw"] if has_ema else ["raw"]
 
-    def _read_weights(self, kind: Weights) -> dict[str, Tensor]:
-        keys = {key.removeprefix("model/"): key for key in self.tensors if key.startswith("model/")}
+    def _read_weights(self, kind: Weights, prefix: str) -> dict[str, Tensor]:
+        keys = {name: f"{prefix}model/{name}" for name in self.listed(f"{prefix}model/")}
         if kind == "ema":  # frozen parameters and buffers have no average
-            keys |= {name: f"ema/{name}" for name in keys if f"ema/{name}" in self.tensors}
+            keys |= {name: f"{prefix}ema/{name}" for name in self.listed(f"{prefix}ema/") if name in keys}
         loaded = {key: torch.empty_like(self.tensors[key], device="cpu") for key in keys.values()}
         read_tensors(self.folder, loaded)
-        tied = {alias: loaded[keys[name]] for alias, name in self.info["tied"].items()}
+        tied = {alias: loaded[keys[name]] for alias, name in self.info["tied"].items() if not prefix}
         return {name: loaded[key] for name, key in keys.items()} | tied
 
 
 class Export(Stored):
-    """Beside the common files, `model.safetensors`, and every encoder's weights."""
+    """Beside the common files, `model.safetensors` for each network, and every encoder's weights."""
 
     FORMAT, VERSION = "cineloom export", 1
 
@@ -148,8 +180,8 @@ class Export(Stored):
     def kinds(self) -> list[Weights]:
         return [self.info["weights"]]
 
-    def _read_weights(self, kind: Weights) -> dict[str, Tensor]:
-        return read_state(self.folder / EXPORTED_MODEL)
+    def _read_weights(self, kind: Weights, prefix: str) -> dict[str, Tensor]:
+        return read_state(self.folder / prefix / EXPORTED_MODEL)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -5,133 +5,116 @@ import json
 import logging
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...utils.config import Config
 from ...utils.config.specs import SELECTORS, is_built_in
-from ...utils.errors import Unreadable, Unusable, UserError
-from ...utils.interfaces.data import CachedDataset, CacheStore, Dataset, row_name
+from ...utils.errors import Unreadable, Unusable
+from ...utils.interfaces.data import CachedDataset, CacheStore, Dataset
 from ...utils.logs import progress_bar
 from ...utils.registry import CACHE
 from ..distributed.world import World
 from ..precision import autocast
-from ..setup.assembly import ENCODERS, Parts
+from ..setup.assembly import Parts
+from ..setup.encoders import ENCODERS, Encoders
+from ..setup.plan import Stage
 from ..signals import stop_requested
 from .loader import Rejection
 from .rejects import Rejects
-from .workers import in_workers
+from .workers import Workers
 
 log = logging.getLogger(__name__)
 
-
-def settle_cache(cfg: Config, task: Any, dataset: Dataset) -> None:
-    """`auto` caches where that is possible. A folder that cannot be used is a mistake."""
-    if cfg.data.cache and not task.can_cache(dataset):
-        reason = f"the task '{cfg.task.type}' cannot cache {cfg.data.dataset.type}"
-        if cfg.data.cache != "auto":
-            raise UserError(f"data.cache: {reason}; set data.cache=false")
-        log.info("Nothing is cached, since %s", reason)
-        cfg.data.cache = False
+Step = Callable[[CachedDataset, int], Iterator[Any]]
 
 
-def open_cache(cfg: Config, parts: Parts, world: World) -> CacheStore:
-    folder = Path(cfg.run_dir, "cache") if cfg.data.cache == "auto" else Path(cfg.data.cache)
-    encoders = {name: _identity(name, cfg, parts) for name in ENCODERS if cfg[name] is not None}
-    limit = round(cfg.data.cache_limit_gb * 1e9)
-    store: CacheStore = CACHE.target({"type": "files"})(folder, limit, encoders, world)
-    return store
+class Caching:
+    """`datasets` are the run's, read through the store in `folder`."""
+
+    def __init__(
+        self, folder: Path, stage: Stage, parts: Parts, datasets: Mapping[str, Dataset], world: World
+    ) -> None:
+        self._task, self._world = parts.task, world
+        self._workers = Workers.of(stage.data, stage.recipe.imports, world.device)
+        self._precision = stage.train.precision
+        encoders = {name: _identity(name, stage, parts.encoders) for name in ENCODERS if stage.recipe[name]}
+        limit = round(stage.data.cache_limit_gb * 1e9)
+        self.store: CacheStore = CACHE.target({"type": "files"})(folder, limit, encoders, world)
+        self.datasets: dict[str, CachedDataset] = {
+            split: CachedDataset.adapt(self._task.cached(rows, self.store))
+            for split, rows in datasets.items()
+        }
+        with autocast(self._precision, world.device):  # the estimate encodes one text
+            description = world.on_main(self.datasets["train"].describe)
+        log.info("Cache in %s: %s. It stops growing at %g GB", folder, description, limit / 1e9)
+
+    def fill(self, rejects: Rejects) -> tuple[int, int]:
+        """Encode what the cache lacks, the ranks sharing the rows. Returns the samples encoded and reused."""
+        world, complete = self._world, Counter[str]()
+        lacking = {split: array("q") for split in self.datasets}
+
+        def items(step: Step, split: str, rows: Sequence[int]) -> Iterator[Any]:
+            dataset, label = self.datasets[split], step.__name__.lstrip("_")
+            with (
+                closing(self._workers.map(partial(_outcomes, step, dataset), rows)) as results,
+                progress_bar(f"{label} {split}", len(rows), "sample", show=world.is_main) as bar,
+            ):
+                for row, result in results:
+                    if stop_requested() or (self.store.is_full and step is _fetch):
+                        return
+                    if not isinstance(result, bool | Unusable):
+                        yield result
+                        continue
+                    bar.update()
+                    if result is True:
+                        complete[label] += 1
+                    elif result is False:
+                        lacking[split].append(row)
+                    elif isinstance(result, Unreadable):
+                        rejects.note([Rejection(str(dataset.name(row)), str(result))])
+
+        # Every row is surveyed before any is encoded, so that samples which share a caption all count as new.
+        shares = {split: range(world.rank, len(rows), world.size) for split, rows in self.datasets.items()}
+        for step, by_split in ((_survey, shares), (_fetch, lacking)):
+            for split, rows in by_split.items():
+                if rows:
+                    with autocast(self._precision, world.device):
+                        self._task.encode(items(step, split, rows))
+            rejects.publish()
+        total = sum(world.gather(complete), Counter[str]())
+        return total["fetch"], total["survey"]
 
 
-def _identity(name: str, cfg: Config, parts: Parts) -> str:
+def _identity(name: str, stage: Stage, encoders: Encoders) -> str:
     """All that decides an encoder's output: its arguments, weights and precision, and a plugin's code."""
-    selector, module = SELECTORS[name], parts.frozen.modules.get(name)
-    spec, makers = selector.spec(cfg[name]), [selector.registry.target(cfg[name])]
+    selector, module = SELECTORS[name], encoders.modules.get(name)
+    spec, makers = selector.spec(stage.recipe[name]), [selector.registry.target(stage.recipe[name])]
     if module is not None:
         makers.append(type(module))
         if module.state_dict():
             spec.pop("pretrained", None)  # the weights are hashed, so where they lie does not matter
     sources = [Path(inspect.getfile(maker)) for maker in makers if not is_built_in(maker)]
     code = [source.read_text(errors="replace") for source in dict.fromkeys(sources) if source.is_file()]
-    precision = [cfg.train.precision, cfg.train.tf32]
-    return json.dumps([spec, parts.frozen.digests.get(name), precision, code], sort_keys=True)
+    precision = [stage.train.precision, stage.train.tf32]
+    return json.dumps([spec, encoders.digests.get(name), precision, code], sort_keys=True)
 
 
-def through_cache(
-    task: Any, datasets: Mapping[str, Dataset], store: CacheStore, cfg: Config, world: World
-) -> dict[str, Any]:
-    """The data sets, read through the cache."""
-    cached = {split: CachedDataset.adapt(task.cached(dataset, store)) for split, dataset in datasets.items()}
-    with autocast(cfg.train.precision, world.device):  # the estimate encodes one text
-        description = world.on_main(cached["train"].describe)
-    log.info("Cache in %s: %s. It stops growing at %g GB", store.folder, description, store.limit / 1e9)
-    return cached
+def _survey(dataset: CachedDataset, row: int) -> Iterator[Any]:
+    yield from dataset.examine(row)
+    yield dataset.is_complete(row)
 
 
-@dataclass
-class _Filler:
-    """The workers' part: find the incomplete rows, then read what they lack.
-
-    Each step gives a row's items, and then whether the row is complete, or why it is unusable.
-    """
-
-    dataset: CachedDataset
-
-    def survey(self, row: int) -> Iterator[tuple[int, Any]]:
-        try:
-            yield from ((row, item) for item in self.dataset.examine(row))
-            yield row, self.dataset.is_complete(row)
-        except Unusable as error:
-            yield row, error
-
-    def fetch(self, row: int) -> Iterator[tuple[int, Any]]:
-        try:
-            yield from ((row, item) for item in self.dataset.missing(row))
-            yield row, True
-        except Unusable as error:
-            yield row, error
+def _fetch(dataset: CachedDataset, row: int) -> Iterator[Any]:
+    yield from dataset.missing(row)
+    yield True
 
 
-def fill_cache(
-    task: Any, datasets: Mapping[str, CachedDataset], store: CacheStore, cfg: Config, world: World
-) -> tuple[int, int]:
-    """Encode what the cache lacks, the ranks sharing the rows. Returns the samples encoded and reused."""
-    rejects = Rejects(Path(cfg.run_dir), cfg.data.max_failure_rate, world)
-    complete: Counter[str] = Counter()
-    lacking = {split: array("q") for split in datasets}
-
-    def items(step: str, split: str, rows: Sequence[int]) -> Iterator[Any]:
-        results = in_workers(getattr(_Filler(datasets[split]), step), rows, cfg, world)
-        with (
-            closing(results),
-            progress_bar(f"{step} {split}", len(rows), "sample", show=world.is_main) as bar,
-        ):
-            for row, result in results:
-                if stop_requested() or (store.is_full and step == "fetch"):
-                    return
-                if not isinstance(result, bool | Unusable):
-                    yield result
-                    continue
-                bar.update()
-                if result is True:
-                    complete[step] += 1
-                elif result is False:
-                    lacking[split].append(row)
-                elif isinstance(result, Unreadable):
-                    rejects.note([Rejection(row_name(datasets[split], row), str(result))])
-
-    def run(step: str, shares: Mapping[str, Sequence[int]]) -> None:
-        for split, rows in shares.items():
-            if rows:
-                with autocast(cfg.train.precision, world.device):
-                    task.encode(items(step, split, rows))
-        rejects.publish()
-
-    # Every row is surveyed before any is encoded, so that samples which share a caption all count as new.
-    run("survey", {split: range(world.rank, len(rows), world.size) for split, rows in datasets.items()})
-    run("fetch", lacking)
-    total = sum(world.gather(complete), Counter[str]())
-    return total["fetch"], total["survey"]
+def _outcomes(step: Step, dataset: CachedDataset, row: int) -> Iterator[tuple[int, Any]]:
+    """The workers' part: a row's items, and then whether the row is complete, or why it is unusable."""
+    try:
+        yield from ((row, item) for item in step(dataset, row))
+    except Unusable as error:
+        yield row, error

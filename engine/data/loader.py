@@ -1,22 +1,18 @@
 """Loads micro-batches, replacing the rows that cannot be used."""
 
 import itertools
-import sys
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ...utils.config import Config
 from ...utils.errors import NotDownloaded, RunError, Unfit, Unreadable, Unusable, UserError
-from ...utils.interfaces.data import Bucket, Dataset, row_name
+from ...utils.interfaces.data import Bucket, Dataset
 from ...utils.seeding import derive_seed, seed_globally
-from ..distributed.world import World
 from .order import Draw, SampleOrder, shuffled_rows
-from .workers import in_workers
 
 MAX_ATTEMPTS = 10_000  # rows tried in place of one sample
 OWN_POOL_ATTEMPTS = 16  # after these, a replacement may come from another source or shape
@@ -43,10 +39,6 @@ class MicroBatch(NamedTuple):
         return tree_map_only(torch.Tensor, lambda t: t.to(device, non_blocking=True), self.batch)
 
 
-def collate(dataset: Dataset, samples: list[Any]) -> Any:
-    return dataset.collate(samples)
-
-
 class MicroBatches:
     """Micro-batch g, for any g."""
 
@@ -60,7 +52,7 @@ class MicroBatches:
         rows, samples, failed = zip(
             *(self._fill(g, i, draw, rejected) for i, draw in enumerate(draws)), strict=True
         )
-        batch = collate(self.dataset, list(samples))
+        batch = self.dataset.collate(list(samples))
         return MicroBatch(g, draws[0].pool.bucket, list(rows), batch, rejected, sum(failed))
 
     def produce(self, g: int) -> list[MicroBatch]:
@@ -78,7 +70,7 @@ class MicroBatches:
             except (Unreadable, Unfit) as error:
                 refusals.add(row, error)
                 if isinstance(error, Unreadable):
-                    rejected.append(Rejection(row_name(self.dataset, row), str(error)))
+                    rejected.append(Rejection(str(self.dataset.name(row)), str(error)))
                     failed |= attempt == 0 and not isinstance(error, NotDownloaded)
         raise RunError(f"no sample can be read any more for {draw.pool.bucket}: {refusals}")
 
@@ -109,9 +101,7 @@ class _Refusals:
         parts = []
         for kind, count in self._counts.most_common():
             row, detail = self._examples[kind]
-            parts.append(
-                f"{count} {kind}, such as {row_name(self._dataset, row)}" + (detail and f" ({detail})")
-            )
+            parts.append(f"{count} {kind}, such as {self._dataset.name(row)}" + (detail and f" ({detail})"))
         return "; ".join(parts)
 
 
@@ -132,9 +122,3 @@ def require_fillable(dataset: Dataset, order: SampleOrder) -> None:
                 f"{str(refusals) or 'it lists no videos'}. "
                 "Change the data, or data.frame_lens and data.sample_fps"
             )
-
-
-def load_micro_batches(source: MicroBatches, first: int, cfg: Config, world: World) -> Generator[MicroBatch]:
-    """This rank's micro-batches, from `first` on, without end."""
-    numbers = range(first + world.rank, sys.maxsize, world.size)
-    return in_workers(source.produce, numbers, cfg, world, ahead=cfg.train.grad_accum)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
 
-from ...utils.config import Config
+from ...utils.config.schema import Data
 from ...utils.interfaces.data import Bucket, Dataset, Pool, pools_of, slot_buckets
 from ...utils.seeding import derive_seed
 from .shuffle import Dealer, Permutation
@@ -18,12 +18,10 @@ _permutation = lru_cache(maxsize=256)(Permutation)
 class Slots:
     """The table of slots. Micro-batch g belongs to slot `g % len(slots)`."""
 
-    def __init__(self, data: Config) -> None:
+    def __init__(self, data: Data) -> None:
         self.buckets = slot_buckets(data)
-        unmeasured = data.batch_sizes == "auto"  # the checks at the start need only the buckets
-        self.batch_sizes: list[int] = [
-            1 if unmeasured else data.batch_sizes[str(bucket.frames)] for bucket in self.buckets
-        ]
+        sizes = data.batch_sizes  # before they are measured, the checks at the start need only the buckets
+        self.batch_sizes = [sizes[str(b.frames)] if isinstance(sizes, dict) else 1 for b in self.buckets]
 
     def __len__(self) -> int:
         return len(self.buckets)

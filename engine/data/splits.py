@@ -13,18 +13,18 @@ from ..distributed.world import World
 
 
 @contextmanager
-def open_splits(cfg: Config, world: World, *held_out: str) -> Iterator[dict[str, Dataset]]:
+def open_splits(
+    data: Config, run_dir: Path, seed: int, world: World, *held_out: str
+) -> Iterator[dict[str, Dataset]]:
     """The "train" data set, and those of the `held_out` splits ("val", "test") that have rows."""
-    seed_globally(derive_seed(cfg.seed, "dataset"))
-    train = build("data.dataset", cfg.data.dataset, data=cfg.data, run_dir=Path(cfg.run_dir), world=world)
+    seed_globally(derive_seed(seed, "dataset"))
+    train = build("data.dataset", data.dataset, data=data, run_dir=run_dir, world=world)
     datasets = {"train": train}
     try:
-        if not isinstance(train, Sized):
-            raise UserError(
-                f"data.dataset: {cfg.data.dataset.type} needs __len__() and load(row, bucket, rng)"
-            )
+        if not issubclass(type(train), Sized):
+            raise UserError(f"data.dataset: {data.dataset.type} needs __len__() and load(row, bucket, rng)")
         if len(train) == 0:
-            raise UserError(f"data.dataset: {cfg.data.dataset.type} has no rows")
+            raise UserError(f"data.dataset: {data.dataset.type} has no rows")
         for split in held_out:
             if dataset := train.held_out(split):
                 datasets[split] = Dataset.adapt(dataset)
@@ -32,7 +32,3 @@ def open_splits(cfg: Config, world: World, *held_out: str) -> Iterator[dict[str,
     finally:
         for dataset in datasets.values():
             dataset.close()
-
-
-def fingerprint(dataset: Dataset) -> str:
-    return str(dataset.fingerprint())

@@ -5,51 +5,58 @@ import pickle
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from ...utils.config import Config
+from ...utils.config.schema import Data
 from ...utils.errors import RunError, UserError
 from ...utils.plugins import load_plugins
-from ..distributed.world import World
 from ..signals import exit_with_parent, ignore_stop_signals
 
 T = TypeVar("T")
 
 
-def in_workers(
-    produce: Callable[[int], Iterable[T]], keys: Sequence[int], cfg: Config, world: World, ahead: int = 1
-) -> Generator[T]:
-    """All that `produce` gives for each key, with at least `ahead` items prefetched.
+class Workers(NamedTuple):
+    processes: int
+    prefetch: int
+    imports: list[str]  # the plugins, for a spawned process
+    pin_memory: bool
 
-    The workers take turns, so the order is that of `keys` if each gives one item.
-    """
-    # On Apple's GPUs, workers and pinned memory only add copies: the device shares the host's memory.
-    workers = 0 if world.device.type == "mps" else cfg.data.num_workers
-    if workers == 0:
-        for key in keys:
-            yield from produce(key)
-        return
-    loader = iter(
-        DataLoader(
-            _Work(produce, keys, list(cfg.imports)),
+    @classmethod
+    def of(cls, data: Data, imports: Sequence[str], device: torch.device) -> "Workers":
+        # On Apple's GPUs, workers and pinned memory only add copies: the device shares the host's memory.
+        processes = 0 if device.type == "mps" else data.num_workers
+        return cls(processes, data.prefetch_factor, list(imports), device.type == "cuda")
+
+    def map(self, produce: Callable[[int], Iterable[T]], keys: Sequence[int], ahead: int = 1) -> Generator[T]:
+        """All that `produce` gives for each key, with at least `ahead` items prefetched.
+
+        The workers take turns, so the order is that of `keys` if each gives one item.
+        """
+        if self.processes == 0:
+            for key in keys:
+                yield from produce(key)
+            return
+        loader = DataLoader(
+            _Work(produce, keys, self.imports),
             batch_size=None,
             collate_fn=_unchanged,
-            num_workers=workers,
-            prefetch_factor=max(cfg.data.prefetch_factor, -(-ahead // workers)),
-            pin_memory=world.device.type == "cuda",
+            num_workers=self.processes,
+            prefetch_factor=max(self.prefetch, -(-ahead // self.processes)),
+            pin_memory=self.pin_memory,
             worker_init_fn=partial(_start_worker, os.getpid()),
             multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
         )
-    )
-    try:
-        for item in loader:
-            if isinstance(item, Exception):
-                raise item
-            yield item
-    finally:
-        _stop_workers(loader)
+        items = iter(loader)
+        try:
+            for item in items:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+        finally:
+            _stop_workers(items)
 
 
 def _stop_workers(loader: Any) -> None:

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from ...utils.config import Config
-from ...utils.interfaces.data import all_buckets
+from ...utils.interfaces.components import Model
 from ..profiling.flops import counting_apart
 
 aten = torch.ops.aten
@@ -18,23 +17,23 @@ VARIANTS = 4  # of one block in one bucket, such as with and without a gradient 
 WIDE = 2  # a layer whose output is over this many times as wide as its input
 
 
-def repeated_blocks(model: nn.Module) -> list[nn.Module]:
-    """The blocks that are sharded, recomputed and compiled one by one, as the model or its parts declare."""
-    if hasattr(model, "repeated_blocks"):
-        return list(dict.fromkeys(model.repeated_blocks()))  # type: ignore[operator]
-    return list(dict.fromkeys(block for child in model.children() for block in repeated_blocks(child)))
+def repeated_blocks(model: Model) -> list[nn.Module]:
+    return list(dict.fromkeys(model.repeated_blocks()))
 
 
-def wrap_blocks(model: nn.Module, cfg: Config, fixed_shapes: bool) -> None:
-    """Apply `train.activation_checkpointing` and `train.compile`."""
+def wrap_blocks(
+    model: Model, recompute: str, compiled: bool = False, buckets: int = 1, fixed_shapes: bool = True
+) -> None:
+    """Apply `train.activation_checkpointing` and `train.compile`, for batches of so many buckets."""
     blocks = repeated_blocks(model)
     for block in blocks:
         forward = plain = block.forward
-        if cfg.train.activation_checkpointing != "none":
-            forward = _recomputed(forward, selective=cfg.train.activation_checkpointing == "selective")
-        if cfg.train.compile:
-            graphs = VARIANTS * len(blocks) * len(all_buckets(cfg.data))
-            forward = counting_apart(plain, _compiled(forward, fixed_shapes, graphs))
+        if recompute != "none":
+            forward = _recomputed(forward, selective=recompute == "selective")
+        if compiled:
+            forward = counting_apart(
+                plain, _compiled(forward, fixed_shapes, VARIANTS * len(blocks) * buckets)
+            )
         if forward is not plain:
             block.forward = forward
 

@@ -25,6 +25,7 @@ def as_sharded(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:
     tensor = tensor.detach()
     if (
         mesh is None
+        or mesh.ndim > 1
         or isinstance(tensor, DTensor)
         or tensor.ndim == 0
         or tensor.device.type != mesh.device_type

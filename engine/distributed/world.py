@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ class World:
     rank: int = 0
     size: int = 1
     local_size: int = 1  # ranks on this machine
+    timeout: timedelta | None = None  # of a wait for the others
 
     @property
     def is_main(self) -> bool:

@@ -7,30 +7,32 @@ from collections.abc import Iterator
 import numpy as np
 from torch import nn
 
-from ...utils.config import Config
+from ...utils.config.schema import Data
 from ...utils.errors import Unfit, Unreadable
 from ...utils.interfaces.base import implements
-from ...utils.interfaces.data import Bucket, Dataset, all_buckets, row_name
-from ...utils.interfaces.training import Task, Training
+from ...utils.interfaces.data import Bucket, Dataset, all_buckets
+from ...utils.interfaces.training import Hook, Task, Training
 from ...utils.seeding import derive_seed, seed_globally
-from ..data.loader import MicroBatch, Rejection, collate
-from ..data.order import SampleOrder, Slots, shuffled_rows
+from ..data.loader import MicroBatch, Rejection
+from ..data.order import SampleOrder, shuffled_rows
 from ..data.rejects import Rejects
 from ..distributed.world import World
+from ..loop.loss import Loss
 from ..precision import autocast
 from ..run_folder import SCORES, append_json_lines, keep_json_lines
+from ..setup.plan import Stage
 from .scoring import Score, Scoring
 
 log = logging.getLogger(__name__)
 
 
-def bucket_names(cfg: Config) -> dict[Bucket, str]:
+def bucket_names(data: Data) -> dict[Bucket, str]:
     """The buckets that have a loss of their own. A lone one has `loss`."""
-    buckets = all_buckets(cfg.data)
+    buckets = all_buckets(data)
     return {b: f"{b.frames}f_{b.fps:g}fps_{b.width}x{b.height}" for b in buckets if len(buckets) > 1}
 
 
-class Evaluation:
+class Evaluation(Hook):
     """Measures `SPLIT_loss` and its parts, the `scoring`, and whatever the task's own `evaluate` adds."""
 
     def __init__(
@@ -38,21 +40,22 @@ class Evaluation:
         split: str,
         dataset: Dataset,
         rejects: Rejects,
-        cfg: Config,
+        stage: Stage,
         world: World,
         scoring: Scoring | None,
     ) -> None:
         self.scores: dict[str, Score] = {}  # of the last measurement
         self._scoring = scoring
         self._split, self._dataset, self._rejects = split, dataset, rejects
-        self._cfg, self._world = cfg, world
+        self._stage, self._world = stage, world
         self._plan: list[tuple[Bucket, list[int]]] = []
-        for slot, pools in SampleOrder(dataset, Slots(cfg.data), cfg.seed).pools.items():
-            size, listed = cfg.data.batch_sizes[str(slot.frames)], sum(len(pool.rows) for pool in pools)
-            wanted = listed if cfg.eval.max_samples == "all" else cfg.eval.max_samples
+        sizes = dict(zip(stage.slots.buckets, stage.slots.batch_sizes, strict=True))
+        for slot, pools in SampleOrder(dataset, stage.slots, stage.seed).pools.items():
+            size, listed = sizes[slot], sum(len(pool.rows) for pool in pools)
+            wanted = listed if stage.eval.max_samples == "all" else stage.eval.max_samples
             for pool in pools:
                 share = -(-wanted * len(pool.rows) // listed)
-                rows = list(itertools.islice(shuffled_rows([pool], cfg.seed), share))
+                rows = list(itertools.islice(shuffled_rows([pool], stage.seed), share))
                 self._plan += [(pool.bucket, rows[i : i + size]) for i in range(0, len(rows), size)]
 
     def before_train(self, training: Training) -> None:
@@ -60,19 +63,19 @@ class Evaluation:
             keep_json_lines(training.run_dir / SCORES, lambda line: line["step"] <= training.step)
 
     def after_step(self, training: Training) -> None:
-        if not training.due(self._cfg.eval.every):
+        if not training.due(self._stage.eval.every):
             return
-        with training.inference_model() as model:
-            training.metrics |= self.measure(training.task, model)
+        with training.inference_task() as model:
+            training.metrics |= self.measure(training.task, model, training.step)
         if self.scores and training.world.is_main:
             lines = ({"step": training.step, "name": n} | score._asdict() for n, score in self.scores.items())
             append_json_lines(training.run_dir / SCORES, lines)
 
-    def measure(self, task: Task, model: nn.Module) -> dict[str, float]:
+    def measure(self, task: Task, model: nn.Module, step: int) -> dict[str, float]:
         """A collective. Call it without gradients."""
         world = self._world
-        with autocast(self._cfg.train.precision, world.device):
-            mine = [self._losses(task, model, micro) for micro in self._batches()]
+        with autocast(self._stage.train.precision, world.device):
+            mine = [self._losses(task, model, micro, step) for micro in self._batches()]
             batches = (micro.on(world.device) for micro in self._batches())
             own = dict(task.evaluate(model, batches, world))
         self._rejects.publish()
@@ -90,12 +93,14 @@ class Evaluation:
         results = {f"{self._split}_{name}": float(value) for name, value in (means | own).items()}
         return results | {name: score.value for name, score in self.scores.items()}
 
-    def _losses(self, task: Task, model: nn.Module, micro: MicroBatch) -> tuple[int, float, dict[str, float]]:
+    def _losses(
+        self, task: Task, model: nn.Module, micro: MicroBatch, step: int
+    ) -> tuple[int, float, dict[str, float]]:
         """The batch's number, its weight, and its losses under each name that they count towards."""
         batch = micro.on(self._world.device)
-        losses = {"loss": task.loss(model, batch)}
+        losses = Loss(task)(model, batch, step)
         losses |= {f"loss_{name}": loss for name, loss in task.loss_parts(model, batch).items()}
-        if name := bucket_names(self._cfg).get(micro.bucket):
+        if name := bucket_names(self._stage.data).get(micro.bucket):
             losses[f"loss_{name}"] = losses["loss"]
         weight = float(task.weight(micro.batch)) if implements(task.weight) else len(micro.rows)
         return micro.number, weight, {name: loss.float().mean().item() for name, loss in losses.items()}
@@ -104,17 +109,17 @@ class Evaluation:
         """This rank's batches, each with the generators seeded for it. Unusable rows are left out."""
         for number in range(self._world.rank, len(self._plan), self._world.size):
             bucket, rows = self._plan[number]
-            seed_globally(derive_seed(self._cfg.seed, "evaluation", number), self._world.device)
+            seed_globally(derive_seed(self._stage.seed, "evaluation", number), self._world.device)
             samples = {}
             for row in rows:
-                rng = np.random.default_rng(derive_seed(self._cfg.seed, "evaluation", number, row))
+                rng = np.random.default_rng(derive_seed(self._stage.seed, "evaluation", number, row))
                 try:
                     samples[row] = self._dataset.load(row, bucket, rng)
                 except Unreadable as error:
-                    self._rejects.note([Rejection(row_name(self._dataset, row), str(error))])
+                    self._rejects.note([Rejection(str(self._dataset.name(row)), str(error))])
                 except Unfit:
                     continue  # it belongs to other buckets
             if samples:
                 yield MicroBatch(
-                    number, bucket, list(samples), collate(self._dataset, [*samples.values()]), [], 0
+                    number, bucket, list(samples), self._dataset.collate([*samples.values()]), [], 0
                 )

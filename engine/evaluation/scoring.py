@@ -11,16 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from ...utils.arguments import named_parameters
-from ...utils.config import Config
 from ...utils.config.specs import build
 from ...utils.errors import Unfit, Unreadable, UserError, suggest
 from ...utils.interfaces.base import implements
 from ...utils.interfaces.data import Bucket, Dataset, Pool, pools_of, slot_buckets
+from ...utils.interfaces.metrics import Metric
+from ...utils.interfaces.training import Task
 from ...utils.seeding import derive_seed, seed_globally
-from ..data.loader import collate
 from ..data.order import shuffled_rows
 from ..distributed.world import World
 from ..precision import autocast
+from ..setup.plan import Stage
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +39,9 @@ class Score(NamedTuple):
     preprocessing: str
 
 
-def build_metrics(cfg: Config, task: Any) -> dict[str, Any]:
+def build_metrics(stage: Stage, task: Task) -> dict[str, Metric]:
     """Each metric under the name that it is logged by."""
+    cfg = stage.recipe
     if cfg.eval.metrics and not implements(task.clips_to_score):
         raise UserError(f"eval.metrics: the task '{cfg.task.type}' makes no clips to measure")
     metrics: dict[str, Any] = {}
@@ -52,9 +54,9 @@ def build_metrics(cfg: Config, task: Any) -> dict[str, Any]:
             raise UserError(
                 f"{path}: {spec.type}.measure takes '{unknown[0]}'. {suggest(unknown[0], INPUTS)}"
             )
-        if (least := metric.min_frames) > max(cfg.data.frame_lens):
+        if metric.min_frames > max(cfg.data.frame_lens):
             raise UserError(
-                f"{path}: {spec.type} needs clips of {least} frames, and data.frame_lens has none"
+                f"{path}: {spec.type} needs clips of {metric.min_frames} frames, and data.frame_lens has none"
             )
         if "reconstructed" in _inputs(metric) and cfg.auto_encoder is None:
             raise UserError(f"{path}: {spec.type} measures an autoencoder, and this model trains on pixels")
@@ -67,20 +69,20 @@ def build_metrics(cfg: Config, task: Any) -> dict[str, Any]:
     return metrics
 
 
-def _inputs(metric: Any) -> list[str]:
+def _inputs(metric: Metric) -> list[str]:
     return list(named_parameters(type(metric).measure))[1:]
 
 
 class Scoring:
     """Uses the longest slot. Each batch has fixed rows and seeds, whichever rank gets it."""
 
-    def __init__(self, metrics: Mapping[str, Any], dataset: Dataset, cfg: Config, world: World) -> None:
-        self._metrics, self._dataset, self._cfg, self._world = metrics, dataset, cfg, world
-        self._slot = max(slot_buckets(cfg.data), key=lambda bucket: bucket.frames)
+    def __init__(self, metrics: Mapping[str, Metric], dataset: Dataset, stage: Stage, world: World) -> None:
+        self._metrics, self._dataset, self._stage, self._world = metrics, dataset, stage, world
+        self._slot = max(slot_buckets(stage.data), key=lambda bucket: bucket.frames)
         self._pools = pools_of(dataset, self._slot)
         self._plan: list[tuple[Bucket, list[int]]] | None = None
 
-    def measure(self, task: Any, model: nn.Module) -> dict[str, Score]:
+    def measure(self, task: Task, model: nn.Module) -> dict[str, Score]:
         """A collective. Call it without gradients."""
         if self._plan is None:
             self._plan = self._world.on_main(self._make_plan)
@@ -92,7 +94,7 @@ class Scoring:
 
     def _make_plan(self) -> list[tuple[Bucket, list[int]]]:
         """Rows that cannot be used are passed over here. The held-out loss names the unreadable ones."""
-        most = None if self._cfg.eval.metric_samples == "all" else self._cfg.eval.metric_samples
+        most = None if self._stage.eval.metric_samples == "all" else self._stage.eval.metric_samples
         rounds = itertools.zip_longest(*map(self._usable, self._pools))
         by_bucket: dict[Bucket, list[int]] = {}
         for bucket, row in itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), most):
@@ -105,25 +107,26 @@ class Scoring:
 
     def _usable(self, pool: Pool) -> Iterator[tuple[Bucket, int]]:
         return (
-            (pool.bucket, row) for row, _ in self._loaded(shuffled_rows([pool], self._cfg.seed), pool.bucket)
+            (pool.bucket, row)
+            for row, _ in self._loaded(shuffled_rows([pool], self._stage.seed), pool.bucket)
         )
 
     def _loaded(self, rows: Iterable[int], bucket: Bucket) -> Iterator[tuple[int, Any]]:
         for row in rows:
-            seed_globally(seed := derive_seed(self._cfg.seed, "scoring", row), self._world.device)
+            seed_globally(seed := derive_seed(self._stage.seed, "scoring", row), self._world.device)
             try:
                 yield row, self._dataset.load(row, bucket, np.random.default_rng(seed))
             except (Unreadable, Unfit):
                 continue
 
-    def _rows(self, task: Any, model: nn.Module, bucket: Bucket, rows: list[int]) -> dict[str, Tensor]:
+    def _rows(self, task: Task, model: nn.Module, bucket: Bucket, rows: list[int]) -> dict[str, Tensor]:
         samples = dict(self._loaded(rows, bucket))  # a file may have gone since the plan was made
         if not (rows := list(samples)):
             return {}
-        batch = collate(self._dataset, list(samples.values()))
-        seeds = [derive_seed(self._cfg.seed, "scoring noise", row) for row in rows]
+        batch = self._dataset.collate(list(samples.values()))
+        seeds = [derive_seed(self._stage.seed, "scoring noise", row) for row in rows]
         wanted = {name for metric in self._metrics.values() for name in _inputs(metric)}
-        with autocast(self._cfg.train.precision, self._world.device):
+        with autocast(self._stage.train.precision, self._world.device):
             inputs = task.clips_to_score(model, batch, bucket, seeds, wanted)
         found = {}
         for name, metric in self._metrics.items():

@@ -2,12 +2,13 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ...utils.config.schema import Every
 from ...utils.files import sync
-from ...utils.interfaces.training import Training
+from ...utils.interfaces.training import Hook, Training
 from ...utils.logs import progress_bar
 from ..profiling.speed import RATES
 from ..run_folder import METRICS, append_json_lines, keep_json_lines
@@ -15,12 +16,12 @@ from ..run_folder import METRICS, append_json_lines, keep_json_lines
 log = logging.getLogger(__name__)
 
 
-class MetricsWriter:
+class MetricsWriter(Hook):
     """`metrics.jsonl`, TensorBoard and the log. A line has each number's mean since the line before."""
 
-    def __init__(self, hooks: Mapping[str, Any]) -> None:
-        """Those of `hooks` that have `after_log` are told of each line."""
-        self._hooks = hooks
+    def __init__(self, every: Every, hooks: Iterable[Hook]) -> None:
+        """`hooks` are told of each line."""
+        self._every, self._hooks = every, list(hooks)
         self._values: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # a sum and a count
         self._board: Any = None
         self._written: Path | None = None
@@ -40,9 +41,10 @@ class MetricsWriter:
             weight = training.metrics["step_s"] if name in RATES else 1
             self._values[name][0] += weight * float(value)
             self._values[name][1] += weight
-        if training.due(training.cfg.log.every) or any(name.startswith("val_") for name in training.metrics):
+        if training.due(self._every) or any(name.startswith("val_") for name in training.metrics):
             means = {name: total / count for name, (total, count) in self._values.items()}
-            self._write(training, means | {name: training.metrics[name] for name in ("lr", "peak_memory_gb")})
+            latest = {n: value for n, value in training.metrics.items() if n in ("lr", "peak_memory_gb")}
+            self._write(training, means | latest)
             self._values.clear()
 
     def _write(self, training: Training, values: dict[str, float]) -> None:
@@ -52,9 +54,8 @@ class MetricsWriter:
             self._board.add_scalar(name, value, training.step)
         level = logging.INFO if any(name.startswith("val_") for name in values) else logging.DEBUG
         log.log(level, "step %d: %s", training.step, ", ".join(f"{n} {v:.4g}" for n, v in values.items()))
-        for hook in self._hooks.values():
-            if hasattr(hook, "after_log"):
-                hook.after_log(training, values)
+        for hook in self._hooks:
+            hook.after_log(training, values)
 
     def close(self) -> None:
         if self._board is not None:
@@ -70,7 +71,7 @@ class MetricsWriter:
         self._values.update(state)
 
 
-class ProgressBar:
+class ProgressBar(Hook):
     def __init__(self, label: str) -> None:
         self._label = label
         self._bar: Any = None

@@ -4,9 +4,8 @@ import logging
 
 from torch.profiler import ProfilerActivity, profile
 
-from ...utils.config import Config
 from ...utils.files import replacing, write_text
-from ...utils.interfaces.training import Training
+from ...utils.interfaces.training import Hook, Training
 from ..profiling.speed import quieten_profiler
 
 log = logging.getLogger(__name__)
@@ -14,19 +13,19 @@ log = logging.getLogger(__name__)
 TABLE_ROWS = 40
 
 
-class Profiler:
+class Profiler(Hook):
     """Writes `profile/step_N_rankR.json` for Perfetto, and the costliest operators as `.txt`.
 
-    Ranks differ only in their slot, so one for each slot takes part.
+    Ranks differ only in their slot, so `ranks` is one for each slot.
     """
 
-    def __init__(self, settings: Config) -> None:
-        self._after, self._steps = settings.after, settings.steps
+    def __init__(self, after: int, steps: int, ranks: int) -> None:
+        self._after, self._steps, self._ranks = after, steps, ranks
         self._start: int | None = None  # the step after which the trace begins
         self._trace: profile | None = None
 
     def before_train(self, training: Training) -> None:
-        if training.world.rank < len(training.cfg.data.frame_lens) and training.step < training.total_steps:
+        if training.world.rank < self._ranks and training.step < training.total_steps:
             # A short run gives up the warm-up, and not the trace.
             latest = max(training.step, training.total_steps - self._steps)
             self._start = min(training.step + self._after, latest)

@@ -5,8 +5,9 @@ import math
 import time
 from collections.abc import Mapping
 
+from ...utils.config.schema import Every
 from ...utils.errors import UserError
-from ...utils.interfaces.training import Training
+from ...utils.interfaces.training import Hook, Training
 from ..report import write_report
 from ..run_folder import REPORT
 
@@ -16,14 +17,15 @@ INTERVAL = 60.0  # seconds between refreshes that only extend the curves
 PAUSE_FACTOR = 50  # a refresh waits this many times as long as the last one took, so it costs at most 2%
 
 
-class Report:
-    def __init__(self) -> None:
+class Report(Hook):
+    def __init__(self, previews_every: Every) -> None:
+        self._previews_every = previews_every
         self._written, self._cost = -math.inf, 0.0
         self._has_news = self._is_stale = False
 
     def after_step(self, training: Training) -> None:
-        previewed = training.step == 1 or training.due(training.cfg.preview.every)
-        if training.world.is_main and training.cfg.preview.every and previewed:
+        previewed = training.step == 1 or training.due(self._previews_every)
+        if training.world.is_main and self._previews_every and previewed:
             self._has_news = self._is_stale = True
 
     def after_log(self, training: Training, values: Mapping[str, float]) -> None:

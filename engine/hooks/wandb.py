@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from ...utils.config.merge import plain
 from ...utils.errors import UserError
-from ...utils.interfaces.training import Training
+from ...utils.interfaces.training import Hook, Training
 from ...utils.registry import HOOK
 from ..run_folder import preview_folder, read_previews
 
 
 @HOOK.register_class("wandb")
-class WeightsAndBiases:
+class WeightsAndBiases(Hook):
     """Logs the config, each line of the metrics, and the previews. A resumed run continues the same one.
 
     Args:

@@ -41,11 +41,11 @@ def run_rank(job: Job, cfg: Config, placement: Placement) -> None:
             torch.cuda.set_device(device)
         elif device.type == "cpu":
             keep_freed_memory()
-        world = World(device, placement.rank, placement.size, placement.local_size)
+        timeout = timedelta(seconds=cfg.parallel.timeout)
+        world = World(device, placement.rank, placement.size, placement.local_size, timeout)
         if world.size == 1:
             _run(job, cfg, world)
             return
-        timeout = timedelta(seconds=cfg.parallel.timeout)
         store = meet(world, placement.store_file, timeout)
         try:
             with leaving_with_the_others(store, world):

@@ -14,13 +14,11 @@ import traceback
 from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.multiprocessing as mp
 
 from ...utils.config import Config
-from ...utils.config.merge import plain
 from ...utils.errors import RunError, UserError
 from ..signals import STOP_SIGNALS, exit_with_parent, ignore_stop_signals, obey_supervisor, stop_requested
 from .failure import GRACE_SECONDS, Unresponsive
@@ -36,7 +34,7 @@ def supervise(job: Job, cfg: Config, placements: Sequence[Placement]) -> None:
         multiprocessing.resource_tracker.ensure_running()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            arguments = (job, plain(cfg), placements, Path(scratch), os.getpid())
+            arguments = (job, cfg, placements, Path(scratch), os.getpid())
             context = mp.spawn(_child, arguments, nprocs=len(placements), join=False)  # type: ignore[attr-defined, no-untyped-call]
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -99,7 +97,7 @@ def _stack(rank: int, scratch: Path) -> str:
 
 
 def _child(
-    index: int, job: Job, cfg: dict[str, Any], placements: Sequence[Placement], scratch: Path, parent: int
+    index: int, job: Job, cfg: Config, placements: Sequence[Placement], scratch: Path, parent: int
 ) -> None:
     placement = placements[index]
     exit_with_parent(parent)
@@ -111,7 +109,7 @@ def _child(
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // placement.local_size))
     try:
-        run_rank(job, Config(cfg), placement)
+        run_rank(job, cfg, placement)
     except Exception as error:
         if not isinstance(error, UserError | RunError):  # a traceback does not survive pickling
             error = RunError(f"rank {placement.rank} failed:\n{traceback.format_exc().strip()}")

@@ -2,29 +2,29 @@
 
 import logging
 import math
+import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from itertools import islice
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+import torch
 from torch import nn
 
-from ...utils.config import Config
 from ...utils.errors import RunError, UserError, suggest
-from ...utils.interfaces.data import Dataset, row_name
+from ...utils.interfaces.data import Dataset
 from ..checkpoint.saver import Saver
-from ..checkpoint.snapshot import RunState
-from ..checkpoint.state import Progress
-from ..checkpoint.stored import Checkpoint
-from ..data.loader import MicroBatch, MicroBatches, load_micro_batches
+from ..checkpoint.snapshot import Progress, RunState
+from ..checkpoint.stored import MODEL
+from ..data.loader import MicroBatch, MicroBatches
 from ..data.rejects import Rejects
-from ..data.splits import fingerprint
+from ..data.workers import Workers
+from ..distributed.inference import Replacements, WholeCopies
 from ..distributed.world import World
 from ..profiling.speed import rank_costs, speed_metrics
-from ..setup.assembly import Parts
+from ..setup.plan import Stage
 from ..signals import stop_requested
 from .update import Outcome, Updater
 
@@ -36,21 +36,24 @@ class Trainer:
 
     def __init__(
         self,
-        cfg: Config,
-        world: World,
-        parts: Parts,
+        stage: Stage,
         updater: Updater,
+        state: RunState,
+        copies: WholeCopies,
         source: MicroBatches,
         rejects: Rejects,
     ) -> None:
-        self.cfg, self.world, self.task, self.run_dir = cfg, world, parts.task, Path(cfg.run_dir)
-        self.hooks: dict[str, Any] = {}
-        self.progress = Progress()
+        self.cfg, self.world, self.task, self.run_dir = (
+            stage.record,
+            updater.world,
+            updater.task,
+            stage.folder,
+        )
+        self.progress = state.restore(stage.resumed) if stage.resumed else Progress()
         self.metrics: dict[str, float] = {}
         self.stopping = False
-        self._updater, self._source, self._rejects = updater, source, rejects
-        self._per_update: int = world.size * cfg.train.grad_accum
-        self._state = RunState(cfg, updater, parts.frozen, self.hooks, fingerprint(source.dataset))
+        self._stage, self._updater, self._state, self._copies = stage, updater, state, copies
+        self._source, self._rejects, self._hooks = source, rejects, list(state.hooks.values())
         self._epoch_ended = False
         self.total_steps = self._planned_steps()
 
@@ -60,19 +63,22 @@ class Trainer:
 
     def run(self) -> None:
         """Train until the last step, or until a signal asks to stop."""
-        micro_batches = load_micro_batches(self._source, self.progress.micro_batches, self.cfg, self.world)
+        micro_batches = self._micro_batches()
         with ExitStack() as stack:
-            stack.callback(self._call, "close")
+            for hook in reversed(self._hooks):
+                stack.callback(hook.close)
             stack.enter_context(closing(micro_batches))
-            saver = stack.enter_context(Saver(self.cfg, self._state.frozen, self.world))
-            self._call("before_train", self)
+            saver = stack.enter_context(Saver(self._stage, self._state.encoders, self.world))
+            for hook in self._hooks:
+                hook.before_train(self)
             self._state.own_states()  # what cannot be stored should show now, and not at the first save
             saved_step = self.step
 
             while self.step < self.total_steps and not self.stopping:
                 improved = False
                 if self._update(micro_batches):
-                    self._call("after_step", self)
+                    for hook in self._hooks:
+                        hook.after_step(self)
                     improved = self._track_best()
                 saver.poll()
                 wanted = improved or self.stopping or self.step == self.total_steps
@@ -83,13 +89,8 @@ class Trainer:
 
             saver.wait()
             self.world.on_main(lambda: saver.prune(self.progress.best_step))
-            self._call("after_train", self)
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.progress = self._state.restore(checkpoint)
-        # Skipped updates use up samples, so counting epochs anew could move the end and the schedule.
-        same_plan = self._state.has_plan_of(checkpoint)
-        self.total_steps = checkpoint.info["total_steps"] if same_plan else self._planned_steps()
+            for hook in self._hooks:
+                hook.after_train(self)
 
     def due(self, every: int | Literal["epoch"]) -> bool:
         if not every:
@@ -98,20 +99,37 @@ class Trainer:
             self._epoch_ended if every == "epoch" else self.step % every == 0
         )
 
-    def inference_model(self) -> AbstractContextManager[nn.Module]:
-        return self._updater.model.inference_copy(self._updater.ema.weights if self._updater.ema else {})
+    @contextmanager
+    def inference_model(self) -> Iterator[nn.Module]:
+        with torch.no_grad():
+            yield self._copies.of(MODEL, self._averages())
+
+    def inference_task(self) -> AbstractContextManager[nn.Module]:
+        return self._copies.in_task(self._averages())
+
+    def _averages(self) -> Replacements:
+        return {name: own.ema.weights for name, own in self._updater.optimizations.items() if own.ema}
+
+    def _micro_batches(self) -> Generator[MicroBatch]:
+        """This rank's, from where the run stands, without end."""
+        stage, mesh = self._stage, self._stage.mesh
+        first = self.progress.micro_batches + mesh.data_rank(self.world.rank)
+        workers = Workers.of(stage.data, stage.recipe.imports, self.world.device)
+        return workers.map(
+            self._source.produce, range(first, sys.maxsize, mesh.data_size), stage.accumulation
+        )
 
     def _checkpoint_due(self) -> bool:
-        every = self.cfg.checkpoint.every
+        every = self._stage.checkpoint.every
         return any(map(self.due, every if isinstance(every, list) else [every]))
 
     def _update(self, micro_batches: Iterator[MicroBatch]) -> bool:
         """Try one update, and say whether it was made."""
         started, progress = time.perf_counter(), self.progress
-        batches = list(islice(micro_batches, self.cfg.train.grad_accum))
+        batches = list(islice(micro_batches, self._stage.accumulation))
         count = partial(self._counts, batches, waited=time.perf_counter() - started)
         outcome = self._updater.update(batches, self.step, self.total_steps, count)
-        progress.micro_batches += self._per_update
+        progress.micro_batches += self._stage.per_update
         self.stopping = outcome.totals["stop"] > 0
         self._rejects.settle(outcome.totals)
         if not outcome.applied:
@@ -121,8 +139,8 @@ class Trainer:
         self._epoch_ended, progress.epoch = epoch > progress.epoch, epoch
         progress.step += 1
         progress.skipped_in_a_row = 0
-        self.metrics = {"loss": outcome.loss, "lr": outcome.lr, "grad_norm": outcome.grad_norm}
-        self.metrics |= speed_metrics(outcome.totals, time.perf_counter() - started, self.world)
+        speed = speed_metrics(outcome.totals, time.perf_counter() - started, self.world)
+        self.metrics = outcome.metrics | speed
         return True
 
     def _counts(self, batches: Sequence[MicroBatch], waited: float) -> dict[str, float]:
@@ -136,21 +154,21 @@ class Trainer:
         blame = _blame(outcome, batches, self._source.dataset, self.world)
         log.warning("Skipped an update at step %d: %s", self.step + 1, blame)
         self.progress.skipped_in_a_row += 1
-        if self.progress.skipped_in_a_row >= self.cfg.train.max_skipped:
+        if self.progress.skipped_in_a_row >= self._stage.train.max_skipped:
             raise RunError(
                 f"{self.progress.skipped_in_a_row} updates in a row were not finite (train.max_skipped). "
                 f"The run stops after step {self.step}, and its checkpoints are whole"
             )
 
     def _track_best(self) -> bool:
-        name, progress = self.cfg.checkpoint.best, self.progress
-        if not name or not self.due(self.cfg.eval.every):
+        name, progress = self._stage.checkpoint.best, self.progress
+        if not name or not self.due(self._stage.eval.every):
             return False
         if name not in self.metrics:
             raise UserError(
                 f"checkpoint.best: the evaluation gave no '{name}'. {suggest(name, self.metrics)}"
             )
-        score, sign = float(self.metrics[name]), 1 if self.cfg.checkpoint.best_mode == "max" else -1
+        score, sign = float(self.metrics[name]), 1 if self._stage.checkpoint.best_mode == "max" else -1
         # Of equal scores the later is best, or a score that cannot move would pick the first weights.
         if not sign * score >= (-math.inf if progress.best_score is None else sign * progress.best_score):
             return False
@@ -158,23 +176,21 @@ class Trainer:
         return True
 
     def _planned_steps(self) -> int:
-        if self.cfg.train.steps:
-            return int(self.cfg.train.steps)
-        slots, progress = self._source.order.slots, self.progress
-        samples = self.cfg.train.epochs * len(self._source.dataset)
-        return progress.step + slots.updates_for(samples, self._per_update, progress.micro_batches)
-
-    def _call(self, event: str, *arguments: Any) -> None:
-        for hook in self.hooks.values():
-            if hasattr(hook, event):
-                getattr(hook, event)(*arguments)
+        stage, progress = self._stage, self.progress
+        # Skipped updates use up samples, so counting epochs anew could move the end and the schedule.
+        if stage.resumed and self._state.has_length_of(stage.resumed):
+            return int(stage.resumed.info["total_steps"])
+        if stage.train.epochs is None:
+            return stage.train.steps or 0
+        samples = stage.train.epochs * len(self._source.dataset)
+        return progress.step + stage.slots.updates_for(samples, stage.per_update, progress.micro_batches)
 
 
 def _blame(outcome: Outcome, batches: Sequence[MicroBatch], dataset: Dataset, world: World) -> str:
     """Name the samples behind a non-finite update. A collective."""
     mine = [
-        (finite, [row_name(dataset, row) for row in micro.rows])
-        for micro, finite in zip(batches, outcome.losses.isfinite().tolist(), strict=True)
+        (math.isfinite(loss), [str(dataset.name(row)) for row in micro.rows])
+        for micro, loss in zip(batches, outcome.losses, strict=True)
     ]
     everyone = [item for found in world.gather(mine) for item in found]
     bad_loss = [name for finite, names in everyone if not finite for name in names]

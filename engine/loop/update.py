@@ -1,25 +1,25 @@
-"""One optimizer update: accumulate, agree among the ranks, clip, step."""
+"""One update: accumulate, agree among the ranks, and step each network whose turn it is."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...utils.config import Config
-from ...utils.config.specs import build
+from ...utils.config.schema import Train
 from ...utils.errors import UserError
 from ...utils.interfaces.base import implements
 from ...utils.interfaces.training import Task
-from ...utils.seeding import derive_seed, seed_globally
+from ...utils.seeding import derive_seed, seed_globally, seed_torch
 from ..data.loader import MicroBatch
-from ..distributed.parallel import ParallelModel
-from ..distributed.world import World
-from ..optim.ema import ShardedEma
-from ..optim.param_groups import rate_groups
+from ..distributed.parallel import Parallel
+from ..optim.optimization import Optimization
 from ..precision import LossScale, autocast
 from ..profiling.flops import FlopTally
+from .loss import Loss
 
 
 class Outcome(NamedTuple):
@@ -27,30 +27,38 @@ class Outcome(NamedTuple):
 
     applied: bool
     rescaled: bool  # skipped only because the float16 loss scale was too high
-    loss: float
-    grad_norm: float
-    lr: float
+    metrics: dict[str, float]
     totals: dict[str, float]  # the caller's counts, summed over the ranks
-    losses: Tensor  # of this rank's micro-batches
+    losses: list[float]  # of this rank's micro-batches
+
+
+class Term(NamedTuple):
+    """A named value of one micro-batch."""
+
+    name: str
+    share: float
+    value: Tensor
 
 
 class Updater:
-    """Owns the optimizer, the schedule, the loss scale and the EMA."""
-
     def __init__(
-        self, task: Task, model: ParallelModel, cfg: Config, world: World, factors: Mapping[str, float]
+        self,
+        task: Task,
+        parallel: Parallel,
+        optimizations: Mapping[str, Optimization],
+        train: Train,
+        seed: int,
     ) -> None:
-        """`factors` multiply the gradients of the parameters that they name."""
-        self.task, self.model, self.cfg, self.world = task, model, cfg, world
-        groups = rate_groups(model.module, cfg.optimizer.lr_factors)
-        self.optimizer = build("optimizer", cfg.optimizer, params=[{"params": g} for g in groups.values()])
-        self.schedule = build("schedule", cfg.schedule)
-        self.scale = LossScale() if cfg.train.precision == "fp16" else None
-        self.ema = ShardedEma(model.module, cfg.ema.decay, model.mesh) if cfg.ema.decay else None
+        self.task, self.parallel, self.optimizations, self.world = (
+            task,
+            parallel,
+            optimizations,
+            parallel.world,
+        )
+        self.scale = LossScale() if train.precision == "fp16" else None
         self.flops = FlopTally()
-        self._rates = [cfg.optimizer.lr * factor for factor in groups]
-        names = {parameter: name for name, parameter in model.module.named_parameters()}
-        self._factors = [float(factors.get(names[p], 1)) for p in model.parameters] if factors else None
+        self._train, self._seed, self._loss = train, seed, Loss(task)
+        self._is_weighted = implements(task.weight)
 
     def update(
         self,
@@ -63,64 +71,76 @@ class Updater:
 
         What `count` gives travels with the one collective that settles this, at no further wait.
         """
-        scale = self.scale.value if self.scale else 1.0
-        buffers = [buffer.clone() for buffer in self.model.buffers()]
-        losses, loss = self._accumulate(micro_batches, scale)
-        gradients = self.model.gradients()
-        if self._factors:
-            torch._foreach_mul_(gradients, self._factors)
-        square = torch.nn.utils.get_total_norm(gradients).float().square() / self.model.replicas
-        counts = count()
-        extra = torch.tensor(list(counts.values()), dtype=torch.float32).to(loss.device, non_blocking=True)
-        mean_loss, norm_square, *totals = self.world.sum(
-            torch.cat([loss[None], square[None], extra])
-        ).tolist()
-        grad_norm = math.sqrt(norm_square) / scale
+        scale, mesh = self.scale.value if self.scale else 1.0, self.parallel.mesh
+        buffers = [buffer.clone() for buffer in self.parallel.buffers()]
+        terms = self._accumulate(micro_batches, step, scale)
+        gradients = {name: own.gradients() for name, own in self.optimizations.items() if own.has_turn(step)}
 
-        applied = math.isfinite(mean_loss) and math.isfinite(grad_norm)
-        if applied:
-            self._clip(gradients, grad_norm, scale)
-            self._step(self.schedule(step, total_steps))
-            self.world.broadcast(self.model.buffers())  # checkpoints and evaluations know only one set
-        else:
-            self._put_back(buffers)  # running statistics saw the bad batch too
-        self.model.clear_gradients()
-        if self.scale and math.isfinite(mean_loss):
+        losses = [term for term in terms if term.name == "loss"]
+        loss = torch.stack([term.value * term.share for term in losses]).sum()
+        copies = mesh.size // mesh.shard  # how many ranks hold each gradient value
+        squares = [torch.nn.utils.get_total_norm(g).float().square() / copies for g in gradients.values()]
+        counts = {**count(), "terms": len(terms) - len(losses)}
+        extra = torch.tensor(list(counts.values()), dtype=torch.float32).to(loss.device, non_blocking=True)
+        summed = self.world.sum(torch.cat([torch.stack([loss, *squares]), extra]))
+        values = iter(torch.cat([summed, torch.stack([term.value for term in terms])]).tolist())
+        metrics = {"loss": next(values)}
+        norms = {name: math.sqrt(next(values)) / scale for name in gradients}
+        totals = {name: next(values) for name in counts}
+        mine = [(term.name, term.share, value) for term, value in zip(terms, values, strict=True)]
+
+        is_finite = math.isfinite(metrics["loss"])
+        if applied := is_finite and all(map(math.isfinite, norms.values())):
+            # The ranks' generators differ by now, and an optimizer that draws must draw alike on all.
+            seed_torch(derive_seed(self._seed, "step", step), self.world.device)
+            for name, norm in norms.items():
+                self._clip(gradients[name], norm, scale)
+                self.optimizations[name].step(step, total_steps)
+                suffix = f"_{name}" * (name != next(iter(self.optimizations)))
+                metrics |= {f"lr{suffix}": self.optimizations[name].lr, f"grad_norm{suffix}": norm}
+            self.world.broadcast(self.parallel.buffers())  # checkpoints and evaluations know only one set
+            metrics = self._means(mine) | metrics if totals["terms"] else metrics
+        self._tidy(None if applied else buffers)  # running statistics saw a bad batch too
+        if self.scale and is_finite:
             self.scale.update(overflowed=not applied)
-        rescaled = not applied and math.isfinite(mean_loss) and scale > 1
-        lr = self.optimizer.param_groups[0]["lr"]
+        rescaled = not applied and is_finite and scale > 1
         return Outcome(
-            applied, rescaled, mean_loss, grad_norm, lr, dict(zip(counts, totals, strict=True)), losses
+            applied, rescaled, metrics, totals, [value for name, _, value in mine if name == "loss"]
         )
 
     def rehearse(self, micro: MicroBatch) -> None:
-        """Make the passes for `micro`, and leave the model as it was. A collective."""
-        buffers = [buffer.clone() for buffer in self.model.buffers()]
-        self._accumulate([micro], 1.0)
-        self._put_back(buffers)
-        self.model.clear_gradients()
+        """Make the passes for `micro`, and leave the networks as they were. A collective."""
+        buffers = [buffer.clone() for buffer in self.parallel.buffers()]
+        self._accumulate([micro], 0, 1.0)
+        self._tidy(buffers)
         self.flops.take()
 
-    def _put_back(self, buffers: Sequence[Tensor]) -> None:
-        for buffer, before in zip(self.model.buffers(), buffers, strict=True):
+    def _tidy(self, buffers: Sequence[Tensor] | None) -> None:
+        """Drop all gradients, and put these values back into the buffers."""
+        for buffer, before in zip(self.parallel.buffers(), buffers, strict=True) if buffers else ():
             buffer.copy_(before)
+        for own in self.optimizations.values():
+            self.parallel.clear(own.parameters)
 
-    def _accumulate(self, micro_batches: Sequence[MicroBatch], scale: float) -> tuple[Tensor, Tensor]:
-        """Run the passes. Returns each micro-batch's loss, and this rank's part of the update's loss."""
-        device, losses, parts = self.world.device, [], []
+    def _accumulate(self, micro_batches: Sequence[MicroBatch], step: int, scale: float) -> list[Term]:
+        device, terms = self.world.device, list[Term]()
+        turns = tuple(own.has_turn(step) for own in self.optimizations.values())
+
+        def forward(micro: MicroBatch, share: float) -> Tensor:
+            with autocast(self._train.precision, device), self.flops.of(micro, turns):
+                found = self._loss(self.task.model, micro.on(device), step)
+            terms.extend(Term(name, share, value.detach().to(device)) for name, value in found.items())
+            return found["loss"]
+
         for micro, share in zip(micro_batches, self._shares(micro_batches), strict=True):
-            seed_globally(derive_seed(self.cfg.seed, "loss", micro.number), device)
-            with self.model.reducing(last=micro is micro_batches[-1]):
-                with autocast(self.cfg.train.precision, device), self.flops.of(micro):
-                    loss = self.task.loss(self.model.wrapped, micro.on(device)).float().mean()
-                (loss * (share * self.world.size * scale)).backward()  # the ranks' gradients are averaged
-            losses.append(loss.detach())
-            parts.append(loss.detach() * share)
-        return torch.stack(losses), torch.stack(parts).sum()
+            seed_globally(derive_seed(self._seed, "loss", micro.number), device)
+            factor = share * self.world.size * scale  # the ranks' gradients are averaged
+            self.parallel.passes(partial(forward, micro, share), factor, last=micro is micro_batches[-1])
+        return terms
 
     def _shares(self, micro_batches: Sequence[MicroBatch]) -> list[float]:
         """Each micro-batch's share of the whole update, over all ranks."""
-        if not implements(self.task.weight):
+        if not self._is_weighted:
             return [1 / (len(micro_batches) * self.world.size)] * len(micro_batches)
         weights = [float(self.task.weight(micro.batch)) for micro in micro_batches]
         total = self.world.sum(torch.tensor(sum(weights), dtype=torch.float64)).item()
@@ -128,18 +148,19 @@ class Updater:
             raise UserError(f"task: the micro-batches of an update have a total weight of {total:g}")
         return [weight / total for weight in weights]
 
+    def _means(self, mine: list[tuple[str, float, float]]) -> dict[str, float]:
+        """Each term over the micro-batches that have it, which may be those of a few ranks. A collective."""
+        found = defaultdict(list)
+        for name, share, value in (term for terms in self.world.gather(mine) for term in terms):
+            found[name].append((share, value))
+        shares = {name: sum(share for share, _ in pairs) for name, pairs in found.items()}
+        return {name: sum(s * v for s, v in found[name]) / shares[name] for name in found if shares[name]}
+
     def _clip(self, gradients: list[Tensor], norm: float, scale: float) -> None:
-        clip_norm, clip_value = self.cfg.train.clip_norm, self.cfg.train.clip_value
+        clip_norm, clip_value = self._train.clip_norm, self._train.clip_value
         factor = (clip_norm / norm if clip_norm and norm > clip_norm else 1.0) / scale
         if factor != 1:
             torch._foreach_mul_(gradients, factor)
         if clip_value:
             torch._foreach_clamp_min_(gradients, -clip_value)
             torch._foreach_clamp_max_(gradients, clip_value)
-
-    def _step(self, factor: float) -> None:
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * factor
-        self.optimizer.step()
-        if self.ema:
-            self.ema.update()

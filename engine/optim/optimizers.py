@@ -6,7 +6,9 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 
+from ...utils.config.specs import build
 from ...utils.registry import OPTIMIZER
 from ..distributed.shards import local
 
@@ -48,6 +50,12 @@ def sgd(
     return torch.optim.SGD(params, lr, momentum, weight_decay=weight_decay)
 
 
-def moment_count(spec: Mapping[str, Any]) -> int:
-    """How many values the optimizer keeps for each weight."""
-    return 2 if spec["type"] == "AdamW" else int(bool(spec.get("momentum")))
+def state_share(spec: Mapping[str, Any]) -> float:
+    """The bytes that the optimizer keeps for each byte of weights, as one step on a small matrix shows."""
+    with torch.device("cpu"):
+        weight = torch.nn.Parameter(torch.ones(128, 128))
+        weight.grad = torch.ones_like(weight)
+        optimizer = build("optimizer", spec, params=[{"params": [weight]}])
+        optimizer.step()
+    kept = [t for t in tree_leaves(optimizer.state[weight]) if isinstance(t, torch.Tensor) and t.ndim]
+    return sum(tensor.nbytes for tensor in kept) / weight.nbytes

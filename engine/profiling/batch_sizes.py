@@ -9,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...utils.interfaces.data import Dataset
-from ..loop.update import Updater
 from .trials import Trials
 
 log = logging.getLogger(__name__)
@@ -45,16 +43,12 @@ class Curve(NamedTuple):
         return min(range(self.most, 0, -1), key=lambda size: abs(self.time(size) - seconds))
 
 
-def choose_batch_sizes(updater: Updater, dataset: Dataset) -> dict[str, int]:
+def choose_batch_sizes(trials: Trials, largest: int) -> dict[str, int]:
     """Measure real passes, on all ranks together. The model is left as it was."""
-    trials = Trials(updater, dataset)
     log.info("Measuring batch sizes")
     # Each size would be compiled, and tuned by cuDNN, for one use.
     with torch.compiler.set_stance("force_eager"), trials.untuned():
-        curves = {
-            frames: _measure(trials, frames, updater.cfg.data.max_batch_size)
-            for frames in trials.frame_counts
-        }
+        curves = {frames: _measure(trials, frames, largest) for frames in trials.frame_counts}
         sizes, times = _corrected(trials, curves, plan(curves))
     log.info(
         "Batch sizes: %s. Their times differ by %.0f%%",

@@ -58,9 +58,10 @@ class FlopTally:
         self._known: LRUCache[Hashable, int] = LRUCache(4096)
 
     @contextmanager
-    def of(self, micro: MicroBatch) -> Iterator[None]:
-        """Wraps the forward pass."""
-        shape = micro.bucket, *(leaf.shape for leaf in tree_leaves(micro.batch) if isinstance(leaf, Tensor))
+    def of(self, micro: MicroBatch, turns: Hashable = ()) -> Iterator[None]:
+        """Wraps the forward pass. `turns` says which networks it trains."""
+        tensors = [leaf for leaf in tree_leaves(micro.batch) if isinstance(leaf, Tensor)]
+        shape = micro.bucket, turns, *(tensor.shape for tensor in tensors)
         if (flops := self._known.get(shape)) is not None:
             yield
         else:

@@ -10,11 +10,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...utils.config import Config
+from ...utils.config.schema import Train
+from ...utils.interfaces.components import Model
 from ..distributed.blocks import is_kept, repeated_blocks
-from ..optim.optimizers import moment_count
+from ..optim.optimizers import state_share
 from ..precision import autocast
 from ..setup.assembly import Parts
+from ..setup.plan import Stage
 
 
 class Estimate(NamedTuple):
@@ -24,40 +26,43 @@ class Estimate(NamedTuple):
     host: dict[str, float]
 
 
-def estimate_memory(cfg: Config, parts: Parts, size: int, shards: int, activations: int) -> Estimate:
-    model = parts.task.model
-    weights = _bytes(model.parameters())
-    trained = _bytes(p for p in model.parameters() if p.requires_grad)
-    moments = trained * moment_count(cfg.optimizer)
-    average = trained * bool(cfg.ema.decay)
+def estimate_memory(stage: Stage, parts: Parts, activations: int) -> Estimate:
+    shards, size = stage.mesh.shard, stage.mesh.size
     slices = shards if shards > 1 else size  # under DDP too, ranks share out the EMA and a checkpoint
-
-    passes = activations + (_gathered(model) if shards > 1 else 0)
-    whole_copy = (
-        weights if (cfg.preview.every or cfg.eval.every) and (shards > 1 or (average and size > 1)) else 0
-    )
-    encoders = sum(_bytes(module.state_dict().values()) for module in parts.frozen.modules.values())
-    device = {
-        "weights": weights / shards,
-        "gradients": trained / shards,
-        "optimizer state": moments / shards,
-        "EMA": average / slices,
-        "frozen encoders": encoders,
-    }
+    device = dict.fromkeys(("weights", "gradients", "optimizer state", "EMA"), 0.0)
+    saved, passes, whole_copy = 0.0, activations, 0
+    for network in parts.networks.values():
+        module, is_sharded = network.module, network.is_spread and shards > 1
+        weights, trained = (
+            _bytes(module.parameters()),
+            _bytes(p for p in module.parameters() if p.requires_grad),
+        )
+        moments = trained * state_share(network.optimizer) if network.optimizer else 0
+        average = trained * bool(network.ema_decay)
+        device["weights"] += weights / (shards if is_sharded else 1)
+        device["gradients"] += trained / shards
+        device["optimizer state"] += moments / shards
+        device["EMA"] += average / slices
+        saved += _bytes(module.state_dict().values()) + moments + average
+        passes += _gathered(module) if is_sharded else 0
+        whole_copy += weights if is_sharded or (average and size > 1) else 0
+    device["frozen encoders"] = sum(_bytes(m.state_dict().values()) for m in parts.encoders.modules.values())
     # The two never exist at the same time.
-    device |= {"activations": passes} if passes >= whole_copy else {"whole model for previews": whole_copy}
-    saved = _bytes(model.state_dict().values())
-    return Estimate(device, {"copy of a checkpoint": (saved + moments + average) / slices})
+    if whole_copy > passes and (stage.recipe.preview.every or stage.eval.every):
+        device["whole model for previews"] = whole_copy
+    else:
+        device["activations"] = passes
+    return Estimate(device, {"copy of a checkpoint": saved / slices})
 
 
-def _gathered(model: nn.Module) -> int:
+def _gathered(model: Model) -> int:
     """What FSDP holds whole: what lies outside the blocks, and two blocks, with gradients and buffers."""
     blocks = [_bytes(block.parameters()) for block in repeated_blocks(model)]
     outside = _bytes(model.parameters()) - sum(blocks)
     return 3 * outside + 5 * max(blocks, default=0)
 
 
-def activation_bytes(model: nn.Module, inputs: tuple[Any, Any], cfg: Config) -> int:
+def activation_bytes(model: Model, inputs: tuple[Any, Any], train: Train) -> int:
     """What a forward pass keeps for the backward pass. It is traced on tensors that have no memory."""
     blocks = repeated_blocks(model)
     kept: dict[nn.Module | None, dict[int, int]] = {owner: {} for owner in (None, *blocks)}
@@ -87,7 +92,7 @@ def activation_bytes(model: nn.Module, inputs: tuple[Any, Any], cfg: Config) -> 
                     record(tensor, unrecomputed)
             return result
 
-    selecting: Any = Selecting if cfg.train.activation_checkpointing == "selective" else nullcontext
+    selecting: Any = Selecting if train.activation_checkpointing == "selective" else nullcontext
     handles = [
         h for b in blocks for h in (b.register_forward_pre_hook(enter), b.register_forward_hook(leave))
     ]
@@ -96,13 +101,13 @@ def activation_bytes(model: nn.Module, inputs: tuple[Any, Any], cfg: Config) -> 
         state = tree_map_only(Tensor, _fake, dict(model.named_parameters()) | dict(model.named_buffers()))
         own = {tensor.untyped_storage()._cdata for tensor in state.values()}
         saving = torch.autograd.graph.saved_tensors_hooks(lambda t: record(t, kept[running[-1]]), lambda t: t)
-        with saving, selecting(), autocast(cfg.train.precision, torch.device("cpu")):
+        with saving, selecting(), autocast(train.precision, torch.device("cpu")):
             torch.func.functional_call(model, state, *tree_map_only(Tensor, _fake, inputs))
     for handle in handles:
         handle.remove()
 
     largest = max((sum(kept[block].values()) for block in blocks), default=0)
-    if cfg.train.activation_checkpointing != "none":
+    if train.activation_checkpointing != "none":
         held = sum((kept[None] | unrecomputed).values()) + largest
     else:
         held = sum({key: size for sizes in kept.values() for key, size in sizes.items()}.values())

@@ -15,11 +15,12 @@ import torch
 
 from ...utils.errors import Unfit, Unreadable, UserError
 from ...utils.interfaces.data import Bucket, Dataset, Pool, pools_of, slot_buckets
-from ..data.loader import PROBE_ROWS, MicroBatch, collate
+from ..data.loader import PROBE_ROWS, MicroBatch
 from ..data.order import shuffled_rows
 from ..distributed.shards import local
 from ..loop.update import Updater
-from ..optim.optimizers import moment_count
+from ..optim.optimizers import state_share
+from ..setup.plan import Stage
 from .speed import quieten_profiler
 
 DISTINCT_ROWS = 8  # a larger trial batch repeats them
@@ -27,31 +28,33 @@ USABLE_MEMORY = 0.85  # the rest is for fragmentation, and for batches that need
 
 
 class Trials:
-    def __init__(self, updater: Updater, dataset: Dataset) -> None:
-        self._updater, self._dataset, self._cfg, self._world = updater, dataset, updater.cfg, updater.world
+    def __init__(self, updater: Updater, dataset: Dataset, stage: Stage) -> None:
+        self._updater, self._dataset, self._stage, self._world = updater, dataset, stage, updater.world
         pools: dict[int, list[Pool]] = {}
-        for bucket in dict.fromkeys(slot_buckets(self._cfg.data)):
+        for bucket in dict.fromkeys(slot_buckets(self._stage.data)):
             pools.setdefault(bucket.frames, []).extend(pools_of(dataset, bucket))
         self._samples = {frames: self._usable(found) for frames, found in pools.items()}
         self.frame_counts = list(pools)
         for frames, (_, rows) in self._samples.items():  # warms up; a full cache also spares the encoders
-            for sample in range(len(rows) if self._cfg.data.cache else 1):
+            for sample in range(len(rows) if self._stage.data.cache else 1):
                 updater.rehearse(self._batch(frames, 1, first=sample))
 
     @cached_property
     def room(self) -> float:
         """The bytes that the passes may add, once the optimizer and a checkpoint have taken theirs."""
-        device, model = self._world.device, self._updater.model
-        trained = sum(local(parameter).nbytes for parameter in model.parameters)
-        moments = trained * moment_count(self._cfg.optimizer)
+        device, copies = self._world.device, self._world.size // self._stage.mesh.shard
+        trained = moments = 0.0
+        for own in self._updater.optimizations.values():
+            trained += (size := sum(local(parameter).nbytes for parameter in own.parameters))
+            moments += size * state_share(own.network.optimizer or {})
         if device.type == "cuda":
             torch.cuda.empty_cache()
             free: float = torch.cuda.mem_get_info(device)[0]
         else:
-            free = _free_host_memory() / self._world.local_size - (2 * trained + moments) / model.replicas
+            free = _free_host_memory() / self._world.local_size - (2 * trained + moments) / copies
         # A trial starts without gradients, and an update's later micro-batches with all. DDP always has them.
-        is_replicated = model.replicas == self._world.size > 1
-        gradients = trained * (self._cfg.train.grad_accum > 1 and not is_replicated)
+        is_replicated = copies == self._world.size > 1
+        gradients = trained * (self._stage.accumulation > 1 and not is_replicated)
         return min(self._world.gather(USABLE_MEMORY * free - moments - gradients))
 
     def memory(self, frames: int, size: int) -> int:
@@ -65,7 +68,9 @@ class Trials:
         """Seconds for each frame count. Loading counts where no workers do it meanwhile."""
         seconds: dict[int, list[float]] = {frames: [] for frames in sizes}
         ready = {
-            frames: self._batch(frames, size) for frames, size in sizes.items() if self._cfg.data.num_workers
+            frames: self._batch(frames, size)
+            for frames, size in sizes.items()
+            if self._stage.data.num_workers
         }
         for _, (frames, size) in itertools.product(range(rounds), sizes.items()):
             started = self._now()
@@ -91,7 +96,7 @@ class Trials:
     def _usable(self, pools: list[Pool]) -> tuple[Bucket, list[int]]:
         """A few rows that load, of the largest bucket that has any."""
         for bucket in sorted({pool.bucket for pool in pools}, key=lambda b: (-b.width * b.height, b)):
-            rows = shuffled_rows([pool for pool in pools if pool.bucket == bucket], self._cfg.seed)
+            rows = shuffled_rows([pool for pool in pools if pool.bucket == bucket], self._stage.seed)
             usable = (row for row in itertools.islice(rows, PROBE_ROWS) if self._loads(row, bucket))
             if found := self._world.on_main(lambda: list(itertools.islice(usable, DISTINCT_ROWS))):  # noqa: B023
                 return bucket, found
@@ -107,17 +112,17 @@ class Trials:
         return True
 
     def _load(self, row: int, bucket: Bucket) -> Any:
-        return self._dataset.load(row, bucket, np.random.default_rng(self._cfg.seed))
+        return self._dataset.load(row, bucket, np.random.default_rng(self._stage.seed))
 
     def _batch(self, frames: int, size: int, first: int = 0) -> MicroBatch:
         bucket, usable = self._samples[frames]
         rows = list(itertools.islice(itertools.cycle(usable), first, first + size))
-        if self._cfg.data.num_workers:  # nothing times the loading, so each row is read once
+        if self._stage.data.num_workers:  # nothing times the loading, so each row is read once
             loaded = {row: self._load(row, bucket) for row in set(rows)}
             samples = [loaded[row] for row in rows]
         else:
             samples = [self._load(row, bucket) for row in rows]
-        return MicroBatch(0, bucket, rows, collate(self._dataset, samples), [], 0)
+        return MicroBatch(0, bucket, rows, self._dataset.collate(samples), [], 0)
 
 
 def added_memory(action: Callable[[], object], device: torch.device) -> int:

@@ -1,5 +1,6 @@
 """Builds a config's components through the registries, and joins them into a task."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,27 +10,25 @@ from torch import nn
 
 from ...utils.arguments import named_parameters
 from ...utils.config import Config
-from ...utils.config.specs import SELECTORS, build, is_built_in
+from ...utils.config.specs import SELECTORS, build, is_built_in, promises
 from ...utils.errors import UserError
-from ...utils.interfaces.base import implements
-from ...utils.interfaces.components import Model
-from ...utils.interfaces.conditions import Chosen, ConditionShape
+from ...utils.interfaces.base import attributes, implements
+from ...utils.interfaces.components import AutoEncoder, Model
+from ...utils.interfaces.conditions import Chosen, Condition, ConditionShape
 from ...utils.interfaces.data import all_buckets
 from ...utils.interfaces.training import Task
 from ...utils.registry import CONDITION
 from ...utils.seeding import derive_seed, seed_globally
 from ..checkpoint.stored import Stored
-from .encoders import Frozen
-from .initialise import builds_on_meta
-from .pretraining import run_strategy
-
-ENCODERS = ("auto_encoder", "embedder")
-COMPONENTS = (*ENCODERS, "diffusion", "model", "task")
+from .encoders import ENCODERS, Encoders, encoder_specs
+from .networks import Network, find_networks
 
 
 class Parts(NamedTuple):
-    task: Task  # its model may still be on the meta device
-    frozen: Frozen
+    task: Task
+    networks: Mapping[str, Network]  # they may still be on the meta device
+    encoders: Encoders
+    diffusion: Any = None
 
 
 def assemble(
@@ -42,52 +41,53 @@ def assemble(
     built = {key: _build(key, cfg) for key in (*ENCODERS, "diffusion")}
     widths = _model_widths(cfg, built, rehearsing=device.type == "meta")
     conditions = _conditions(cfg, widths.get("in_dim"))
-    if conditions:
-        widths["conditions"] = {
-            name: _shape(c.condition, built["auto_encoder"]) for name, c in conditions.items()
-        }
-    on_meta = cfg.model is not None and builds_on_meta(_target("model", cfg))
+    shapes = {name: _shape(chosen.condition, built["auto_encoder"]) for name, chosen in conditions.items()}
+    on_meta = cfg.model is not None and promises(_target("model", cfg), "meta_init")
     with torch.device("meta") if on_meta else nullcontext():
-        built["model"] = _build("model", cfg, **widths, **_stored_arguments(cfg, stored, vocabulary))
-    built |= {"conditions": conditions} if conditions else {}
-    task = _build("task", cfg, **built, buckets=all_buckets(cfg.data), data=cfg.data, device=device)
+        built["model"] = _build("model", cfg, shapes, **widths, **_stored_arguments(cfg, stored, vocabulary))
+    offered = {"buckets": all_buckets(cfg.data), "data": cfg.data, "device": device}
+    task = _build("task", cfg, conditions, **built, **offered)
     if not isinstance(getattr(task, "model", None), nn.Module) or not implements(task.loss):
         raise UserError(f"task: {cfg.task.type} needs a torch module as 'model', and loss(model, batch)")
 
-    Model.adapt(task.model)
-    trained = set(task.model.modules())
     beside = {key: built[key] for key in ENCODERS}
     beside |= {f"conditions.{name}": chosen.condition for name, chosen in conditions.items()}
-    modules = {key: part for key, part in beside.items() if isinstance(part, nn.Module)}
-    return Parts(task, Frozen({key: m for key, m in modules.items() if m not in trained}, cfg))
+    networks = find_networks(task, cfg, beside.values())
+    taken = {module for network in networks.values() for module in network.module.modules()}
+    modules = {key: part for key, part in beside.items() if isinstance(part, nn.Module) and part not in taken}
+    return Parts(task, networks, Encoders(modules, encoder_specs(cfg)), built["diffusion"])
 
 
-def rehearse(cfg: Config, stored: Stored | None = None) -> None:
+def rehearse(cfg: Config, stored: Stored | None) -> Parts | None:
     """Assemble on the meta device, so that mistakes show before any weights are fetched or allocated.
 
-    Plugins may not run there, so with any of them the mistakes show in the real assembly.
+    A plugin may not run there, so it takes part only if it has `rehearsable = True`.
     """
-    targets = [_target(key, cfg) for key in COMPONENTS if cfg[key] is not None]
-    if all(map(is_built_in, [*targets, *map(CONDITION.target, cfg.conditions)])):
-        with torch.device("meta"):
-            task = assemble(cfg, torch.device("meta"), stored).task
-            run_strategy(cfg, task.model, has_weights=stored is not None or cfg.init_from is not None)
+    targets = [_target(key, cfg) for key in (*ENCODERS, "diffusion", "model", "task") if cfg[key] is not None]
+    targets += map(CONDITION.target, cfg.conditions)
+    if not all(attributes(target).get("rehearsable", is_built_in(target)) for target in targets):
+        return None
+    with torch.device("meta"):
+        return assemble(cfg, torch.device("meta"), stored)
 
 
 def _target(key: str, cfg: Config) -> Any:
     return SELECTORS[key].registry.target(cfg[key])
 
 
-def _build(key: str, cfg: Config, **offered: Any) -> Any:
+def _build(key: str, cfg: Config, conditions: Mapping[str, Any] | None = None, **offered: Any) -> Any:
     if cfg[key] is None:
         return None
+    # In a recipe without conditions, only what names them is given the empty set, and no `**kwargs`.
+    if conditions or (conditions is not None and "conditions" in named_parameters(_target(key, cfg))):
+        offered["conditions"] = conditions
     seed_globally(derive_seed(cfg.seed, "build", key))
     return build(key, cfg[key], **offered)
 
 
 def _conditions(cfg: Config, latent_channels: int | None) -> dict[str, Chosen]:
     for key in ("task", "model") if cfg.conditions else ():
-        if cfg[key] is not None and "conditions" not in named_parameters(_target(key, cfg)):
+        if cfg[key] is not None and "conditions" not in named_parameters(_target(key, cfg), inherited=True):
             raise UserError(f"conditions: the {key} {cfg[key].type} takes none")
     chosen = {}
     for index, spec in enumerate(cfg.conditions):
@@ -99,10 +99,10 @@ def _conditions(cfg: Config, latent_channels: int | None) -> dict[str, Chosen]:
     return chosen
 
 
-def _shape(condition: Any, auto_encoder: Any) -> ConditionShape:
-    if getattr(condition, "is_vector", False):
+def _shape(condition: Condition, auto_encoder: AutoEncoder | None) -> ConditionShape:
+    if condition.is_vector:
         return ConditionShape(condition.channels, None)
-    if auto_encoder is None or getattr(condition, "on_latents", False):
+    if auto_encoder is None or condition.on_latents:
         return ConditionShape(condition.channels, (1, 1))
     return ConditionShape(
         condition.channels, (auto_encoder.temporal_compression, auto_encoder.spatial_compression)
@@ -121,26 +121,25 @@ def _stored_arguments(cfg: Config, stored: Stored | None, vocabulary: Any) -> di
 
 def _model_widths(cfg: Config, built: dict[str, Any], rehearsing: bool) -> dict[str, Any]:
     """The model's arguments that follow from the encoders."""
-    channels = getattr(built["auto_encoder"], "latent_channels", None) if built["auto_encoder"] else 3
-    offered = {
-        "in_dim": channels,
-        "out_dim": channels,
-        "context_dim": getattr(built["embedder"], "dim", None),
-    }
-    source = cfg.embedder and cfg.embedder.get("pretrained")
-    if rehearsing and source and not Path(source).exists() and cfg.model and cfg.model.get("context_dim"):
-        del offered["context_dim"]  # a hub model's width is only assumed until it is downloaded
-    if vocab_size := getattr(built["embedder"], "vocab_size", None):  # it gives token ids
-        if cfg.model is not None and "vocab_size" not in named_parameters(_target("model", cfg)):
-            raise UserError(
-                f"embedder.type: {cfg.embedder.type} gives ids, and {cfg.model.type} has no text encoder"
-            )
-        offered["vocab_size"] = vocab_size
-    widths = {name: width for name, width in offered.items() if width is not None}
-    if cfg.model is not None and is_built_in(_target("model", cfg)):
-        for name, width in widths.items():
-            if cfg.model.get(name) not in (None, width):
-                latents = "autoencoder" if cfg.auto_encoder else "data"
-                origin = latents if name in ("in_dim", "out_dim") else "embedder"
-                raise UserError(f"model.{name}: is {cfg.model[name]}, but the {origin} gives {width}")
+    auto_encoder, embedder = built["auto_encoder"], built["embedder"]
+    channels = 3 if auto_encoder is None else auto_encoder.latent_channels
+    offered = {"in_dim": channels, "out_dim": channels}
+    if embedder is not None:
+        offered |= {"context_dim": embedder.dim, "vocab_size": embedder.vocab_size}
+    widths = {name: width for name, width in offered.items() if width}
+    if cfg.model is None:
+        return widths
+    source, target = cfg.embedder and cfg.embedder.get("pretrained"), _target("model", cfg)
+    if rehearsing and source and not Path(source).exists() and cfg.model.get("context_dim"):
+        widths.pop("context_dim", None)  # a hub model's width is only assumed until it is downloaded
+    if "vocab_size" in widths and "vocab_size" not in named_parameters(target):
+        raise UserError(
+            f"embedder.type: {cfg.embedder.type} gives ids, and {cfg.model.type} has no text encoder"
+        )
+    # A model without the base class, as written for VGen, may mean something else by these names.
+    for name, width in widths.items() if isinstance(target, type) and issubclass(target, Model) else ():
+        if cfg.model.get(name) not in (None, width):
+            latents = "autoencoder" if cfg.auto_encoder else "data"
+            origin = latents if name in ("in_dim", "out_dim") else "embedder"
+            raise UserError(f"model.{name}: is {cfg.model[name]}, but the {origin} gives {width}")
     return widths

@@ -3,16 +3,7 @@
 import torch
 from torch import nn
 
-from ...utils.config.specs import is_built_in
 from ...utils.seeding import derive_seed
-
-
-def builds_on_meta(target: object) -> bool:
-    """Whether a class promises that its modules' `reset_parameters` do all of its initialisation.
-
-    A plugin's subclass must repeat the promise: its own constructor may set weights.
-    """
-    return bool(getattr(target, "meta_init", False) and (is_built_in(target) or "meta_init" in vars(target)))
 
 
 def materialise(module: nn.Module, name: str, seed: int) -> None:

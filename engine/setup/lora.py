@@ -4,12 +4,10 @@ The base stays frozen. A checkpoint holds the adapters and the base's hash, and 
 the base again the way the run did.
 """
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,45 +15,12 @@ from torch import Tensor, nn
 
 from ...utils.config import Config
 from ...utils.errors import UserError, suggest
-from ...utils.seeding import derive_seed, keeping_generators, seed_globally
-from ...utils.weights import match_start, state_digest
-from ..checkpoint.locate import read_weights
-from ..checkpoint.stored import Stored, Weights
-from .initialise import materialise
-from .pretraining import run_strategy
-
-log = logging.getLogger(__name__)
+from ...utils.seeding import derive_seed, keeping_generators
 
 ADAPTER = "default"  # peft's name for a model's only adapter
 DOWN, UP = f".lora_A.{ADAPTER}.weight", f".lora_B.{ADAPTER}.weight"
 DEFAULT_TARGET = "*Attention*"
 LAYER_TYPES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-
-
-def adapt(model: nn.Module, cfg: Config, start: Stored | Mapping[str, Tensor] | None) -> None:
-    """Ready a new model for training. `start` is the checkpoint to continue, or the base's weights."""
-    if isinstance(start, Stored):
-        for key in ("init_from", "pretrain"):  # a resume need not repeat them, and later checkpoints do
-            cfg[key] = cfg[key] or start.config.get(key)
-    model.lora_base = _build_base(model, cfg, start)  # type: ignore[assignment]
-    if _origin(cfg)[0] == "seed":
-        log.warning(
-            "LoRA may be adapting random weights: there is no model.pretrained, init_from or pretrain"
-        )
-    add_adapters(model, cfg.lora, cfg.seed)
-    log.info("LoRA of rank %d trains %s parameters", cfg.lora.rank, f"{trained_parameters(model):,}")
-
-
-def load_merged(model: nn.Module, cfg: Config, stored: Stored, kind: Weights | None) -> dict[str, Tensor]:
-    """Give a new model the base of a LoRA checkpoint with its adapters merged in, and return those."""
-    if cfg.lora is None:
-        raise UserError(f"lora: cannot be switched off, since {stored.folder} holds adapters")
-    with keeping_generators():
-        _build_base(model, cfg, stored)
-    state = stored.trained_weights(kind)
-    model.load_state_dict(state, strict=False)  # the buffers, such as running statistics
-    merge_adapters(model, state, cfg.lora.alpha)
-    return {name: tensor for name, tensor in state.items() if name.endswith((DOWN, UP))}
 
 
 @torch.no_grad()
@@ -68,42 +33,6 @@ def merge_adapters(base: nn.Module, adapters: Mapping[str, Tensor], alpha: float
 
 def adapted_layers(adapters: Mapping[str, Tensor]) -> list[str]:
     return [name.removesuffix(DOWN) for name in adapters if name.endswith(DOWN)]
-
-
-def _build_base(model: nn.Module, cfg: Config, start: Stored | Mapping[str, Tensor] | None) -> str:
-    """Apply the seed, `pretrain` and `init_from` in turn, and return the hash of the result."""
-    materialise(model, "", cfg.seed)
-    seed_globally(derive_seed(cfg.seed, "build", "pretrain"))
-    begun = run_strategy(cfg, model, cfg.init_from is not None)
-    model.load_state_dict(begun.weights, strict=False)
-    if begun.gradient_factors:
-        log.warning("pretrain scales no gradients under LoRA, which freezes the whole base")
-    if cfg.init_from is not None:
-        if not Path(cfg.init_from).exists():
-            raise UserError(
-                f"init_from: the adapters' base is no longer at {cfg.init_from}; give its new place"
-            )
-        weights = start if isinstance(start, Mapping) else read_weights(Path(cfg.init_from))
-        model.load_state_dict(match_start(model, weights, f"init_from: {cfg.init_from}"), strict=False)
-    digest = state_digest(model)
-    if isinstance(start, Stored) and start.info["lora_base"] != digest:
-        key, source = _origin(cfg)
-        raise UserError(
-            f"{key}: the weights from {source} are not the base that the adapters in {start.folder} "
-            "were trained on"
-        )
-    return digest
-
-
-def _origin(cfg: Config) -> tuple[str, object]:
-    """The config key that has the last word on the base, and its value."""
-    origins = {
-        "init_from": cfg.init_from,
-        "pretrain": cfg.pretrain and cfg.pretrain.get("resume_checkpoint", cfg.pretrain.type),
-        "model.pretrained": cfg.model and cfg.model.get("pretrained"),
-        "seed": f"seed {cfg.seed}",
-    }
-    return next((key, source) for key, source in origins.items() if source)
 
 
 def add_adapters(model: nn.Module, lora: Config, seed: int) -> None:

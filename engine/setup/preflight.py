@@ -5,9 +5,8 @@ import logging
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,16 +15,17 @@ from torch.nn.parameter import is_lazy
 from ...utils.config import Config
 from ...utils.config.specs import is_built_in
 from ...utils.errors import Unfit, Unreadable, UserError, suggest
-from ...utils.interfaces.base import implements
-from ...utils.interfaces.data import Dataset, row_name
-from ...utils.interfaces.training import Task
+from ...utils.interfaces.base import declared, implements
+from ...utils.interfaces.data import Dataset
+from ...utils.interfaces.metrics import Metric
+from ...utils.interfaces.training import Hook, Task
 from ...utils.registry import DATASETS, HOOK
+from ..checkpoint.stored import MODEL
 from ..data.loader import Rejection
-from ..data.order import SampleOrder, Slots, shuffled_rows
-from ..distributed.blocks import repeated_blocks
+from ..data.order import SampleOrder, shuffled_rows
 from ..evaluation.held_out import bucket_names
-from ..optim.param_groups import rate_groups
-from .lora import target_layers
+from .assembly import Parts
+from .plan import Stage
 
 log = logging.getLogger(__name__)
 
@@ -34,67 +34,83 @@ LOOP_METRICS = ("val_loss", "loss", "grad_norm")
 PROBED_VALIDATION_ROWS = 32
 
 
-def check_validation(cfg: Config, datasets: Mapping[str, Dataset]) -> None:
-    if cfg.eval.metrics and not cfg.eval.every:
+def check_validation(stage: Stage, datasets: Mapping[str, Dataset]) -> None:
+    if stage.eval.metrics and not stage.eval.every:
         log.warning("eval.every is 0, so only `cineloom evaluate` measures eval.metrics")
-    if cfg.eval.every and "val" not in datasets:
+    if stage.eval.every and "val" not in datasets:
         advice = "there are no validation rows; give data.val_path or data.val_fraction"
-        if cfg.checkpoint.best:
+        if stage.checkpoint.best:
             raise UserError(f"checkpoint.best: {advice}")
         log.warning("Nothing is evaluated, since %s", advice)
 
 
-def unreadable_rows(cfg: Config, dataset: Dataset) -> list[Rejection]:
+def unreadable_rows(stage: Stage, dataset: Dataset) -> list[Rejection]:
     """The bad files among the first few rows. In a small set, one that is held out would never be met."""
     rejections = []
-    for bucket, pools in SampleOrder(dataset, Slots(cfg.data), cfg.seed).pools.items():
-        for row in itertools.islice(shuffled_rows(pools, cfg.seed), PROBED_VALIDATION_ROWS):
+    for bucket, pools in SampleOrder(dataset, stage.slots, stage.seed).pools.items():
+        for row in itertools.islice(shuffled_rows(pools, stage.seed), PROBED_VALIDATION_ROWS):
             try:
-                dataset.load(row, bucket, np.random.default_rng(cfg.seed))
+                dataset.load(row, bucket, np.random.default_rng(stage.seed))
             except Unreadable as error:
-                rejections.append(Rejection(row_name(dataset, row), str(error)))
+                rejections.append(Rejection(str(dataset.name(row)), str(error)))
             except Unfit:
                 continue  # it is sound, and belongs to other buckets
     return rejections
 
 
-def check_task(cfg: Config, task: Task) -> None:
-    kind, wanted = type(task.model).__name__, task.dataset_type or cfg.data.dataset.type
-    if cfg.data.dataset.type != wanted and is_built_in(DATASETS.target(cfg.data.dataset)):
-        raise UserError(f"data.dataset.type: the task '{cfg.task.type}' needs {wanted}")
-    if lazy := [name for name, parameter in task.model.named_parameters() if is_lazy(parameter)]:
-        raise UserError(f"model: {kind}.{lazy[0]} is lazy. Take in_dim or context_dim as an argument instead")
-    for key in ("activation_checkpointing", "compile"):
-        if cfg.train[key] not in ("none", False) and not repeated_blocks(task.model):
-            raise UserError(f"train.{key}: {kind} needs a repeated_blocks() method for this")
-    if cfg.lora and cfg.pretrain is None:  # a strategy may add layers
-        target_layers(task.model, cfg.lora.targets)
-    if not cfg.lora and cfg.pretrain is None:
-        rate_groups(task.model, cfg.optimizer.lr_factors)
+def check_task(stage: Stage, parts: Parts) -> None:
+    task, dataset = parts.task, stage.recipe.data.dataset
+    if task.dataset_type not in (None, dataset.type) and is_built_in(DATASETS.target(dataset)):
+        raise UserError(f"data.dataset.type: the task '{stage.recipe.task.type}' needs {task.dataset_type}")
+    for name, network in parts.networks.items():
+        if lazy := [key for key, parameter in network.module.named_parameters() if is_lazy(parameter)]:
+            where = f"{name}: {type(network.module).__name__}.{lazy[0]}"
+            raise UserError(f"{where} is lazy. Take in_dim or context_dim as an argument instead")
+    wraps = {"activation_checkpointing": stage.train.activation_checkpointing, "compile": stage.train.compile}
+    for key, value in wraps.items():
+        if value not in ("none", False) and not any(
+            n.module.repeated_blocks() for n in parts.networks.values()
+        ):
+            raise UserError(
+                f"train.{key}: {type(task.model).__name__} needs a repeated_blocks() method for this"
+            )
+    if stage.recipe.lora and not parts.networks[MODEL].is_trained:
+        raise UserError("lora: the task keeps its model frozen, so there is nothing to adapt")
 
 
-def check_best(cfg: Config, task: Task, metrics: Mapping[str, Any]) -> None:
-    if not (best := cfg.checkpoint.best):
+def check_gradient_hooks(stage: Stage, parts: Parts) -> None:
+    strategy = stage.recipe.parallel.strategy
+    for name, network in parts.networks.items() if strategy != "ddp" else ():
+        if network.is_trained and any(p._backward_hooks for p in network.module.parameters()):
+            raise UserError(
+                f"parallel.strategy: sharding would lose the gradient hooks on the weights of the {name}. "
+                "Return Start(gradient_factors=...) from a pretrain function instead, or use ddp"
+            )
+
+
+def check_best(stage: Stage, task: Task, metrics: Mapping[str, Metric]) -> None:
+    if not (best := stage.checkpoint.best):
         return
-    parts = [*getattr(task, "loss_part_names", ()), *bucket_names(cfg).values()]
+    parts = [*task.loss_part_names, *bucket_names(stage.data).values()]
     known = [*LOOP_METRICS, *(f"val_{name}" for name in metrics), *(f"val_loss_{part}" for part in parts)]
-    if best not in known and not (cfg.hooks or implements(task.evaluate)):
+    may_give_more = stage.recipe.hooks or implements(task.evaluate) or not is_built_in(task.loss)
+    if best not in known and not may_give_more:
         raise UserError(f"checkpoint.best: the evaluation gives no '{best}'. {suggest(best, known)}")
-    mode = getattr(metrics.get(best.removeprefix("val_")), "best_mode", None) or cfg.checkpoint.best_mode
-    if mode != cfg.checkpoint.best_mode:
+    mode = metrics.get(best.removeprefix("val_"), Metric).best_mode
+    if mode not in (None, stage.checkpoint.best_mode):
         raise UserError(f"checkpoint.best: this would keep the worst {best}; set checkpoint.best_mode={mode}")
 
 
-def check_compiler(cfg: Config, device: torch.device) -> None:
+def check_compiler(stage: Stage, device: torch.device) -> None:
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-    if cfg.train.compile and device.type == "cpu" and not shutil.which(compiler):
+    if stage.train.compile and device.type == "cpu" and not shutil.which(compiler):
         raise UserError(f"train.compile: needs the C++ compiler {compiler}. Install it, or name one in CXX")
 
 
-def check_hooks(cfg: Config) -> None:
-    for index, spec in enumerate(cfg.hooks):
+def check_hooks(specs: Sequence[Config]) -> None:
+    for index, spec in enumerate(specs):
         target = HOOK.target(spec)
-        if lacking := [package for package in getattr(target, "requires", ()) if not find_spec(package)]:
+        if lacking := [package for package in declared(target, Hook, "requires") if not find_spec(package)]:
             raise UserError(f"hooks[{index}]: {spec.type} needs a package. Run: pip install {lacking[0]}")
-        if isinstance(target, type) and not any(hasattr(target, event) for event in HOOK_EVENTS):
+        if isinstance(target, type) and not any(implements(declared(target, Hook, e)) for e in HOOK_EVENTS):
             raise UserError(f"hooks[{index}]: {spec.type} has none of the methods {', '.join(HOOK_EVENTS)}")

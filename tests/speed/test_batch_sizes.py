@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 import yaml
 from support import jobs, runs
@@ -23,11 +21,9 @@ class Machine:
         return {frames: self._fixed + self._seconds[frames] * size for frames, size in sizes.items()}
 
 
-def choose(machine, monkeypatch, cap=256):
+def choose(machine, cap=256):
     machine.untuned = pytest.MonkeyPatch.context
-    monkeypatch.setattr(batch_sizes, "Trials", lambda *_: machine)
-    updater = SimpleNamespace(cfg=SimpleNamespace(data=SimpleNamespace(max_batch_size=cap)))
-    return {int(frames): size for frames, size in batch_sizes.choose_batch_sizes(updater, None).items()}
+    return {int(frames): size for frames, size in batch_sizes.choose_batch_sizes(machine, cap).items()}
 
 
 @pytest.mark.parametrize(
@@ -38,18 +34,18 @@ def choose(machine, monkeypatch, cap=256):
         (10**9, 10**4, {1: 992, 16: 62, 32: 31}),  # two seconds do
     ],
 )
-def test_the_sizes_are_the_largest_that_fit_and_take_equal_time(room, cap, expected, monkeypatch):
-    assert choose(Machine({1: 0.002, 16: 0.032, 32: 0.064}, room), monkeypatch, cap) == expected
+def test_the_sizes_are_the_largest_that_fit_and_take_equal_time(room, cap, expected):
+    assert choose(Machine({1: 0.002, 16: 0.032, 32: 0.064}, room), cap) == expected
 
 
-def test_cheap_frames_that_fill_the_memory_hold_the_clips_back(monkeypatch):
+def test_cheap_frames_that_fill_the_memory_hold_the_clips_back():
     machine = Machine({1: 0.001, 16: 0.04}, room=1400)
-    sizes = choose(machine, monkeypatch)
+    sizes = choose(machine)
     assert sizes == {1: 120, 16: 3}
 
 
-def test_a_sample_that_may_not_fit_is_named(monkeypatch, caplog):
-    assert choose(Machine({1: 0.01, 16: 0.16}, room=200), monkeypatch)[16] == 1
+def test_a_sample_that_may_not_fit_is_named(caplog):
+    assert choose(Machine({1: 0.01, 16: 0.16}, room=200))[16] == 1
     assert "One sample of 16 frames may not fit" in caplog.text
 
 

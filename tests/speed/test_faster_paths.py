@@ -10,7 +10,6 @@ from support import gradients, jobs, runs
 from cineloom import MODEL
 from cineloom.engine.distributed.blocks import wrap_blocks
 from cineloom.engine.profiling.trials import added_memory
-from cineloom.utils.config import load_config
 
 COUNTING = """
 import json, torch, torch._inductor.config
@@ -48,7 +47,7 @@ def test_selective_checkpointing_works_on_shards(clips, tmp_path):
 
 def passes_memory(mode):
     model = MODEL.build({"type": "VideoDiT", "dim": 64, "depth": 8, "num_heads": 2, "context_dim": 16})
-    wrap_blocks(model, load_config(runs.TINY, {"train.activation_checkpointing": mode}), fixed_shapes=True)
+    wrap_blocks(model, mode)
     x = torch.randn(8, 4, 4, 16, 16)
     return added_memory(lambda: model(x, torch.ones(8)).sum().backward(), torch.device("cpu"))
 

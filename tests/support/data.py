@@ -59,7 +59,9 @@ def opened(run_dir, path, *overrides):
     """The tiny recipe's splits, and its micro-batches."""
     given = json.dumps(path, default=str)
     cfg = load_config(runs.TINY, [f"run_dir={run_dir}", f"data.path={given}", *overrides])
-    with open_splits(cfg, World(torch.device("cpu")), "val", "test") as splits:
+    with open_splits(
+        cfg.data, Path(cfg.run_dir), cfg.seed, World(torch.device("cpu")), "val", "test"
+    ) as splits:
         yield splits, MicroBatches(splits["train"], SampleOrder(splits["train"], Slots(cfg.data), cfg.seed))
 
 

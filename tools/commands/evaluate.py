@@ -11,10 +11,12 @@ import torch
 from ...engine.checkpoint.stored import Weights
 from ...engine.data.rejects import Rejects
 from ...engine.data.splits import open_splits
+from ...engine.distributed.mesh import Mesh
 from ...engine.distributed.world import World
 from ...engine.evaluation.held_out import Evaluation
 from ...engine.evaluation.scoring import Scoring, build_metrics
 from ...engine.precision import cuda_kernels
+from ...engine.setup.plan import Stage
 from ...utils.errors import UserError
 from ..pipeline import load
 
@@ -23,20 +25,22 @@ def evaluate(run: Path, weights: Weights | None, overrides: Sequence[str]) -> No
     """Print the metrics of the validation and test rows as JSON. The run folder is left as it is."""
     pipeline = load(run, weights=weights, overrides=overrides)
     cfg, world = pipeline.cfg, World(pipeline.device)
-    if cfg.data.batch_sizes == "auto":
-        cfg.data.batch_sizes = {str(frames): 1 for frames in cfg.data.frame_lens}
-    metrics = build_metrics(cfg, pipeline.task)
+    stage, step = Stage.of(cfg, Mesh()), pipeline.stored.info["progress"]["step"]
+    metrics = build_metrics(stage, pipeline.task)
     results: dict[str, Any] = {}
     details: dict[str, Any] = {}
-    with TemporaryDirectory() as scratch, torch.no_grad(), cuda_kernels(cfg, world.device):
-        cfg.run_dir = scratch
-        with open_splits(cfg, world, "val", "test") as datasets:
-            rejects = Rejects(Path(scratch), cfg.data.max_failure_rate, world)
-            for split in [split for split in ("val", "test") if split in datasets]:
-                scoring = Scoring(metrics, datasets[split], cfg, world) if metrics else None
-                evaluation = Evaluation(split, datasets[split], rejects, cfg, world, scoring)
-                results |= evaluation.measure(pipeline.task, pipeline.model)
-                details |= {name: score._asdict() for name, score in evaluation.scores.items()}
+    with (
+        TemporaryDirectory() as scratch,
+        torch.no_grad(),
+        cuda_kernels(cfg, world.device),
+        open_splits(cfg.data, Path(scratch), cfg.seed, world, "val", "test") as datasets,
+    ):
+        rejects = Rejects(Path(scratch), cfg.data.max_failure_rate, world)
+        for split in [split for split in ("val", "test") if split in datasets]:
+            scoring = Scoring(metrics, datasets[split], stage, world) if metrics else None
+            evaluation = Evaluation(split, datasets[split], rejects, stage, world, scoring)
+            results |= evaluation.measure(pipeline.task, pipeline.model, step)
+            details |= {name: score._asdict() for name, score in evaluation.scores.items()}
     if not results:
         raise UserError("there are no usable held-out rows; give data.val_path or data.test_path")
     print(json.dumps(results | ({"details": details} if details else {})))

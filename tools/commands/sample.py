@@ -35,7 +35,7 @@ def sample(
     texts = read_prompts(prompts) if prompts else list(prompt or ())
     _check_conditions(named, stored := open_stored(run))
     pipeline = Pipeline(stored, weights, overrides)
-    texts = texts or [getattr(pipeline.task, "negative_prompt", "")]  # what a dropped caption became
+    texts = texts or [pipeline.task.negative_prompt]  # what a dropped caption became
     make_folder(out, "--out")
     with progress_bar("sample", len(texts), "clip") as bar:
         for index, (clip, fps) in enumerate(pipeline.clips(texts, seed, conditions=named, **options)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from ...engine.setup.encoders import for_saving
+from ...engine.checkpoint.stored import for_saving
 from ...engine.setup.lora import DOWN, UP, adapted_layers
 from ..pipeline import Pipeline
 

@@ -7,7 +7,7 @@ from typing import Any
 from ...modules.pretrained.hub import library_class
 from ...utils.errors import NoCounterpart
 from ...utils.interfaces.base import implements
-from ...utils.interfaces.components import StockPipeline
+from ...utils.interfaces.components import AutoEncoder, StockPipeline
 from ..pipeline import Pipeline
 from .adapters import write_adapters
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def write(pipeline: Pipeline, folder: Path) -> None:
-    stock: StockPipeline | None = getattr(pipeline.model, "stock_pipeline", None)
+    stock = pipeline.model.stock_pipeline
     parts, obstacles = _counterparts("model", pipeline.model), []
     if pipeline.adapters:
         write_adapters(pipeline, parts, folder)
@@ -38,7 +38,7 @@ def write(pipeline: Pipeline, folder: Path) -> None:
 
 def _other_components(pipeline: Pipeline) -> dict[str, Any]:
     encoders = {key: pipeline.frozen.modules.get(key) for key in ("auto_encoder", "embedder")}
-    return encoders | {"diffusion": getattr(pipeline.task, "diffusion", None)}
+    return encoders | {"diffusion": pipeline.diffusion}
 
 
 def _counterparts(key: str, component: Any) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def _counterparts(key: str, component: Any) -> dict[str, Any]:
 def _set_default_size(pipeline: Pipeline, parts: dict[str, Any]) -> None:
     """Stock pipelines take their default size from the UNet. It is a square, of the run's shorter side."""
     if "unet" in parts:
-        compression = getattr(pipeline.frozen.modules.get("auto_encoder"), "spatial_compression", 1)
+        compression = pipeline.frozen.modules.get("auto_encoder", AutoEncoder).spatial_compression
         parts["unet"].register_to_config(sample_size=min(pipeline.cfg.data.resolution) // compression)
 
 

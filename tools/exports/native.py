@@ -9,17 +9,29 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from ...engine.checkpoint.stored import EXPORTED_MODEL, INFO, STATE, Export, file_digest, files_in
+from ...engine.checkpoint.stored import (
+    EXPORTED_MODEL,
+    INFO,
+    STATE,
+    Export,
+    file_digest,
+    files_in,
+    for_saving,
+    network_prefix,
+    write_held,
+)
 from ...engine.run_folder import write_config
-from ...engine.setup.encoders import for_saving, write_held
 from ...utils.config import Config
 from ...utils.errors import UserError
+from ...utils.interfaces.base import attributes
 from ..pipeline import Pipeline
 
 
 def write(pipeline: Pipeline, folder: Path) -> None:
     stored = pipeline.stored
-    save_file(for_saving(pipeline.model.state_dict()), folder / EXPORTED_MODEL)
+    for name, network in pipeline.networks.items():
+        (place := folder / network_prefix(name)).mkdir(parents=True, exist_ok=True)
+        save_file(for_saving(network.state_dict()), place / EXPORTED_MODEL)
     write_config(Config(pipeline.cfg | {"lora": None}), folder)  # adapters are merged into the weights
     torch.save({key: state for key, state in stored.state.items() if key == "task"}, folder / STATE)
     write_held(pipeline.frozen.held_states(), folder)
@@ -28,7 +40,8 @@ def write(pipeline: Pipeline, folder: Path) -> None:
         "progress": stored.info["progress"],
         "frozen": pipeline.frozen.digests,
         "pretrained": _copy_pretrained(pipeline, folder),
-        "network_config": getattr(pipeline.model, "network_config", None),
+        "network_config": pipeline.model.network_config,
+        "networks": list(pipeline.networks),
         "vocabulary": stored.info.get("vocabulary"),
         "plugins": _copy_plugins(pipeline.cfg.imports, folder),
     }
@@ -42,7 +55,7 @@ def _copy_pretrained(pipeline: Pipeline, folder: Path) -> dict[str, str]:
     for name, source in pipeline.frozen.pretrained.items():
         module, place = pipeline.frozen.modules[name], folder / "frozen" / name
         place.mkdir(parents=True)
-        if saved := module.save_weights(place):  # type: ignore[operator]
+        if saved := module.save_weights(place):
             place = saved
         elif Path(source).exists():
             place = _copy(Path(source), place)
@@ -66,11 +79,7 @@ def _copy_plugins(imports: Sequence[str], folder: Path) -> dict[str, str]:
 def _imported_from(folder: Path) -> set[Path]:
     """The modules and packages in `folder` that this process has imported, apart from Cineloom."""
     names = {name.partition(".")[0] for name in sys.modules} - {"cineloom", "__main__"}
-    files = [
-        Path(file)
-        for name in names
-        if (file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
-    ]
+    files = [Path(file) for name in names if (file := attributes(sys.modules.get(name)).get("__file__"))]
     sources = {file.parent if file.name == "__init__.py" else file for file in files}
     return {source for source in sources if source.parent == folder}
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from ...engine.setup.encoders import for_saving
+from ...engine.checkpoint.stored import for_saving
 from ...utils.config.specs import is_built_in
 from ...utils.errors import UserError
 from ..pipeline import Pipeline

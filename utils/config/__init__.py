@@ -1,6 +1,7 @@
-"""Configs: plain YAML, merged as plain dicts, validated, then handed out as an `EasyDict`."""
+"""Configs: plain YAML, merged as plain dicts, validated, then handed out read-only."""
 
-from .load import Config, dump_config, load_config, resolve_config
+from .frozen import Config
+from .load import dump_config, load_config, resolve_config, resolve_section
 from .merge import Overrides
 
-__all__ = ["Config", "Overrides", "dump_config", "load_config", "resolve_config"]
+__all__ = ["Config", "Overrides", "dump_config", "load_config", "resolve_config", "resolve_section"]

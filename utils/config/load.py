@@ -5,9 +5,8 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias, get_args
+from typing import Any, get_args
 
-from easydict import EasyDict
 from pydantic import BaseModel, ValidationError
 
 from ..arguments import describe
@@ -17,14 +16,13 @@ from ..interfaces.data import is_indexed
 from ..interfaces.training import Task
 from ..plugins import load_plugins
 from ..registry import DATASETS, TASK
-from .merge import Overrides, find_recipe, inherit, override, plain, read_recipe
+from .frozen import Config
+from .merge import Overrides, find_recipe, inherit, merge, override, plain, read_recipe
 from .parse import format_yaml
 from .schema import Recipe, Source
-from .specs import find_specs
+from .specs import SELECTORS, Selector, find_specs
 
 log = logging.getLogger(__name__)
-
-Config: TypeAlias = EasyDict
 
 
 def load_config(
@@ -69,10 +67,7 @@ def _default_run_dir(recipe: str, overrides: Overrides) -> str:
 
 def resolve_config(content: Mapping[str, Any]) -> Config:
     """Load the plugins, check every key and spec, fill in the defaults, and make paths absolute."""
-    try:
-        resolved = plain(Recipe.model_validate(content).model_dump())
-    except ValidationError as error:
-        raise UserError(_explain(error, content)) from None
+    resolved = _validated(content)
     load_plugins(resolved["imports"])
     dataset = DATASETS.target(resolved["data"]["dataset"])
     task = TASK.target(resolved["task"])
@@ -80,14 +75,37 @@ def resolve_config(content: Mapping[str, Any]) -> Config:
     if takes_clips and is_indexed(dataset):  # written for VGen
         resolved["data"]["dataset"] = {"type": "VGenDataset", "video": resolved["data"]["dataset"]}
     for path, selector, section in find_specs(resolved):
-        spec = selector.spec(section)
-        converted = plain(selector.registry.check(spec, path, selector.offered, selector.reserved))
-        section |= {key: value for key, value in converted.items() if _is_plain_form(value, spec[key])}
-        section |= plain(selector.defaults(spec)) | section
-        pretrained = section.get("pretrained")
-        if isinstance(pretrained, str) and pretrained and Path(pretrained).expanduser().exists():
-            section["pretrained"] = str(Path(pretrained).expanduser().absolute())
+        _complete(path, selector, section)
     return Config(resolved)
+
+
+def resolve_section(key: str, section: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
+    """A validated spec with further changes, which apply as an override's do."""
+    if not isinstance(changes, Mapping):
+        raise UserError(f"{key}: should be a dict of its keys, got {changes!r}")
+    if not changes:
+        return Config(section)
+    content = {"run_dir": ".", "train": {"steps": 1}, key: merge(plain(section), plain(changes), key)}
+    changed = _validated(content)[key]
+    _complete(key, SELECTORS[key], changed)
+    return Config(changed)
+
+
+def _validated(content: Mapping[str, Any]) -> Any:
+    try:
+        return plain(Recipe.model_validate(content).model_dump())
+    except ValidationError as error:
+        raise UserError(_explain(error, content)) from None
+
+
+def _complete(path: str, selector: Selector, section: dict[str, Any]) -> None:
+    spec = selector.spec(section)
+    converted = plain(selector.registry.check(spec, path, selector.offered, selector.reserved))
+    section |= {key: value for key, value in converted.items() if _is_plain_form(value, spec[key])}
+    section |= plain(selector.defaults(spec)) | section
+    pretrained = section.get("pretrained")
+    if isinstance(pretrained, str) and pretrained and Path(pretrained).expanduser().exists():
+        section["pretrained"] = str(Path(pretrained).expanduser().absolute())
 
 
 def dump_config(cfg: Mapping[str, Any]) -> str:

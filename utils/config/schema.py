@@ -301,7 +301,7 @@ class Optimizer(Section):
     model_config = ConfigDict(extra="allow")
 
     type: str = "AdamW"
-    """`AdamW` or `SGD`. Its arguments stand beside it."""
+    """An `OPTIMIZER` type, such as `AdamW` or `SGD`. Its arguments stand beside it."""
     lr_factors: Annotated[dict[str, Amount], BeforeValidator(_dotted)] = Field(default={})
     """Multiples of `lr` for parts of the model, such as `{decoder: 0.5}`. 0 freezes a part."""
 
@@ -381,7 +381,7 @@ class Recipe(Section):
     """With this section, the model stays frozen and low-rank adapters are trained."""
     optimizer: Optimizer = Optimizer()
     schedule: Spec = Field(default={"type": "constant"})
-    """`constant`, `linear` or `cosine`, with its arguments."""
+    """A `SCHEDULE` spec, such as `constant`, `linear` or `cosine`."""
     hooks: Annotated[list[Spec], BeforeValidator(_as_specs)] = Field(default=[])
     """`HOOK` specs."""
     data: Data = Field(default={}, validate_default=True)

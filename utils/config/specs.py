@@ -1,14 +1,15 @@
 """Where a config selects components, and which arguments the engine offers them."""
 
+import inspect
 from collections.abc import Iterator, Mapping
-from copy import copy
+from copy import deepcopy
 from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
 from .. import registry
 from ..arguments import named_parameters, takes_any_name
-from ..interfaces.base import Component, declared
+from ..interfaces.base import Component, attributes, declared
 from ..interfaces.components import AutoEncoder, Diffusion, Embedder, Model
 from ..interfaces.conditions import Condition
 from ..interfaces.data import Dataset
@@ -93,7 +94,7 @@ def _sampler(cfg: Mapping[str, Any]) -> dict[str, Any] | None:
     if not section or not declared(registry.DIFFUSION.target(section), Diffusion, "takes_sampler"):
         return None
     sampler = section.get("sampler")
-    return {"type": sampler} if isinstance(sampler, str) else copy(sampler)
+    return {"type": sampler} if isinstance(sampler, str) else deepcopy(sampler)
 
 
 def frozen_section(cfg: Mapping[str, Any], name: str) -> Any:
@@ -107,7 +108,7 @@ def frozen_section(cfg: Mapping[str, Any], name: str) -> Any:
 def build(key: str, section: Mapping[str, Any], **offered: Any) -> Any:
     """Build the component that `section`, the value of the config key `key`, selects."""
     selector = SELECTORS[key]
-    spec = selector.spec(section)
+    spec = deepcopy(selector.spec(section))  # a component may change its arguments
     if key in ("model", "task") and takes_any_name(selector.registry.target(spec)):  # they cannot do without
         built = selector.registry.build(spec, **{n: v for n, v in offered.items() if n not in spec})
     else:
@@ -117,3 +118,15 @@ def build(key: str, section: Mapping[str, Any], **offered: Any) -> Any:
 
 def is_built_in(target: Any) -> bool:
     return bool(target.__module__.startswith("cineloom."))
+
+
+def promises(target: Any, name: str) -> bool:
+    """Whether a class promises this of its own code. Ours are tested for what they inherit; a plugin's
+    subclass may do more than its parent, so it has to say so itself."""
+    return bool(getattr(target, name, False) and (is_built_in(target) or _says(target, name)))
+
+
+def _says(target: Any, name: str) -> bool:
+    """An adapted plugin has a class of the same name above its own."""
+    kinds = inspect.getmro(target) if isinstance(target, type) else [target]
+    return any(name in attributes(kind) for kind in kinds if kind.__name__ == target.__name__)

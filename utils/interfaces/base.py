@@ -47,19 +47,22 @@ def lacking(component: object, member: str) -> UserError:
     return UserError(f"{type(component).__name__} needs {member}")
 
 
+def attributes(owner: object) -> dict[str, Any]:
+    """What an object, a class or a function holds itself, without what it inherits."""
+    return getattr(owner, "__dict__", {})
+
+
 def declared(target: Any, base: type[Component], name: str) -> Any:
     """A class attribute of `base`, as a registered class or function has it before it is built."""
     return getattr(target, name, _members(base)[name])
 
 
-@cache
 def _members(base: type[Component]) -> dict[str, Any]:
     ours = [kind for kind in reversed(base.__mro__) if issubclass(kind, Component)]
     return {k: v for kind in ours for k, v in vars(kind).items() if not k.startswith("_") and k != "adapt"}
 
 
-@cache
-def _extended(kind: Any, base: type[Component], members: tuple[str, ...]) -> Any:
+def _subclass(kind: Any, base: type[Component], members: tuple[str, ...]) -> Any:
     """A subclass of the same name. It has only what was lacking, so it hides no sub-module or buffer."""
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:  # pickle could not find it by that name
@@ -70,6 +73,9 @@ def _extended(kind: Any, base: type[Component], members: tuple[str, ...]) -> Any
     namespace = {"__module__": kind.__module__, "__slots__": (), "__reduce_ex__": reduce}
     extended = type(kind)(kind.__name__, (kind,), namespace | {k: _members(base)[k] for k in members})
     return extended
+
+
+_extended: Callable[..., Any] = cache(_subclass)
 
 
 def _rebuild(make: Any, arguments: list[Any], base: type[Component], members: tuple[str, ...]) -> Any:

@@ -214,6 +214,9 @@ class Training(Protocol):
     def inference_model(self) -> AbstractContextManager[nn.Module]:
         """A whole, unwrapped copy of the model in eval mode, with the EMA weights. All ranks enter."""
 
+    def inference_task(self) -> AbstractContextManager[nn.Module]:
+        """The same. Meanwhile the task's attributes lead to such copies of all its networks."""
+
 
 class Hook(Stateful):
     """A `HOOK`. It runs on every rank, and needs only the methods that it uses."""

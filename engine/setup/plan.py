@@ -1,0 +1,240 @@
+"""The plan: all that is decided about a job before anything is built. Making it writes nothing."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor
+
+from ...utils.config import Config, schema
+from ...utils.config.parse import read_yaml
+from ...utils.errors import UserError
+from ...utils.interfaces.data import slot_buckets
+from ...utils.weights import diffusers_files
+from ..checkpoint.changes import config_changes, encoder_changes, shared_argument_changes
+from ..checkpoint.locate import open_stored, read_weights
+from ..checkpoint.resume import find_checkpoint
+from ..checkpoint.stored import Checkpoint, Stored, frozen_file
+from ..data.order import Slots
+from ..distributed.mesh import Mesh
+from ..distributed.world import World
+from ..run_folder import CONFIG
+from .encoders import encoder_specs
+
+log = logging.getLogger(__name__)
+
+FIT_FOLDER, FITTED = "auto_encoder", "weights.safetensors"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One run of the loop, in a folder of its own."""
+
+    folder: Path
+    seed: int
+    mesh: Mesh
+    data: schema.Data
+    train: schema.Train
+    checkpoint: schema.Checkpoint
+    log: schema.Log
+    eval: schema.Eval
+    recipe: Config  # what is trained, and by which optimizer
+    resumed: Checkpoint | None = None
+
+    @classmethod
+    def of(cls, cfg: Config, mesh: Mesh) -> Self:
+        """As the config has it, from step 0."""
+        kinds = {key: schema.Recipe.model_fields[key].annotation for key in _SECTIONS}
+        sections = {key: kind.model_construct(**cfg[key]) for key, kind in kinds.items()}  # type: ignore[union-attr]
+        return cls(Path(cfg.run_dir), cfg.seed, mesh, recipe=cfg, **sections)
+
+    @cached_property
+    def record(self) -> Config:
+        """What its `config.yaml` says."""
+        sections = {key: dict(vars(self)[key]) for key in _SECTIONS}
+        return Config(self.recipe | sections, run_dir=str(self.folder))
+
+    @property
+    def slots(self) -> Slots:
+        return Slots(self.data)
+
+    @property
+    def accumulation(self) -> int:
+        return self.train.grad_accum or 1
+
+    @property
+    def per_update(self) -> int:
+        """Micro-batches, over all ranks."""
+        return self.mesh.data_size * self.accumulation
+
+    def changed(self, **sections: Mapping[str, Any]) -> Self:
+        """Another stage, with these values in the sections that are named."""
+        return replace(self, **{key: vars(self)[key].model_copy(update=new) for key, new in sections.items()})
+
+
+_SECTIONS = ("data", "train", "checkpoint", "log", "eval")
+
+
+class Origin(NamedTuple):
+    """Where a new model's weights come from. Each source overrides those before it."""
+
+    seed: int
+    pretrained: str | None
+    pretrain: Config | None
+    init_from: str | None
+    stored: Stored | None = None  # `init_from`, if it has been opened as a run or an export
+
+    @classmethod
+    def of(cls, cfg: Config) -> Self:
+        return cls(cfg.seed, (cfg.model or {}).get("pretrained"), cfg.pretrain, cfg.init_from)
+
+    def last_word(self) -> tuple[str, object]:
+        """The config key of the last source, and its value."""
+        sources = {
+            "init_from": self.init_from,
+            "pretrain": self.pretrain and self.pretrain.get("resume_checkpoint", self.pretrain.type),
+            "model.pretrained": self.pretrained,
+            "seed": f"seed {self.seed}",
+        }
+        return next((key, source) for key, source in sources.items() if source)
+
+    def initial_weights(self) -> dict[str, Tensor]:
+        """Those of `init_from`."""
+        return self.stored.weights() if self.stored else read_weights(Path(str(self.init_from)))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Two things need built parts, and wait for them: `auto` batch sizes, and whether a task can cache."""
+
+    training: Stage
+    origin: Origin
+    fit: Stage | None = None  # of the autoencoder, before the training
+    encoder_files: Mapping[str, Path] = field(default_factory=dict)  # from `init_from`, or a finished fit
+
+    @property
+    def cache(self) -> Path | None:
+        setting = self.training.data.cache
+        return self.training.folder / "cache" if setting == "auto" else Path(setting) if setting else None
+
+
+def make_plan(cfg: Config, mesh: Mesh, world: World) -> Plan:
+    """A collective, whose ranks share the checking of a checkpoint. They need not be those of `mesh`."""
+    if checkpoint := find_checkpoint(cfg, world):
+        if cfg.lora:  # it builds its base again. A resume need not repeat these, and later checkpoints do
+            cfg = Config(cfg, **{k: cfg[k] or checkpoint.config.get(k) for k in ("init_from", "pretrain")})
+        return Plan(_continuing(Stage.of(cfg, mesh), checkpoint), Origin.of(cfg))
+
+    training, origin = _continuing(Stage.of(cfg, mesh), None), _opened(Origin.of(cfg), cfg)
+    files = _inherited_encoders(origin.stored, cfg) if origin.stored else {}
+    settings = cfg.auto_encoder
+    is_trained = cfg.task.type == "auto_encoder"
+    if not settings or not settings.fit_steps or settings.get("pretrained") or is_trained:
+        return Plan(training, origin, None, files)
+    if "auto_encoder" in files or world.on_main((fitted := training.folder / FIT_FOLDER / FITTED).exists):
+        return Plan(
+            training,
+            origin,
+            None,
+            {"auto_encoder": files.get("auto_encoder") or _fitted(fitted, cfg)} | files,
+        )
+    fit = _fit_stage(Stage.of(cfg, mesh), settings)
+    fit = _continuing(fit, find_checkpoint(fit.record, world))
+    # A fit that is resumed on another number of ranks sets the run's update.
+    return Plan(training.changed(train={"grad_accum": fit.accumulation}), origin, fit, files)
+
+
+def _continuing(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
+    """With an unset `train.grad_accum` and `auto` batch sizes as they keep a resumed run the same."""
+    ranks = stage.mesh.data_size
+    before = checkpoint.info["micro_batches_per_update"] if checkpoint else ranks
+    accumulation = stage.train.grad_accum or max(1, round(before / ranks))
+    stage = replace(stage, resumed=checkpoint).changed(train={"grad_accum": accumulation})
+    if checkpoint and stage.per_update != before:
+        log.warning(
+            "An update had %d micro-batches and now has %d (%d ranks x train.grad_accum %d), "
+            "so this run will differ from an unbroken one",
+            *(before, stage.per_update, ranks, accumulation),
+        )
+    if not checkpoint or stage.data.batch_sizes != "auto":
+        return stage
+    sizes = checkpoint.info["batch_sizes"]  # measured again, they would change the order of the samples
+    if new := [frames for frames in stage.data.frame_lens if str(frames) not in sizes]:
+        raise UserError(
+            f"data.batch_sizes: a resume does not measure again, and the run has no size for {new[0]} "
+            f"frames. Give the whole table; so far it is {sizes}"
+        )
+    return stage.changed(data={"batch_sizes": sizes})
+
+
+def _opened(origin: Origin, cfg: Config) -> Origin:
+    if origin.init_from is None:
+        return origin
+    if not (path := Path(origin.init_from)).exists():
+        raise UserError(f"init_from: no such file or folder: {path}")
+    if path.is_file() or diffusers_files(path):
+        return origin
+    stored = open_stored(path)
+    if changes := shared_argument_changes(stored.config, cfg):
+        log.warning("init_from was trained with other settings (%s)", ", ".join(map(str, changes)))
+    return origin._replace(stored=stored)
+
+
+def _inherited_encoders(stored: Stored, cfg: Config) -> dict[str, Path]:
+    """Weights that were trained on one autoencoder's latents mean nothing with a newly fitted one."""
+    files = {}
+    for name, spec in encoder_specs(cfg).items():
+        if not spec.get("pretrained") and (path := frozen_file(stored.folder, name)).is_file():
+            if changes := encoder_changes(stored.config, cfg, name):
+                log.warning("init_from was trained with another %s (%s)", name, changes)
+            else:
+                files[name] = path
+    return files
+
+
+def _fitted(file: Path, cfg: Config) -> Path:
+    """`file`, if the finished fit that wrote it was of this autoencoder."""
+    stored = read_yaml(file.with_name(CONFIG))
+    if changes := encoder_changes(stored, cfg, "auto_encoder"):
+        raise UserError(f"{file.parent} holds another autoencoder ({changes}). Choose another run_dir")
+    log.info("Using the autoencoder that was fitted into %s", file.parent)
+    for change in config_changes(stored, cfg):
+        if change.key.startswith("auto_encoder.fit_"):
+            log.warning("%s has no effect: delete that folder to fit again", change)
+    return file
+
+
+def _fit_stage(training: Stage, settings: Config) -> Stage:
+    """It reads the training's data and seed, and takes all else from the `fit_` keys."""
+    absent = dict.fromkeys(("model", "embedder", "diffusion", "pretrain", "init_from", "lora", "profile"))
+    recipe = Config(
+        training.recipe | absent,
+        task={"type": "auto_encoder", "kl_weight": settings.fit_kl_weight},
+        optimizer={"type": "AdamW", "lr": settings.fit_lr, "betas": [0.9, 0.95], "lr_factors": {}},
+        schedule={"type": "cosine", "warmup_steps": settings.fit_steps // 20},
+        ema={"decay": None},
+        parallel=training.recipe.parallel | {"strategy": "ddp"},
+        preview=training.recipe.preview | {"every": 0},
+        resume="auto",
+        hooks=[],
+        conditions=[],
+    )
+    mesh = Mesh(training.mesh.data_size, 1, training.mesh.sequence)
+    fit = replace(training, folder=training.folder / FIT_FOLDER, mesh=mesh, recipe=recipe, eval=schema.Eval())
+    plain = {"precision": "fp32", "activation_checkpointing": "none", "compile": False, "clip_value": None}
+    return fit.changed(
+        train=plain | {"steps": settings.fit_steps, "epochs": None, "clip_norm": 1.0},
+        checkpoint={"keep": 2, "best": None},
+        data={"cache": False, "batch_sizes": {}},
+    )
+
+
+def on_shortest_clips(fit: Stage, temporal_compression: int) -> Stage:
+    """The fit's slots: the shortest clips that show motion to its autoencoder."""
+    slots = dict.fromkeys((min(b.frames, 1 + temporal_compression), b.fps) for b in slot_buckets(fit.data))
+    lengths, rates = map(list, zip(*slots, strict=True))
+    sizes = {str(frames): max(1, fit.recipe.auto_encoder.fit_batch_size // frames) for frames in lengths}
+    return fit.changed(data={"frame_lens": lengths, "sample_fps": rates, "batch_sizes": sizes})

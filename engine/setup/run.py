@@ -1,0 +1,120 @@
+"""Opens a run: its folder, its plan, its data and its parts, with the cheap checks first."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ...utils.config import Config
+from ...utils.errors import UserError
+from ...utils.interfaces.base import implements
+from ...utils.interfaces.data import Dataset
+from ...utils.interfaces.metrics import Metric
+from ...utils.logs import file_logging
+from ...utils.weights import first_few
+from ..checkpoint.stored import Stored
+from ..data.loader import require_fillable
+from ..data.order import SampleOrder
+from ..data.rejects import Rejects
+from ..data.splits import open_splits
+from ..distributed.mesh import Mesh
+from ..distributed.world import World
+from ..evaluation.scoring import build_metrics
+from ..run_folder import lock_run
+from . import preflight
+from .assembly import Parts, assemble, rehearse
+from .fit import fit_auto_encoder
+from .plan import Plan, make_plan
+from .starting_weights import run_strategy
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    world: World
+    datasets: Mapping[str, Dataset]
+    parts: Parts
+    metrics: Mapping[str, Metric]
+    rejects: Rejects
+
+    @contextmanager
+    def logging(self) -> Iterator[None]:
+        """Until this is entered, a refusal leaves no trace in the run folder."""
+        stage = self.plan.training
+        with ExitStack() as stack:
+            if self.world.is_main:
+                stack.enter_context(file_logging(stage.folder / "log.txt"))
+            if description := self.datasets["train"].describe():
+                log.info("%s", description)
+            if "val" in self.datasets and not (stage.resumed or stage.eval.every or stage.data.val_path):
+                held_out = self.datasets["val"]
+                self.rejects.note(self.world.on_main(lambda: preflight.unreadable_rows(stage, held_out)))
+            yield
+
+    def ready_encoders(self) -> bool:
+        """Give the encoders their weights. False if a signal stopped the autoencoder's fit."""
+        plan, encoders = self.plan, self.parts.encoders
+        if plan.training.resumed:
+            encoders.restore(plan.training.resumed)
+            return True
+        encoders.load(plan.encoder_files)
+        if "auto_encoder" not in encoders.modules.keys() - encoders.pretrained - plan.encoder_files.keys():
+            return True
+        if plan.fit:
+            return fit_auto_encoder(plan.fit, encoders, self.datasets["train"], self.rejects, self.world)
+        if implements(encoders.modules["auto_encoder"].calibrate):
+            log.warning("The autoencoder keeps random weights: it has no 'pretrained' and no 'fit_steps'")
+        return True
+
+
+@contextmanager
+def open_run(cfg: Config, world: World) -> Iterator[Run]:
+    mesh = Mesh.of(cfg.parallel.strategy, cfg.parallel.shard_size, world.size, world.local_size)
+    with ExitStack() as stack:
+        world.on_main(lambda: bool(stack.enter_context(lock_run(Path(cfg.run_dir)))))
+        plan = make_plan(cfg, mesh, world)
+        stage, stored = plan.training, plan.training.resumed or plan.origin.stored
+
+        datasets = stack.enter_context(open_splits(cfg.data, stage.folder, stage.seed, world, "val"))
+        order = SampleOrder(datasets["train"], stage.slots, stage.seed)
+        world.on_main(lambda: require_fillable(datasets["train"], order))
+        preflight.check_validation(stage, datasets)
+        preflight.check_hooks(cfg.hooks)
+        preflight.check_compiler(stage, world.device)
+
+        if rehearsal := rehearse(cfg, stage.resumed):
+            with torch.device("meta"):
+                run_strategy(rehearsal.task.model, plan.origin, bool(stage.resumed or cfg.init_from))
+        parts = assemble(cfg, world.device, stage.resumed, _vocabulary(stored, datasets["train"]))
+        preflight.check_task(stage, parts)
+        metrics = build_metrics(stage, parts.task) if stage.eval.every else {}
+        preflight.check_best(stage, parts.task, metrics)
+        if plan.cache and not parts.task.can_cache(datasets["train"]):
+            reason = f"the task '{cfg.task.type}' cannot cache {cfg.data.dataset.type}"
+            if stage.data.cache != "auto":
+                raise UserError(f"data.cache: {reason}; set data.cache=false")
+            log.info("Nothing is cached, since %s", reason)
+            plan = replace(plan, training=stage.changed(data={"cache": False}))
+        yield Run(
+            plan, world, datasets, parts, metrics, Rejects(stage.folder, stage.data.max_failure_rate, world)
+        )
+
+
+def _vocabulary(start: Stored | None, dataset: Dataset) -> Any:
+    """Stored weights have their meaning only with their own vocabulary. New ones take the training data's."""
+    own = dataset.vocabulary()
+    if not (start and (stored := start.info.get("vocabulary"))):
+        return own
+    if lacking := sorted(map(repr, set(tree_leaves(own or ())) - set(tree_leaves(stored)))):
+        log.warning(
+            "The model keeps the vocabulary of %s, and so cannot learn %d entries of the training data: %s",
+            *(start.folder, len(lacking), first_few(lacking)),
+        )
+    return stored

@@ -1,0 +1,117 @@
+"""The last step of start-up: from a stage's parts to a trainer that is ready to run."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ...utils.config import Config
+from ...utils.config.specs import build
+from ...utils.interfaces.data import Dataset, all_buckets
+from ...utils.interfaces.training import Hook
+from ..checkpoint.resume import announce, require_same_finished_run, set_aside_later
+from ..checkpoint.snapshot import RunState
+from ..checkpoint.stored import MODEL
+from ..data.loader import MicroBatches
+from ..data.order import SampleOrder
+from ..data.rejects import Rejects
+from ..distributed.blocks import wrap_blocks
+from ..distributed.inference import WholeCopies
+from ..distributed.parallel import Parallel
+from ..distributed.shards import assign_weights
+from ..distributed.world import World
+from ..evaluation.held_out import Evaluation
+from ..evaluation.scoring import Scoring
+from ..hooks.metrics import MetricsWriter, ProgressBar
+from ..hooks.previews import Previews
+from ..hooks.profiler import Profiler
+from ..hooks.report import Report
+from ..loop.trainer import Trainer
+from ..loop.update import Updater
+from ..optim.optimization import Optimization
+from ..profiling.batch_sizes import choose_batch_sizes
+from ..profiling.trials import Trials
+from ..run_folder import write_config
+from .assembly import Parts
+from .plan import Stage
+from .starting_weights import Beginning
+
+log = logging.getLogger(__name__)
+
+
+def build_trainer(
+    stage: Stage,
+    world: World,
+    parts: Parts,
+    datasets: Mapping[str, Dataset],
+    rejects: Rejects,
+    beginning: Beginning | None = None,
+    cached: Mapping[str, Dataset] | None = None,
+    scoring: Scoring | None = None,
+) -> Trainer:
+    """`cached` are the `datasets` as the loss reads them, if that is through a cache."""
+    beginning, read = beginning or Beginning({}), cached or datasets
+    copies = WholeCopies(parts.task, {name: n.module for name, n in parts.networks.items() if n.is_spread})
+    updater = _build_updater(stage, world, parts, beginning)
+    if stage.data.batch_sizes == "auto":
+        sizes = choose_batch_sizes(Trials(updater, read["train"], stage), stage.data.max_batch_size)
+        stage = stage.changed(data={"batch_sizes": sizes})
+
+    hooks: dict[str, Hook] = {}
+    recipe, listing = stage.recipe, datasets["train"].fingerprint()
+    if stage.eval.every and "val" in read:
+        hooks["evaluation"] = Evaluation("val", read["val"], rejects, stage, world, scoring)
+    if recipe.preview.every:
+        hooks["previews"] = Previews(recipe.preview, parts.task, datasets["train"], stage)
+    if recipe.profile:
+        hooks["profile"] = Profiler(recipe.profile.after, recipe.profile.steps, ranks=len(stage.slots))
+    hooks |= _configured_hooks(recipe.hooks)
+    if stage.log.report:
+        hooks["report"] = Report(recipe.preview.every)
+    hooks["metrics"] = MetricsWriter(stage.log.every, hooks.values())
+    hooks["progress"] = ProgressBar(recipe.task.type)
+
+    state = RunState(stage, updater, parts.encoders, hooks, str(listing), beginning.lora_base)
+    source = MicroBatches(read["train"], SampleOrder(read["train"], stage.slots, stage.seed))
+    trainer = Trainer(stage, updater, state, copies, source, rejects)
+    if stage.resumed and trainer.step >= trainer.total_steps:
+        require_same_finished_run(stage.record, stage.resumed, state.listing)
+        return trainer
+    if stage.resumed:
+        announce(stage.record, stage.resumed, state.listing)
+    world.gather(None)  # every rank has read the checkpoint, and none has failed
+    if world.is_main:
+        set_aside_later(stage.folder, stage.resumed)
+        write_config(stage.record, stage.folder)
+    trained = " and ".join(own.describe() for own in updater.optimizations.values())
+    log.info(
+        "Training %s to step %d, on %d x %s, with %d micro-batches per update",
+        *(trained, trainer.total_steps, world.size, world.device.type, stage.per_update),
+    )
+    return trainer
+
+
+def _build_updater(stage: Stage, world: World, parts: Parts, beginning: Beginning) -> Updater:
+    train, networks = stage.train, parts.networks
+    shapes = len(all_buckets(stage.data)), parts.task.fixed_shapes
+    for network in networks.values():
+        wrap_blocks(network.module, train.activation_checkpointing, train.compile, *shapes)
+    parallel = Parallel(networks, stage.mesh, world, stage.seed, type(parts.task))
+    while beginning.weights:  # or each rank would keep whole weights to the end
+        name, weights = beginning.weights.popitem()
+        assign_weights(networks[name].module, weights)
+    optimizations = {
+        name: Optimization(network, parallel.device_mesh, beginning.gradient_factors if name == MODEL else {})
+        for name, network in networks.items()
+        if network.is_trained
+    }
+    return Updater(parts.task, parallel, optimizations, train, stage.seed)
+
+
+def _configured_hooks(specs: Sequence[Config]) -> dict[str, Hook]:
+    """Keyed by type, so that a hook finds its stored state again after others are added or removed."""
+    seen: Counter[str] = Counter()
+    hooks = {}
+    for spec in specs:
+        seen[spec.type] += 1
+        hooks[f"{spec.type} {seen[spec.type]}"] = build("hooks", spec)
+    return hooks
