@@ -67,6 +67,9 @@ def test_a_sampler_takes_over_a_run_for_sample_and_for_previews_on_two_ranks(pag
             "diffusion.sampler={type: ddim, eta: 2}",
             "diffusion.sampler.eta: should be less than or equal to 1",
         ),
+        ("task={type: MotionLoss, wieght: 1}", "Did you mean 'weight'?"),
+        ("task={type: MotionLoss, pzero: 1}", "Did you mean 'p_zero'?"),
+        ("task={type: MotionLoss, p_zero: 2}", "task.p_zero: should be less than or equal to 1"),
     ],
 )
 def test_a_mistake_is_refused_with_the_config(page, clips, tmp_path, override, message):
@@ -76,7 +79,7 @@ def test_a_mistake_is_refused_with_the_config(page, clips, tmp_path, override, m
 
 
 @pytest.mark.parametrize("process", ["diffusion.mean_type=v", FLOW])
-def test_a_subclass_keeps_previews_evaluation_the_cache_and_sample(page, clips, tmp_path, process):
+def test_a_subclass_keeps_previews_evaluation_conditions_the_cache_and_sample(page, clips, tmp_path, process):
     # An attribute may have the name of a method that the task leaves at its default.
     (tmp_path / "mine.py").write_text(
         (page / "motion_loss.py").read_text().replace("motion_weight", "weight")
@@ -88,6 +91,7 @@ def test_a_subclass_keeps_previews_evaluation_the_cache_and_sample(page, clips, 
         PLUGINS.replace("]", f", {tmp_path / 'mine.py'}]"),
         "task={type: MotionLoss, weight: 0.5, guide_scale: 2}",
         "auto_encoder={type: TinyEncoder}",
+        "conditions=[first_frame]",
         "data.cache=auto",
         f"data.val_path={clips}",
         "eval={every: 2, max_samples: 2, metrics: [motion]}",

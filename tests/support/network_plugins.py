@@ -1,0 +1,148 @@
+"""Tasks on the `points` recipe that use their networks in awkward ways."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import nn
+
+from cineloom import MODEL, OPTIMIZER, TASK, Frozen, Task, Trained
+
+
+def error(output, batch):
+    return (output - batch["x"].roll(1, 1)).square().mean(1)
+
+
+def is_video(batch):
+    return bool(batch["frames"][0] > 1)
+
+
+@MODEL.register_class()
+class Skipping(nn.Module):
+    """Each pass calls some of its blocks, in any order, and some twice."""
+
+    meta_init = True
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(5, 5) for _ in range(4))
+
+    def repeated_blocks(self):
+        return self.blocks
+
+    def forward(self, x, is_video):
+        for index in torch.randint(4, (3 if is_video else 1,)).tolist():
+            x = self.blocks[index](x).tanh()
+        return x
+
+
+@TASK.register_class()
+class Irregular(Task):
+    """Its critic sees only videos, twice, and its teacher only images. One pass is wasted."""
+
+    def __init__(self, model):
+        self.model, self.critic, self.teacher = model, copy.deepcopy(model), copy.deepcopy(model)
+
+    def named_networks(self):
+        return {"critic": Trained(self.critic, every=2), "teacher": Frozen(self.teacher)}
+
+    def loss(self, model, batch):
+        output = model(batch["x"], is_video(batch))
+        if is_video(batch):
+            judged = self.critic(self.critic(output.detach(), True), False)
+            return {"fit": error(output, batch), "critic": error(judged, batch)}
+        model(batch["x"], True)
+        taught = self.teacher(output, False) - self.teacher(batch["x"], True)
+        return {"fit": error(output, batch), "taught": taught.square()}
+
+
+@TASK.register_class()
+class Attached:
+    """Its head is part of the model, and reads what a hook on the model has left with the task."""
+
+    def __init__(self, model):
+        self.model, model.head = model, nn.Linear(5, 5)
+        model.blocks[3].register_forward_hook(self.keep)
+
+    def keep(self, block, inputs, output):
+        self.features = output
+
+    def loss(self, model, batch):
+        output = model(batch["x"], is_video(batch))
+        return error(output, batch) + error(self.model.head(self.features), batch)
+
+
+@TASK.register_class()
+class Plain:
+    """Without the base class, it holds a module that it does not name."""
+
+    def __init__(self, model, conditions, use):
+        assert conditions == {}
+        self.model, self.use, self.other = model, use, nn.Linear(5, 5).requires_grad_(use != "frozen")
+
+    def loss(self, model, batch):
+        with torch.set_grad_enabled(self.use == "trained"):
+            target = self.other(batch["x"])
+        return (model(batch["x"], True) - target).square()
+
+
+@TASK.register_class()
+class Configured(Task):
+    def __init__(self, model, role=None, name="head", terms=None, init_from=None, **settings):
+        self.model, self.head, self.terms = model, nn.Linear(5, 5), terms
+        self.settings = {"role": role, "name": name, "init_from": init_from, "others": settings}
+
+    def named_networks(self):
+        role, name, init_from, others = self.settings.values()
+        module = self.model.first if role == "shared" else self.head
+        return {name: Trained(module, init_from, **others.get("options", {}))} if role else {}
+
+    def loss(self, model, batch, step):
+        loss = error(self.head(model(batch["x"], True)), batch)
+        return {"loss": loss} | dict.fromkeys(self.terms, step) if self.terms else loss
+
+
+@TASK.register_class()
+class Painting:
+    def __init__(self, model):
+        self.model = model
+
+    def loss(self, model, batch):
+        return error(model(batch["x"], True), batch)
+
+    def generate(self, model, prompts, seeds, frames, steps=7):
+        return np.full((len(prompts), frames, 16, 16, 3), steps, np.uint8)
+
+
+@OPTIMIZER.register_class()
+class Counting(torch.optim.Optimizer):
+    """It counts in its groups, keeps a moment in whole numbers, and draws."""
+
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, {"lr": lr, "count": 0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["count"] += 1
+            for p in group["params"]:
+                ups = self.state[p].setdefault("ups", torch.zeros_like(p, dtype=torch.int8))
+                ups.bitwise_xor_((p.grad > 1e-3).to(torch.int8))
+                p.sub_(p.grad * (1 + ups), alpha=group["lr"] * torch.rand(()).item() / group["count"])
+
+
+@OPTIMIZER.register_class()
+class Factored(torch.optim.Optimizer):
+    """Its moments are not shaped like the weights."""
+
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                state, square = self.state[p], p.grad.square()
+                state["rows"] = 0.5 * state.get("rows", 1) + square.sum(dim=-1, keepdim=True)
+                state["all"] = 0.5 * state.get("all", torch.ones(())) + square.sum()
+                p.sub_(p.grad / (state["rows"] * state["all"]).sqrt(), alpha=group["lr"])
