@@ -16,6 +16,7 @@ MODULES = [
     "numpy.ma",
     "pytest",  # a new process imports its parent's main module
     "support.jobs",
+    "torch.utils.serialization",
     "torch.utils.tensorboard",
 ]
 

@@ -1,13 +1,14 @@
 """A tiny recipe, and readers for what a run leaves behind."""
 
 import json
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
 from support import jobs
 
-from cineloom.engine.checkpoint.stored import Checkpoint, list_checkpoints
+from cineloom.engine.checkpoint.stored import Checkpoint, file_digest, list_checkpoints
 from cineloom.engine.checkpoint.tensors import read_tensors
 from cineloom.engine.profiling.speed import MEASURED
 from cineloom.utils.media.write import write_video
@@ -52,8 +53,15 @@ def latest(run_dir):
 def tensors(checkpoint):
     """All of a checkpoint's tensors, or of a run's latest: weights, EMA and optimizer state."""
     checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else latest(checkpoint)
-    loaded = {key: torch.empty_like(like, device="cpu") for key, like in checkpoint.tensors.items()}
-    read_tensors(checkpoint.folder, loaded)
+    digests = tuple(file_digest(path) for path in sorted(checkpoint.folder.iterdir()) if path.is_file())
+    return {key: tensor.clone() for key, tensor in _read(checkpoint.folder, digests).items()}
+
+
+@lru_cache(4)
+def _read(folder, digests):
+    """A reference run is compared again and again, and reading the UNet's tensors takes a second."""
+    loaded = {key: torch.empty_like(like, device="cpu") for key, like in Checkpoint(folder).tensors.items()}
+    read_tensors(folder, loaded)
     return loaded
 
 
