@@ -43,6 +43,5 @@ def read_coco(path: Path, rows: Rows) -> None:
             else:
                 rows.count("Annotations skipped whose image is not in 'images'")
 
-    rows.joined = True
     add_entries(path, images(), rows, by_id=False)
     add_entries(path, annotations(), rows, by_id=False)

@@ -8,9 +8,8 @@ from pathlib import Path
 from ....utils.errors import UserError
 from ....utils.text import read_text
 from .files import is_media, printable, split_suffix
-from .flickr import is_companion
 from .formats import RECOGNISERS, recognise
-from .lines import CAPTION_FILES, PATH_FILES
+from .lines import PAIRED_FILES, PATH_FILES, is_companion
 from .listing import Listing
 from .rows import SPLIT_NAMES, NotAListing, Options, Reading, Rows, Split
 from .shards import COMPRESSED_SUFFIXES, is_shard, read_shards
@@ -78,7 +77,7 @@ def _try_files(folder: Folder, options: Options, readings: Readings, refusals: R
 
 
 def _is_usual_name(name: str) -> bool:
-    return split_suffix(name)[0].lower() in _LISTING_STEMS or name.lower() in PATH_FILES + CAPTION_FILES
+    return split_suffix(name)[0].lower() in _LISTING_STEMS or name.lower() in PAIRED_FILES
 
 
 def _split_of(name: str) -> Split | None:
@@ -195,7 +194,7 @@ def _first_sidecar(folder: Folder) -> Path | None:
 
 def _rival(top: Folder, listing: Listing, listings: list[Path]) -> str | None:
     """Another reading of the folder that disagrees with the listing, judged by the first few rows."""
-    own = {path.name.lower() for path in listings} | {*PATH_FILES, *CAPTION_FILES}
+    own = {path.name.lower() for path in listings} | set(PAIRED_FILES)
     files = [Path(listing.file(row).path) for row in range(min(len(listing), _ROWS_TO_PROBE))]
     present = [(row, file) for row, file in enumerate(files) if os.path.isfile(file)]  # noqa: PTH113
     for row, file in present:

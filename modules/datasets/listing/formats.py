@@ -11,8 +11,7 @@ from ....utils.errors import UserError
 from .columns import TABLE_LAYOUTS
 from .delimited import delimited
 from .documents import json_file
-from .flickr import flickr
-from .lines import two_files, vgen
+from .lines import flickr, two_files, vgen
 from .parquet import parquet
 from .rows import NotAListing, Options, Reading
 

@@ -57,7 +57,6 @@ def read_msrvtt(path: Path, rows: Rows) -> None:
             elif video not in wanted:
                 rows.count("Sentences skipped whose video is not in 'videos'")
 
-    rows.joined = True
     add_entries(path, sentences(), rows)
 
 

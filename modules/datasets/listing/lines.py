@@ -1,47 +1,64 @@
-"""Layouts of plain lines: VGen's list, and a file of paths beside a file of captions."""
+"""Layouts of plain lines: VGen's list, a file of paths beside a file of captions, and Flickr8k's."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, compress, dropwhile, islice
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from ....utils.errors import UserError
 from ....utils.text import text_blocks
-from .arrays import TextColumn, mask, strings, text_lengths
 from .columns import is_file_column
-from .files import is_media, mentions_media
-from .rows import Options, Reading, Rows
+from .files import is_media, mentions_media, split_suffix
+from .rows import SPLIT_NAMES, Entry, Options, Reading, Rows, Split
 
 PATH_FILES = ("videos.txt", "video.txt", "images.txt")
 CAPTION_FILES = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
+PAIRED_FILES = PATH_FILES + CAPTION_FILES
 
-Numbers = NDArray[np.int64]
+_FLICKR_LINE = re.compile(r'"?(?P<name>[^\t"]+?)#\d+"?(?: *[\t;,]|\s|$)(?P<caption>.*)')
+_SPLIT_LIST = re.compile(rf"(?:.*[^a-z])?({'|'.join(SPLIT_NAMES)})(?:[^a-z]?images)?\.txt")
+_FLICKR_FOLDERS = ("images", "Images", "Flicker8k_Dataset", "Flickr8k_Dataset", "flickr30k-images")
 
 
 def vgen(path: Path, options: Options) -> Reading | None:
     """`path|||caption` on each line."""
-    names = [line.partition("|||")[0].strip(' \t"') for line in first_lines(path) if "|||" in line]
+    names = [line.partition("|||")[0].strip(' \t"') for line in _first_lines(path) if "|||" in line]
     # A quoted caption in a table may hold "|||" too, but not right after a file's name.
     if any(map(is_media, names)) or (names and options.layout == "vgen"):
-        return Reading("vgen", partial(_read_vgen, path))
+        return Reading("vgen", lambda rows: rows.add_entries(_vgen_entries(path, rows)))
     return None
+
+
+def _vgen_entries(path: Path, rows: Rows) -> Iterator[Entry]:
+    file, in_title = str(path), True
+    for number, line in enumerate(_lines(path), 1):
+        if not line:
+            continue
+        name, separator, caption = line.partition("|||")
+        # A title or a header names no media file.
+        in_title = in_title and not mentions_media(line) and (not separator or is_file_column(name))
+        if in_title:
+            rows.count("Title lines skipped")
+        elif separator:
+            yield f"{file}, line {number}", name, _unquoted(caption)
+        elif line.startswith("#"):
+            rows.count("Comment lines skipped")
+        else:
+            raise UserError(f"{file}, line {number}: expected 'file|||caption', but found no '|||'.")
 
 
 def two_files(path: Path, options: Options) -> Reading | None:
     """`videos.txt` line by line with a file of captions. `path` is either of the two."""
-    if path.name.lower() not in PATH_FILES + CAPTION_FILES:
+    if path.name.lower() not in PAIRED_FILES:
         return None
-    beside = sorted(
-        file for file in path.parent.glob("*.[tT][xX][tT]") if file.name.lower() in PATH_FILES + CAPTION_FILES
+    beside = sorted(path.parent.glob("*.[tT][xX][tT]"))
+    paths, captions = (
+        [path] if path.name.lower() in names else [file for file in beside if file.name.lower() in names]
+        for names in (PATH_FILES, CAPTION_FILES)
     )
-    paths = [file for file in beside if file.name.lower() in PATH_FILES]
-    captions = [file for file in beside if file.name.lower() in CAPTION_FILES]
-    paths, captions = ([path], captions) if path.name.lower() in PATH_FILES else (paths, [path])
     paths = [file for file in paths if options.layout == "two_files" or _holds_paths(file)]
     if not paths:
         return None
@@ -51,105 +68,110 @@ def two_files(path: Path, options: Options) -> Reading | None:
         if len(files) > 1:
             names = " or ".join(file.name for file in files)
             raise UserError(f"{path} could pair with {names}. Give the one to use as 'path'.")
-    return Reading("two_files", partial(_read_two_files, paths[0], captions[0]))
-
-
-def _read_vgen(path: Path, rows: Rows) -> None:
-    started = False
-    for lines, numbers in _lines(path):
-        keep = mask(pc.match_substring(lines, "|||"))
-        if not started:
-            title = _title_length(lines, keep)
-            rows.count("Title lines skipped", title)
-            lines, numbers, keep = lines[title:], numbers[title:], keep[title:]
-            started = len(lines) > 0
-        if not keep.all():
-            if len(broken := numbers[~keep & ~mask(pc.starts_with(lines, "#"))]):
-                raise UserError(f"{path}, line {broken[0]}: expected 'file|||caption', but found no '|||'.")
-            rows.count("Comment lines skipped", int((~keep).sum()))
-            lines, numbers = lines.filter(keep), numbers[keep]
-        parts = pc.split_pattern(lines, "|||", max_splits=1)
-        captions = _unquote(pc.list_element(parts, 1))
-        rows.add(pc.list_element(parts, 0), captions, partial(_where, path, numbers))
-
-
-def _unquote(captions: pa.Array) -> pa.Array:
-    """Undo a CSV writer's quoting. Doubled quotes give it away; a plain quotation is left alone."""
-    if not pc.any(pc.ends_with(captions, '"')).as_py():
-        return captions
-    quoted = pc.match_substring_regex(captions, '^"[^"]*(?:""[^"]*)+"$')
-    return pc.if_else(
-        quoted, pc.replace_substring(pc.utf8_slice_codeunits(captions, 1, -1), '""', '"'), captions
-    )
-
-
-def _title_length(lines: pa.Array, has_separator: NDArray[np.bool_]) -> int:
-    """How many lines at the top are a title or a header. A line that names a media file is neither."""
-    for index, line in enumerate(map(str, lines)):
-        is_header = is_file_column(line.partition("|||")[0])
-        if mentions_media(line) or (has_separator[index] and not is_header):
-            return index
-    return len(lines)
-
-
-def _read_two_files(paths: Path, captions: Path, rows: Rows) -> None:
-    column, name_lines = TextColumn(), [np.zeros(0, np.int64)]
-    for lines, numbers in _lines(paths):
-        column.extend(lines)
-        name_lines.append(numbers)
-    names, named = column.finish(), np.concatenate(name_lines)
-    partners = _partner_lines(paths, named, captions)
-    for first, block in text_blocks(captions):
-        lines = _split(block)
-        start, stop = np.searchsorted(partners, [first, first + len(lines)])
-        numbers = partners[start:stop]
-        where = partial(_where_in_pair, paths, named[start:stop], captions, numbers)
-        rows.add(names[start:stop].cast(pa.string()), lines.take(numbers - first), where)
-
-
-def _partner_lines(paths: Path, named: Numbers, captions: Path) -> Numbers:
-    """The line of `captions` for each path. A blank line is an empty caption only if nothing else fits."""
-    filled, total = [np.zeros(0, np.int64)], 0
-    for first, block in text_blocks(captions):
-        lines = _split(block)
-        filled.append(np.flatnonzero(text_lengths(lines)) + first)
-        total += len(lines)
-    captioned = np.concatenate(filled)
-    if len(captioned) == len(named):
-        return captioned
-    if len(named) and named[-1] <= total and np.isin(captioned, named).all():
-        return named
-    raise UserError(
-        f"{paths} has {len(named):,} paths, but {captions.name} has {len(captioned):,} captions. "
-        "They must pair line by line."
-    )
+    return Reading("two_files", lambda rows: rows.add_entries(_paired_entries(paths[0], captions[0])))
 
 
 def _holds_paths(path: Path) -> bool:
-    lines = first_lines(path)
+    lines = _first_lines(path)
     return any(is_media(line.strip('"')) for line in lines) and not any("|||" in line for line in lines)
 
 
-def first_lines(path: Path) -> list[str]:
-    _, block = next(text_blocks(path), (1, ""))
-    return list(islice(filter(None, map(str.strip, block.split("\n"))), 50))
+def _paired_entries(paths: Path, captions: Path) -> Iterator[Entry]:
+    """A blank line is an empty caption only if nothing else fits."""
+    named, used = (np.fromiter(map(bool, _lines(file)), np.bool_) for file in (paths, captions))
+    name_lines, caption_lines = np.flatnonzero(named) + 1, np.flatnonzero(used) + 1
+    if len(name_lines) != len(caption_lines):
+        if named[len(used) :].any() or not np.isin(caption_lines, name_lines).all():
+            raise UserError(
+                f"{paths} has {len(name_lines):,} paths, but {captions.name} has {len(caption_lines):,} "
+                "captions. They must pair line by line."
+            )
+        used, caption_lines = named, name_lines
+    file, partner = str(captions), paths.name
+    numbers = zip(caption_lines.data, name_lines.data, strict=True)
+    places = (f"{file}, line {number} (for {partner}, line {other})" for number, other in numbers)
+    return zip(places, filter(None, _lines(paths)), compress(_lines(captions), used), strict=True)
 
 
-def _split(block: str) -> pa.Array:
-    return pc.utf8_trim_whitespace(pc.split_pattern(strings([block]), "\n").flatten()[:-1])
+def flickr(path: Path, options: Options) -> Reading | None:
+    """`name.jpg#0<TAB>caption` lines, beside a list of names for each split. `path` is any of these."""
+    if _has_numbered_captions(path):
+        return Reading("flickr8k", partial(_read_flickr, path, None))
+    if not _split_of(path):
+        return None
+    beside = (file for file in sorted(path.parent.glob("*token*")) if not is_companion(file))
+    captions = next((file for file in beside if file.is_file() and _has_numbered_captions(file)), None)
+    return Reading("flickr8k", partial(_read_flickr, captions, path)) if captions else None
 
 
-def _lines(path: Path) -> Iterator[tuple[pa.Array, Numbers]]:
-    """Batches of the stripped lines that are not blank, with their numbers."""
-    for first, block in text_blocks(path):
-        lines = _split(block)
-        filled = np.flatnonzero(text_lengths(lines))
-        yield lines if len(filled) == len(lines) else lines.take(filled), filled + first
+def is_companion(path: Path) -> bool:
+    """Whether a Flickr8k file only accompanies the file of captions, and is no rival to it."""
+    if ".lemma." in path.name:
+        return path.with_name(path.name.replace(".lemma.", ".")).is_file()
+    return path.name.startswith("._") or _split_of(path) is not None
 
 
-def _where(path: Path, numbers: Numbers, index: int) -> str:
-    return f"{path}, line {numbers[index]}"
+def _has_numbered_captions(path: Path) -> bool:
+    """Another layout's caption may mention `b.jpg#1`, so most lines must start with just one name."""
+    matches = [_FLICKR_LINE.match(line) for line in _first_lines(path) if mentions_media(line)]
+    names = [match["name"] for match in matches if match and is_media(match["name"])]
+    return bool(names) and 2 * sum(not mentions_media(split_suffix(n)[0]) for n in names) >= len(matches)
 
 
-def _where_in_pair(paths: Path, named: Numbers, captions: Path, numbers: Numbers, index: int) -> str:
-    return f"{_where(captions, numbers, index)} (for {paths.name}, line {named[index]})"
+def _split_of(path: Path) -> Split | None:
+    """The split, for a list of names such as `Flickr_8k.devImages.txt`."""
+    if not (match := _SPLIT_LIST.fullmatch(path.name.lower())) or not path.is_file():
+        return None
+    names = [line for line in _first_lines(path) if mentions_media(line)]
+    return SPLIT_NAMES[match[1]] if names and all(is_media(name.strip('"')) for name in names) else None
+
+
+def _read_flickr(path: Path, only: Path | None, rows: Rows) -> None:
+    rows.look_in(path, ".", *_FLICKR_FOLDERS, *(f"../{name}" for name in _FLICKR_FOLDERS))
+    lists: dict[Split, Path] = {}
+    for file in [] if only else sorted(path.parent.iterdir()):
+        if file.name[0] != "." and (split := _split_of(file)):
+            if lists.setdefault(split, file) != file:
+                raise UserError(f"{lists[split]} and {file.name} both list '{split}'. Give one as 'path'.")
+            rows.declare(split)
+    wanted = rows.options.split
+    chosen = only or (lists.get(wanted) if wanted else None)
+    listed = {
+        line.strip('"').replace("\\", "/"): number
+        for file in ([chosen] if chosen else lists.values() if wanted else [])
+        for number, line in _flickr_lines(file)
+    }
+    if lists:  # without a list of its own, training has all that the other lists leave
+        rows.declare("train")
+
+    def entries() -> Iterator[Entry]:
+        for number, line in _flickr_lines(path):
+            if not (match := _FLICKR_LINE.match(line)):
+                raise UserError(f"{path}, line {number}: expected 'name.jpg#0<TAB>caption'.")
+            if (match["name"].replace("\\", "/") in listed) == bool(chosen):
+                yield f"{path}, line {number}", match["name"], _unquoted(match["caption"])
+
+    rows.add_entries(entries())
+    if chosen:  # a listed file without a caption is then reported like any other
+        rows.add_entries((f"{chosen}, line {number}", name, "") for name, number in listed.items())
+
+
+def _flickr_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, from the first that names a file, with their numbers."""
+    filled = ((number, line) for number, line in enumerate(_lines(path), 1) if line)
+    return dropwhile(lambda numbered: not mentions_media(numbered[1]), filled)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    """Every line, stripped."""
+    return chain.from_iterable(map(str.strip, block.split("\n")[:-1]) for _, block in text_blocks(path))
+
+
+def _first_lines(path: Path) -> list[str]:
+    return list(islice(filter(None, _lines(path)), 50))
+
+
+def _unquoted(caption: str) -> str:
+    """Undo a CSV writer's quoting. Doubled quotes give it away; a plain quotation is left alone."""
+    is_quoted = '""' in caption and re.fullmatch(r'"[^"]*(""[^"]*)+"', caption)
+    return caption[1:-1].replace('""', '"') if is_quoted else caption

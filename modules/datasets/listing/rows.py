@@ -2,10 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from ....utils.errors import UserError
 from ....utils.media.types import IMAGE_SUFFIXES
-from .arrays import TextColumn, mask, offsets_of, strings, text_lengths
+from .arrays import TextColumn, mask, offsets_of, text_lengths
 from .files import MEDIA_SUFFIXES, Files, LooseFiles, suffix_pattern
 from .listing import Listing
 
@@ -30,6 +31,8 @@ SPLIT_NAMES: dict[str, Split] = {
 }
 Where = Callable[[int], str]
 """From a position in a batch to its place in the source, such as "list.txt, line 7"."""
+Entry = tuple[str, str, str | list[str]]
+"""One row: its place in the source, its file name, and its caption or captions."""
 
 _MAC_FILE = r"(^|/)(\._|__MACOSX/)"
 _URL = r"^[A-Za-z][A-Za-z0-9+.-]+://"
@@ -66,8 +69,6 @@ class Rows:
         self.files: Files = self.loose
         self.prefix = ""
         """Put before relative names: the folder of a listing that lies below the source's own."""
-        self.joined = False
-        """Whether the layout gives each caption a row of its own, so that repeats are no news."""
         self._splits: set[str] = set()
         self._notes: list[str] = []
         self._counts: Counter[str] = Counter()
@@ -122,10 +123,16 @@ class Rows:
             self._sizes[self._length] = sizes
         self._append(names, texts, counts)
 
-    def add_found(self, names: list[str], captions: list[list[str]], where: Where) -> None:
+    def add_entries(self, entries: Iterator[Entry], by_id: bool = False) -> None:
+        """`add`, row by row. `by_id` says that a name without a media suffix stands for an `.mp4`."""
+        for where, (names, captions) in batched(entries):
+            self.add(self.with_suffix(names) if by_id else names, captions, where)
+
+    def add_found(self, entries: Iterator[Entry]) -> None:
         """Add files that were found in a folder or a tar. Each becomes one row, under exactly its name."""
-        texts, owners = _flatten(pa.array(captions, pa.list_(pa.string())), where)
-        self._append(strings(names), texts, np.bincount(owners, minlength=len(names)))
+        for where, (names, captions) in batched(entries):
+            texts, owners = _flatten(captions, where)
+            self._append(names, texts, np.bincount(owners, minlength=len(names)))
 
     def finish(self, layout: str, path: Path) -> Listing:
         wanted = self.options.split
@@ -138,7 +145,7 @@ class Rows:
         # Members of tars are found by row number, and are distinct already.
         if self.files is self.loose and (groups := _repeats(names)) is not None:
             _, first = np.unique(groups, return_index=True)
-            if not self.joined:
+            if layout not in ("msrvtt", "coco", "flickr8k"):  # These give each caption a row of its own.
                 self.count(
                     "Rows merged into an earlier row that names the same file", len(names) - len(first)
                 )
@@ -201,6 +208,13 @@ class Rows:
         return sizes
 
 
+def batched(entries: Iterator[Sequence[Any]]) -> Iterator[tuple[Where, list[pa.Array]]]:
+    """Batches of rows that each start with their place, with an array for each further field."""
+    while batch := list(islice(entries, BATCH_ROWS)):
+        places, *columns = zip(*batch, strict=True)
+        yield places.__getitem__, [pa.array(column) for column in columns]
+
+
 def _matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
     return mask(pc.match_substring_regex(texts, pattern))
 
@@ -210,7 +224,7 @@ def _flatten(captions: pa.Array, where: Where) -> tuple[pa.Array, NDArray[np.int
     owners = np.arange(len(captions))
     if pa.types.is_list(captions.type):
         owners = np.repeat(owners, np.asarray(pc.list_value_length(captions).fill_null(0)))
-        captions = captions.flatten()
+        captions = captions.flatten().cast(pa.string())  # Empty lists have no type of item.
     texts = pc.utf8_trim_whitespace(captions.fill_null(""))
     lengths = text_lengths(texts)
     for index in np.flatnonzero(lengths > MAX_CAPTION_LENGTH):

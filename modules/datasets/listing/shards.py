@@ -71,11 +71,13 @@ def _read_shard(shard: Path, index: int, label: str, rows: Rows) -> NDArray[np.i
         with shard.open("rb") as file:
             members = _index(file, shard, rows)
             sidecars, media = Sidecars(members, rows.options), _media(members, rows)
-            captions = [_captions(file, shard, members, sidecars, name, rows) for name in media]
+            rows.add_found(
+                (f"{shard}/{name}", f"{label}/{name}", _captions(file, shard, members, sidecars, name, rows))
+                for name in media
+            )
     except OSError as error:
         raise UserError(f"{shard} cannot be read: {error.strerror}.") from error
     rows.count("Shards without a media file", not media)
-    rows.add_found([f"{label}/{name}" for name in media], captions, lambda row: f"{shard}/{media[row]}")
     return np.array([(index, *members[name]) for name in media], np.int64).reshape(-1, 3)
 
 

@@ -3,7 +3,6 @@
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from ....utils.text import read_text
 from .columns import caption_column
 from .files import is_media, printable, split_suffix
 from .json_stream import as_captions, parse_json
-from .rows import BATCH_ROWS, Options, Rows
+from .rows import Entry, Options, Rows
 
 SIDECAR_SUFFIXES = (".txt", ".caption", ".json")
 
@@ -98,10 +97,7 @@ def walk(top: Folder, rows: Rows) -> Iterator[Folder]:
 def read_sidecars(folders: list[Folder], rows: Rows, only: str | None = None) -> None:
     """Add the media files of these folders, or `only` the one of that name."""
     rows.loose.search = False
-    samples = (sample for folder in folders for sample in _samples(folder, rows, only))
-    while batch := list(islice(samples, BATCH_ROWS)):
-        names, captions, sources = map(list, zip(*batch, strict=True))
-        rows.add_found(names, captions, sources.__getitem__)
+    rows.add_found(entry for folder in folders for entry in _entries(folder, rows, only))
 
 
 def captions_in(name: str, text: str, options: Options) -> list[str] | None:
@@ -118,7 +114,7 @@ def captions_in(name: str, text: str, options: Options) -> list[str] | None:
         raise UserError(f"{name}: {error}.") from None
 
 
-def _samples(folder: Folder, rows: Rows, only: str | None) -> Iterator[tuple[str, list[str], str]]:
+def _entries(folder: Folder, rows: Rows, only: str | None) -> Iterator[Entry]:
     sidecars = Sidecars(folder.files, rows.options)
     for media in filter(is_media, folder.files) if only is None else [only]:
         captions, source = None, media
@@ -138,7 +134,7 @@ def _samples(folder: Folder, rows: Rows, only: str | None) -> Iterator[tuple[str
         name = printable(folder.prefix + media)
         if name != folder.prefix + media:
             rows.loose.exact[name] = str((folder.path / media).absolute())
-        yield name, captions, source
+        yield source, name, captions
 
 
 def _fold(name: str) -> str:
