@@ -1,8 +1,9 @@
 """Which columns of a table, or keys of a record, hold the file and the caption."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ....utils.errors import UserError, suggest
-from .rows import NotAListing, Options, Rows, Where
+from .rows import NotAListing, Options, Rows, Where, batched
 
 # The columns that mark each table layout, as `fold` spells them.
 FILE_COLUMNS = {
@@ -49,6 +50,11 @@ class Columns:
             sizes = np.stack([_pixels(values["width"]), _pixels(values["height"])], axis=1)
             sizes[(sizes == 0).any(axis=1)] = 0
         rows.add(names, values["caption"], where, sizes)
+
+    def add_rows(self, rows: Rows, found: Iterator[Sequence[Any]]) -> None:
+        """`add`, row by row. A row is its place, then its value for each role."""
+        for where, values in batched(found):
+            self.add(rows, dict(zip(self.roles, values, strict=True)), where)
 
 
 def fold(column: str) -> str:

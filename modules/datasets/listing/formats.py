@@ -10,7 +10,7 @@ from pathlib import Path
 from ....utils.errors import UserError
 from .columns import TABLE_LAYOUTS
 from .delimited import delimited
-from .documents import json_file
+from .json_listing import json_file
 from .lines import flickr, two_files, vgen
 from .parquet import parquet
 from .rows import NotAListing, Options, Reading

@@ -15,56 +15,47 @@ _SPACE = re.compile(r"\s*")
 _NEXT_ITEM = re.compile(r'\s*,\s*(?=["{])')
 _PLAIN_KEY = re.compile(r'"([^"\\]*)"\s*:\s*')
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_TOO_DEEP = "the JSON is nested too deeply (the limit is about 1,000 levels)"
+
+Values = Iterator[tuple[str, Any]]
+"""Parsed values, each after its place in the file."""
 
 
 def parse_json(text: str, place: str) -> Any:
     try:
         return _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{place}: not valid JSON: {_reason(error)}.") from None
-    except RecursionError:
-        raise UserError(f"{place}: {_TOO_DEEP}.") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise _invalid(place, error) from None
 
 
-def as_text(value: Any, what: str) -> str:
-    """A parsed string, number or null as text. Raises a `UserError` that needs a place put before it."""
+def as_text(value: Any, what: str, place: str) -> str:
+    """A parsed string, number or null as text."""
     if value is None:
         return ""
     if not isinstance(value, str):
-        raise UserError(
-            f"{what} must be text, but is {json.dumps(value) if isinstance(value, bool) else 'nested'}"
-        )
-    try:
-        value.encode()
-    except UnicodeEncodeError:  # Half of an emoji, cut by a scraper, has no UTF-8 form.
-        return _SURROGATE.sub("\ufffd", value)
-    return value
+        found = json.dumps(value) if isinstance(value, bool) else "nested"
+        raise UserError(f"{place}: {what} must be text, but is {found}.")
+    # Half of an emoji, cut by a scraper, has no UTF-8 form.
+    return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
 
 
-def as_captions(value: Any) -> list[str]:
-    if isinstance(value, list):
-        return [as_text(item, "a caption") for item in value]
-    return [as_text(value, "a caption")]
+def as_captions(value: Any, place: str) -> list[str]:
+    return [as_text(item, "a caption", place) for item in (value if isinstance(value, list) else [value])]
 
 
 class JsonStream:
     """A cursor in a JSON file. After each step of `members` or `items`, the caller consumes one value."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._chunks = text_chunks(path)
+        self._file, self._chunks = str(path), text_chunks(path)
         self._text, self._at = "", 0
         self._line, self._counted = 1, 0
 
     @property
-    def line(self) -> int:
+    def place(self) -> str:
+        """The file and the line of the cursor."""
         self._line += self._text.count("\n", self._counted, self._at)
         self._counted = self._at
-        return self._line
-
-    def error(self, problem: str) -> UserError:
-        return UserError(f"{self.path}, line {self.line}: {problem}.")
+        return f"{self._file}, line {self._line}"
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
@@ -84,9 +75,9 @@ class JsonStream:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if not (cut_short and self._extend()):
                     self._at = error.pos
-                    raise self.error(f"not valid JSON: {_reason(error)}") from None
-            except RecursionError:
-                raise self.error(_TOO_DEEP) from None
+                    raise _invalid(self.place, error) from None
+            except RecursionError as error:
+                raise _invalid(self.place, error) from None
             else:
                 # A number may go on in the next chunk.
                 if end < len(self._text) - 2 or not self._extend():
@@ -113,60 +104,54 @@ class JsonStream:
             else:
                 if self.peek() != '"':
                     self._expect('"')
-                key = as_text(self.value(), "a key")
+                key = as_text(self.value(), "a key", self.place)
                 self._expect(":")
             yield key
 
-    def skip(self) -> None:
-        """Pass over the next value. A list is never held whole."""
-        for _ in self.items() if self.peek() == "[" else [None]:
-            self.value()
-
     def finish(self) -> None:
         if self.peek():
-            raise self.error("not valid JSON: more text follows the end of the document")
+            raise UserError(f"{self.place}: not valid JSON: more text follows the end of the document.")
 
     def _expect(self, char: str) -> None:
         if (found := self.peek()) != char:
-            raise self.error(
-                f"not valid JSON: expected {char!r}, but "
-                + (f"found {found!r}" if found else "the file ends")
-            )
+            instead = f"found {found!r}" if found else "the file ends"
+            raise UserError(f"{self.place}: not valid JSON: expected {char!r}, but {instead}.")
         self._at += 1
 
     def _extend(self) -> bool:
         """Drop what was read and at least double the rest, so a long value is parsed only a few times."""
         rest = len(self._text) - self._at
         if rest > MAX_LINE_LENGTH:
-            raise self.error(f"one value is longer than the limit of {MAX_LINE_LENGTH:,} characters")
+            raise UserError(f"{self.place}: one value is over the limit of {MAX_LINE_LENGTH:,} characters.")
         more = ""
         for chunk in self._chunks:
             more += chunk
             if len(more) > rest:
                 break
         if more:
-            self._line = self.line
+            self._line += self._text.count("\n", self._counted, self._at)
             self._text, self._at, self._counted = self._text[self._at :] + more, 0, 0
         return bool(more)
 
 
-def section(path: Path, key: str | None, skipped: list[str] | None = None) -> Iterator[tuple[int, Any]]:
-    """The items of the list under `key`, or of the document itself, with their line numbers.
-
-    The keys of the document's other lists are added to `skipped`.
-    """
+def section(path: Path, key: str | None, skipped: list[str] | None = None) -> Values:
+    """The items of the list under `key`, or of the document. The keys of other lists go to `skipped`."""
     stream = JsonStream(path)
     for name in [""] if key is None else stream.members():
         if key in (None, name):
-            for _ in stream.items():
-                yield stream.line, stream.value()
-        else:
-            if skipped is not None and stream.peek() == "[":
+            yield from ((stream.place, stream.value()) for _ in stream.items())
+        elif stream.peek() == "[":
+            if skipped is not None:
                 skipped.append(name)
-            stream.skip()
+            for _ in stream.items():  # A list is never held whole.
+                stream.value()
+        else:
+            stream.value()
     stream.finish()
 
 
-def _reason(error: json.JSONDecodeError) -> str:
+def _invalid(place: str, error: json.JSONDecodeError | RecursionError) -> UserError:
+    if isinstance(error, RecursionError):
+        return UserError(f"{place}: the JSON is nested too deeply (the limit is about 1,000 levels).")
     reason = re.sub(r"( starting)? at$", "", error.msg)
-    return reason[0].lower() + reason[1:]
+    return UserError(f"{place}: not valid JSON: {reason[0].lower()}{reason[1:]}.")

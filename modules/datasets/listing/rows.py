@@ -208,6 +208,11 @@ class Rows:
         return sizes
 
 
+def counted_from(first: int, unit: str) -> Where:
+    """For a batch of consecutive lines or rows. `unit` is such as "list.txt, line"."""
+    return lambda index: f"{unit} {first + index}"
+
+
 def batched(entries: Iterator[Sequence[Any]]) -> Iterator[tuple[Where, list[pa.Array]]]:
     """Batches of rows that each start with their place, with an array for each further field."""
     while batch := list(islice(entries, BATCH_ROWS)):

@@ -108,10 +108,7 @@ def captions_in(name: str, text: str, options: Options) -> list[str] | None:
     if not isinstance(record, dict):
         return None
     key = caption_column(list(record), options, name)
-    try:
-        return None if key is None else as_captions(record[key])
-    except UserError as error:
-        raise UserError(f"{name}: {error}.") from None
+    return None if key is None else as_captions(record[key], name)
 
 
 def _entries(folder: Folder, rows: Rows, only: str | None) -> Iterator[Entry]:
