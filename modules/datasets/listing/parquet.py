@@ -2,34 +2,29 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ....utils.errors import UserError
-from .columns import Columns, choose_columns
-from .rows import BATCH_ROWS, Options, Reading, Rows
+from .columns import choose_columns
+from .rows import BATCH_ROWS, Options, Reading, Rows, counted_from
 
 
 def parquet(path: Path, options: Options) -> Reading:
     with _open(path) as file:
         columns = choose_columns(file.schema_arrow.names, options, str(path))
-    return Reading(columns.layout, partial(_read, path, columns))
 
+    def read(rows: Rows) -> None:
+        with _open(path) as file:
+            wanted, first = sorted(set(columns.roles.values())), 1
+            for batch in file.iter_batches(BATCH_ROWS, columns=wanted, use_threads=False):
+                values = {role: _as_text(batch[key], role, key, path) for role, key in columns.roles.items()}
+                columns.add(rows, values, counted_from(first, f"{path}, row"))
+                first += len(batch)
 
-def _read(path: Path, columns: Columns, rows: Rows) -> None:
-    with _open(path) as file:
-        wanted, first = sorted(set(columns.roles.values())), 1
-        for batch in file.iter_batches(BATCH_ROWS, columns=wanted, use_threads=False):
-            values = {role: _as_text(batch[name], role, name, path) for role, name in columns.roles.items()}
-            columns.add(rows, values, partial(_where, path, first))
-            first += len(batch)
-
-
-def _where(path: Path, first: int, index: int) -> str:
-    return f"{path}, row {first + index}"
+    return Reading(columns.layout, read)
 
 
 def _as_text(values: pa.Array, role: str, name: str, path: Path) -> pa.Array:
