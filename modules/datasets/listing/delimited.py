@@ -80,7 +80,7 @@ class _Table:
 
     def read(self, rows: Rows) -> None:
         if not self.header_line:
-            rows.note(f"{self.path.name} has no header: read its two columns as file and caption.")
+            rows.notes.append(f"{self.path.name} has no header: read its two columns as file and caption.")
         line, held = 1, ""
         for first, block in text_blocks(self.path):
             if first == 1:
@@ -148,7 +148,7 @@ def _is_strict(block: str, delimiter: str) -> bool:
     """Whether each quote that opens a cell is closed, with no text or padding around the two."""
     end = re.escape(delimiter) + r"\n"
     pattern = rf'^(?:(?:"(?:[^"]|"")*"| *(?:[^ "{end}][^{end}]*)?)[{end}])*$'
-    return '"' not in block or bool(pc.match_substring_regex(block, pattern).as_py())
+    return '"' not in block or bool(pc.match_substring_regex(pa.scalar(block, pa.string()), pattern).as_py())
 
 
 def _last_open_record(block: str, delimiter: str) -> int:

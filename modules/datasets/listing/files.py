@@ -7,7 +7,6 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,10 +41,6 @@ def printable(name: str) -> str:
     if name.isascii():
         return name
     return "".join(f"%{ord(char) - 0xDC00:02X}" if "\udc80" <= char <= "\udcff" else char for char in name)
-
-
-class Files(Protocol):
-    def find(self, name: str, row: int) -> MediaFile: ...
 
 
 @dataclass

@@ -95,7 +95,7 @@ def _read_listings(top: Folder, readings: Readings, rows: Rows) -> Listing:
         split = splits[path] if len(readings) > 1 else None
         if split is None or rows.declare(split):
             reading.fill(rows)
-    rows.note(f"Read {', '.join(printable(path.name) for path in readings)}.")
+    rows.notes.append(f"Read {', '.join(printable(path.name) for path in readings)}.")
     first, reading = next(iter(readings.items()))
     listing = rows.finish(reading.layout, top.path)
     if rows.options.layout is None and (rival := _rival(top, listing, [*readings])):
@@ -182,7 +182,7 @@ def _note_refusals(refusals: Refusals, rows: Rows) -> None:
         if path.suffix.lower() != ".txt" or not isinstance(error, NotAListing)
     ]
     for error in tables[:3]:
-        rows.note(f"Not used as a listing: {error}")
+        rows.notes.append(f"Not used as a listing: {error}")
     rows.count("Further files not used as a listing", len(tables[3:]))
 
 

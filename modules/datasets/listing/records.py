@@ -25,7 +25,7 @@ def record_list(path: Path, options: Options, key: str | None) -> Reading:
         skipped: list[str] = []
         columns.add_rows(rows, _rows(section(path, key, skipped), columns, options))
         if skipped:
-            rows.note(f"Read the list '{key}' of {path.name}, and not: {', '.join(skipped)}.")
+            rows.notes.append(f"Read the list '{key}' of {path.name}, and not: {', '.join(skipped)}.")
 
     return Reading(columns.layout, read)
 

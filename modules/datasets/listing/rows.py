@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 
 from ....utils.errors import UserError
 from ....utils.media.types import IMAGE_SUFFIXES
-from .arrays import TextColumn, mask, offsets_of, text_lengths
-from .files import MEDIA_SUFFIXES, Files, LooseFiles, suffix_pattern
-from .listing import Listing
+from .files import MEDIA_SUFFIXES, LooseFiles, ShardFiles, suffix_pattern
+from .listing import Listing, TextColumn, offsets_of, text_lengths
 
 MAX_CAPTION_LENGTH = 65_536
 MAX_NAME_LENGTH = 4096
@@ -29,6 +28,7 @@ SPLIT_NAMES: dict[str, Split] = {
     **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+Sizes = NDArray[np.int32] | None
 Where = Callable[[int], str]
 """From a position in a batch to its place in the source, such as "list.txt, line 7"."""
 Entry = tuple[str, str, str | list[str]]
@@ -66,22 +66,15 @@ class Rows:
     def __init__(self, options: Options, folder: Path) -> None:
         self.options = options
         self.loose = LooseFiles(str((options.root or folder).absolute()), search=options.root is None)
-        self.files: Files = self.loose
+        self.shards: ShardFiles | None = None
         self.prefix = ""
         """Put before relative names: the folder of a listing that lies below the source's own."""
+        self.notes: list[str] = []
         self._splits: set[str] = set()
-        self._notes: list[str] = []
         self._counts: Counter[str] = Counter()
         self._names, self._captions = TextColumn(), TextColumn()
-        self._caption_counts = [np.zeros(0, np.int32)]
-        self._sizes: dict[int, NDArray[np.int32]] = {}
-        self._length = 0
-
-    def __len__(self) -> int:
-        return self._length
-
-    def note(self, text: str) -> None:
-        self._notes.append(text)
+        self._caption_counts: list[NDArray[np.int32]] = []
+        self._sizes: list[NDArray[np.int32]] = []
 
     def count(self, what: str, number: int = 1) -> None:
         """Add to a note of the form "`what`: total"."""
@@ -98,9 +91,7 @@ class Rows:
             places = ((listing.parent / folder).absolute() for folder in folders)
             self.loose.further += [os.path.normpath(place) for place in places if place.is_dir()]
 
-    def add(
-        self, names: pa.Array, captions: pa.Array, where: Where, sizes: NDArray[np.int32] | None = None
-    ) -> None:
+    def add(self, names: pa.Array, captions: pa.Array, where: Where, sizes: Sizes = None) -> None:
         """Add rows as a listing file has them. A caption is a string, a list of strings or null."""
         texts, owners = _flatten(captions, where)
         names = pc.utf8_trim_whitespace(names.fill_null(""))
@@ -119,9 +110,7 @@ class Rows:
         if not keep.all():
             names, texts, counts = names.filter(keep), texts.filter(keep[owners]), counts[keep]
             sizes = None if sizes is None else sizes[keep]
-        if sizes is not None and sizes.any():
-            self._sizes[self._length] = sizes
-        self._append(names, texts, counts)
+        self._append(names, texts, counts, sizes)
 
     def add_entries(self, entries: Iterator[Entry], by_id: bool = False) -> None:
         """`add`, row by row. `by_id` says that a name without a media suffix stands for an `.mp4`."""
@@ -138,12 +127,13 @@ class Rows:
         wanted = self.options.split
         if self._splits and wanted and wanted not in self._splits:
             raise UserError(f"{path} has no '{wanted}' split, only: {', '.join(sorted(self._splits))}.")
-        if not self._length:
+        if not any(map(len, self._caption_counts)):
             raise UserError(f"{path} has no samples: read as the {layout} layout, it names no file.")
         names, texts = self._names.finish(), self._captions.finish()
-        counts, sizes = np.concatenate(self._caption_counts), self._all_sizes()
+        counts = np.concatenate(self._caption_counts)
+        sizes = np.concatenate(self._sizes) if any(map(np.any, self._sizes)) else None
         # Members of tars are found by row number, and are distinct already.
-        if self.files is self.loose and (groups := _repeats(names)) is not None:
+        if not self.shards and (groups := _repeats(names)) is not None:
             _, first = np.unique(groups, return_index=True)
             if layout not in ("msrvtt", "coco", "flickr8k"):  # These give each caption a row of its own.
                 self.count(
@@ -163,9 +153,9 @@ class Rows:
             sizes=sizes,
             partial=layout in ("openvid", "webvid"),
             splits=frozenset(self._splits),
-            notes=self._notes + [f"{what}: {count:,}." for what, count in self._counts.items() if count],
+            notes=self.notes + [f"{what}: {count:,}." for what, count in self._counts.items() if count],
             _captions=pa.LargeListArray.from_arrays(offsets_of(counts), texts),
-            _files=self.files,
+            _files=self.shards or self.loose,
         )
 
     def with_suffix(self, ids: pa.Array) -> pa.Array:
@@ -192,20 +182,13 @@ class Rows:
             names = pc.if_else(pc.starts_with(names, "/"), names, joined)
         return names, keep
 
-    def _append(self, names: pa.Array, texts: pa.Array, counts: NDArray[np.integer]) -> None:
+    def _append(
+        self, names: pa.Array, texts: pa.Array, counts: NDArray[np.intp], sizes: Sizes = None
+    ) -> None:
         self._names.extend(names)
         self._captions.extend(texts)
         self._caption_counts.append(counts.astype(np.int32))
-        self._length += len(names)
-
-    def _all_sizes(self) -> NDArray[np.int32] | None:
-        if not self._sizes:
-            return None
-        sizes = np.zeros((self._length, 2), np.int32)
-        while self._sizes:
-            start, batch = self._sizes.popitem()
-            sizes[start : start + len(batch)] = batch
-        return sizes
+        self._sizes.append(np.broadcast_to(np.int32(0), (len(names), 2)) if sizes is None else sizes)
 
 
 def counted_from(first: int, unit: str) -> Where:
@@ -221,7 +204,7 @@ def batched(entries: Iterator[Sequence[Any]]) -> Iterator[tuple[Where, list[pa.A
 
 
 def _matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
-    return mask(pc.match_substring_regex(texts, pattern))
+    return np.asarray(pc.match_substring_regex(texts, pattern))
 
 
 def _flatten(captions: pa.Array, where: Where) -> tuple[pa.Array, NDArray[np.int64]]:

@@ -51,7 +51,7 @@ def read_shards(shards: list[Path], folder: Path, rows: Rows) -> None:
     """Add the samples of each shard, named by its path from `folder`."""
     labels = [printable(shard.relative_to(folder).as_posix()) for shard in shards]
     spans = [_read_shard(shard, index, labels[index], rows) for index, shard in enumerate(shards)]
-    rows.files = ShardFiles([str(shard.absolute()) for shard in shards], labels, np.concatenate(spans))
+    rows.shards = ShardFiles([str(shard.absolute()) for shard in shards], labels, np.concatenate(spans))
 
 
 def _expand(text: str) -> Iterator[str]:

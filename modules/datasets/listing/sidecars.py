@@ -88,7 +88,7 @@ def walk(top: Folder, rows: Rows) -> Iterator[Folder]:
             seen.add(real)
             child = scan(path, f"{folder.prefix}{name}/")
             if "config.yaml" in child.files and {"metrics.jsonl", "log.txt"} & set(child.files):
-                rows.note(f"Skipped the run folder {printable(child.prefix)}")
+                rows.notes.append(f"Skipped the run folder {printable(child.prefix)}")
             else:
                 below.append(child)
         pending += reversed(below)
