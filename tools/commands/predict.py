@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...engine.checkpoint.stored import Weights
-from ...modules.datasets.listing.sidecar_writer import SidecarWriter
+from ...modules.datasets.listing.sidecars import SidecarWriter
 from ...utils.errors import Unusable, UserError
 from ...utils.logs import print_result, progress_bar
 from ...utils.media.types import MediaFile

@@ -106,11 +106,9 @@ def _find_file(folder: str, name: str) -> str | None:
     if not (found := _find_folder(folder, parent)):
         return None
     stem, suffix = os.path.splitext(base)
-    for ending in dict.fromkeys((suffix, suffix.lower(), suffix.upper(), suffix.title())):
-        for spelling in _spellings(stem):
-            if os.path.isfile(path := os.path.join(found, spelling + ending)):
-                return path
-    return None
+    endings = dict.fromkeys((suffix, suffix.lower(), suffix.upper(), suffix.title()))
+    paths = (os.path.join(found, spelling + ending) for ending in endings for spelling in _spellings(stem))
+    return next(filter(os.path.isfile, paths), None)
 
 
 def _find_folder(folder: str, name: str) -> str | None:

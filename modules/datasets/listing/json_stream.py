@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ....utils.errors import UserError
-from ....utils.text import MAX_LINE_LENGTH, text_chunks
+from ....utils.text import CHUNK_BYTES, MAX_LINE_LENGTH, text_chunks
 
 # Numbers stay as they were typed, NaN is pandas' empty cell, and strings may hold raw tabs.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
@@ -46,7 +47,7 @@ class JsonStream:
     """A cursor in a JSON file. After each step of `members` or `items`, the caller consumes one value."""
 
     def __init__(self, path: Path) -> None:
-        self._file, self._chunks = str(path), text_chunks(path)
+        self._file, self._chunks = str(path), filter(None, text_chunks(path))
         self._text, self._at = "", 0
         self._line, self._counted = 1, 0
 
@@ -119,16 +120,11 @@ class JsonStream:
         self._at += 1
 
     def _extend(self) -> bool:
-        """Drop what was read and at least double the rest, so a long value is parsed only a few times."""
+        """Drop what was read and about double the rest, so a long value is parsed only a few times."""
         rest = len(self._text) - self._at
         if rest > MAX_LINE_LENGTH:
             raise UserError(f"{self.place}: one value is over the limit of {MAX_LINE_LENGTH:,} characters.")
-        more = ""
-        for chunk in self._chunks:
-            more += chunk
-            if len(more) > rest:
-                break
-        if more:
+        if more := "".join(islice(self._chunks, 1 + rest // CHUNK_BYTES)):
             self._line += self._text.count("\n", self._counted, self._at)
             self._text, self._at, self._counted = self._text[self._at :] + more, 0, 0
         return bool(more)
