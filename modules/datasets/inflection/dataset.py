@@ -16,9 +16,8 @@ from ....utils.interfaces.data import Bucket
 from ....utils.registry import DATASETS
 from ....utils.seeding import derive_seed
 from ..video.sources import plain_paths, validation_share
-from .examples import Example, Word, vocabulary_of
+from .examples import Example, Row, Word, vocabulary_of
 from .files import find_splits, read_examples
-from .rows import Row
 from .sample_language import write_sample_language
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,8 @@ from pathlib import Path
 from ....utils.errors import UserError
 from ....utils.text import read_text
 from ..listing.rows import SPLIT_NAMES
-from .examples import Example
+from .examples import Example, Row, checked_row, lines_of
 from .pairs import read_pair, source_forms
-from .rows import Row, checked, lines_of
 from .table import HEADER_LINES, table_rows
 
 
@@ -43,7 +42,7 @@ def parse_inputs(text: str, name: str) -> list[Row]:
     lines = lines_of(text, name)
     is_table = any("\t" in line.text.strip() for line in lines[:HEADER_LINES])
     if name.lower().endswith(".src") or (not is_table and re.search(r"<\S+>", lines[0].text)):
-        return [Row(line, checked(Example(source_forms(line), (), " "), line)) for line in lines]
+        return [checked_row(line, Example(source_forms(line), (), " ")) for line in lines]
     return list(table_rows(lines, needs_form=False))
 
 

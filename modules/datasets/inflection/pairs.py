@@ -5,8 +5,7 @@ from pathlib import Path
 
 from ....utils.errors import UserError
 from ....utils.text import read_text
-from .examples import Example, Form
-from .rows import Line, Row, checked, lines_of, split_tags
+from .examples import Example, Form, Line, Row, checked_row, lines_of, split_tags
 
 # Three spaces between two characters are a space within the word.
 _TOKEN = re.compile(r"(?<=[^\s>#] ) (?= [^\s<#])|\S+")
@@ -31,7 +30,7 @@ def read_pair(source: Path, target: Path) -> list[Row]:
     if 2 * len(unspaced) > len(targets):
         raise UserError(f"{unspaced[0].place}: should have a space between its characters")
     return [
-        Row(line, checked(Example(source_forms(line), tuple(_tokens(partner.text)), " "), line))
+        checked_row(line, Example(source_forms(line), tuple(_TOKEN.findall(partner.text)), " "))
         for line, partner in zip(sources, targets, strict=True)
     ]
 
@@ -39,7 +38,7 @@ def read_pair(source: Path, target: Path) -> list[Row]:
 def source_forms(line: Line) -> tuple[Form, ...]:
     """Tokens in angle brackets are tags, and `#` starts the next source form."""
     forms: list[tuple[list[str], list[str]]] = [([], [])]
-    for token in _tokens(line.text.replace("><", "> <")):
+    for token in _TOKEN.findall(line.text.replace("><", "> <")):
         if token == "#":
             forms.append(([], []))
         elif len(token) > 2 and token[0] + token[-1] == "<>":
@@ -51,7 +50,3 @@ def source_forms(line: Line) -> tuple[Form, ...]:
     if not any(characters for _, characters in forms):
         raise UserError(f"{line.place}: has no characters to inflect")
     return tuple(Form(tuple(tags), tuple(characters)) for tags, characters in forms if tags or characters)
-
-
-def _tokens(text: str) -> list[str]:
-    return _TOKEN.findall(text)

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ....utils.errors import UserError
-from .examples import Example, Form
-from .rows import Line, Row, checked, split_tags
+from .examples import Example, Form, Line, Row, checked_row, split_tags
 
 HEADER_LINES = 5  # a header is looked for this far down, below a title
 
@@ -35,7 +34,7 @@ def table_rows(lines: list[Line], needs_form: bool) -> Iterator[Row]:
             if not value:
                 raise UserError(f"{line.place}: the column '{name}' is empty")
         target = tuple(row["form"]) if needs_form else ()
-        yield Row(line, checked(Example((Form(tags, tuple(row["lemma"])),), target), line))
+        yield checked_row(line, Example((Form(tags, tuple(row["lemma"])),), target))
 
 
 def _columns(lines: list[Line]) -> tuple[list[str], list[Line]]:

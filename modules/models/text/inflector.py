@@ -13,8 +13,7 @@ from ....utils.errors import UserError
 from ....utils.interfaces.components import Model
 from ....utils.registry import MODEL
 from ....utils.weights import on_meta
-from ...datasets.inflection.examples import Example, Word
-from ...datasets.inflection.rows import MAX_FORMS
+from ...datasets.inflection.examples import MAX_FORMS, Example, Word
 from ..denoiser import DropoutRate
 from ..layers.basic import XavierLinear, sinusoidal_features
 from .alphabet import END, PAD, START, UNKNOWN, Alphabet, Source
