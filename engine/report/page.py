@@ -3,10 +3,11 @@
 import base64
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
+import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...utils.errors import UserError
@@ -14,9 +15,10 @@ from ...utils.files import replacing
 from ..profiling.speed import MEASURED
 from .charts import Chart, number
 from .records import Run, flattened, is_number, read_runs
-from .samples import by_prompt, shown_steps
 
 MOST_REJECTED = 200
+MOST_STEPS = 8
+MOST_BYTES = 30 * 10**6  # of all runs' previews; above it, fewer steps are shown
 GENERATOR = '<meta name="generator" content="Cineloom report">'
 SCORE_KEYS = ("name", "step", "value", "samples", "extractor", "clips", "preprocessing")
 
@@ -61,7 +63,7 @@ def _page(runs: list[Run]) -> str:
     parts = [name for name in names if re.fullmatch(r"val_loss_(t\d+_\d+|\d+f_.*)", name)]
     main = sorted((n for n in names if n not in (*parts, *MEASURED)), key=lambda n: n in ("lr", "grad_norm"))
     speeds = [name for name in names if name in MEASURED]
-    shown = shown_steps(runs)
+    shown = {run: _shown_steps(run, MOST_BYTES // len(runs)) for run in runs}
     return _templates.get_template("page.html").render(
         generator=GENERATOR,
         now=datetime.now().astimezone(),
@@ -72,7 +74,7 @@ def _page(runs: list[Run]) -> str:
             for section, group in {"curves": main, "held-out": parts, "throughput": speeds}.items()
         },
         shown=shown,
-        prompts=by_prompt(shown),
+        prompts=_by_prompt(shown),
         score_keys=SCORE_KEYS,
         scores=[
             [run, *(number(value) if is_number(value := score.get(key, "")) else value for key in SCORE_KEYS)]
@@ -100,3 +102,25 @@ def _differing(runs: Sequence[Run]) -> list[list[str]]:
         for key in dict.fromkeys(key for config in configs for key in config)
     ]
     return [row for row in rows if len(set(row[1:])) > 1]
+
+
+def _by_prompt(shown: Mapping[Run, list[int]]) -> dict[tuple[str, int], dict[Run, dict[int, Path]]]:
+    """For each caption and each repeat of it, every run's files by step."""
+    prompts: dict[tuple[str, int], dict[Run, dict[int, Path]]] = {}
+    for run, steps in shown.items():
+        for step in steps:
+            captions = [caption for _, caption in run.previews[step]]
+            for index, (path, caption) in enumerate(run.previews[step]):
+                repeat = captions[:index].count(caption)
+                prompts.setdefault((caption, repeat), {}).setdefault(run, {})[step] = path
+    return prompts
+
+
+def _shown_steps(run: Run, budget: int) -> list[int]:
+    """The steps whose previews are embedded: evenly spaced ones, and always the last."""
+    steps = list(run.previews)
+    for count in range(min(len(steps), MOST_STEPS), 1, -1):
+        chosen = [steps[index] for index in np.linspace(0, len(steps) - 1, count).round().astype(int)]
+        if sum(path.stat().st_size for step in chosen for path, _ in run.previews[step]) <= budget:
+            return chosen
+    return steps[-1:]
