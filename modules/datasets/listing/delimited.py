@@ -164,20 +164,27 @@ def _records(block: str, line: int, delimiter: str, file: str) -> Iterator[tuple
     """The place and the cells of each record."""
     end = re.escape(delimiter) + r"\n"
     cell = re.compile(rf'(?: *"((?:[^"]++|"")*+)" *| *"((?:[^"\\\n]++|\\.)*+)" *|([^{end}]*+))([{end}])')
-    start, cells = 0, []
-    for match in cell.finditer(block):
-        quoted, backslashed, plain, ending = match.groups()
-        # Unquoted text may open with a quotation ("Hi" she said), but not with half of one.
-        if plain and plain.lstrip(" ").startswith('"') and plain.count('"') % 2:
-            raise UserError(
-                f"{file}, line {line}: a double quote opens a cell and does not close it. "
-                'Within a quoted cell, write a quote as "".'
-            )
-        if quoted is not None:
-            cells.append(quoted.replace('""', '"'))
+    position = 0
+    while position < len(block):
+        start, stop = position, block.index("\n", position)
+        if block.find('"', start, stop) < 0:
+            cells, position = block[start:stop].split(delimiter), stop + 1
         else:
-            cells.append(plain if backslashed is None else backslashed.replace('\\"', '"'))
-        if ending == "\n":
-            yield f"{file}, line {line}", cells
-            line += block.count("\n", start, match.end())
-            start, cells = match.end(), []
+            cells = []
+            for match in cell.finditer(block, start):
+                quoted, backslashed, plain, ending = match.groups()
+                # Unquoted text may open with a quotation ("Hi" she said), but not with half of one.
+                if plain and plain.lstrip(" ").startswith('"') and plain.count('"') % 2:
+                    raise UserError(
+                        f"{file}, line {line}: a double quote opens a cell and does not close it. "
+                        'Within a quoted cell, write a quote as "".'
+                    )
+                if quoted is not None:
+                    cells.append(quoted.replace('""', '"'))
+                else:
+                    cells.append(plain if backslashed is None else backslashed.replace('\\"', '"'))
+                if ending == "\n":
+                    position = match.end()
+                    break
+        yield f"{file}, line {line}", cells
+        line += block.count("\n", start, position)
