@@ -38,10 +38,10 @@ class Facts(NamedTuple):
 
 
 class Encodings:
-    """`obstacle` says why clips cannot be kept, if they cannot. Texts always are."""
+    """Clips are those of `encoder`. `obstacle` says why none can be kept, if so. Texts always are."""
 
-    def __init__(self, store: FileStore, obstacle: str | None) -> None:
-        self.store, self.obstacle = store, obstacle
+    def __init__(self, store: FileStore, encoder: str, obstacle: str | None = None) -> None:
+        self.store, self.encoder, self.obstacle = store, encoder, obstacle
         self._recent: LRUCache[Hashable, tuple[Any, int]] = LRUCache(REMEMBERED_BYTES, itemgetter(1))
 
     def _read(self, key: str, parse: Callable[[list[bytes]], T], first: int = 0, count: int = 1) -> T | None:
@@ -65,13 +65,11 @@ class Encodings:
             record = json.dumps([facts.digest, facts.info]).encode().ljust(_FACTS_BYTES)
             self.store.write(f"facts/{PREPROCESSING_VERSION}/{facts.signature}", [record])
 
-    def clip_key(self, facts: Facts, bucket: Bucket, crop: Crop, backend: str, encoder: str) -> str:
+    def clip_key(self, facts: Facts, bucket: Bucket, crop: Crop, backend: str) -> str:
         """Buckets that differ only in their frame count share an entry, as do all of an image's."""
         fps = bucket.fps if facts.info.duration else 0
-        reading = (
-            f"{PREPROCESSING_VERSION}/{backend}/{fps}/{bucket.width}x{bucket.height}/{crop.mode}/{crop.flip}"
-        )
-        return f"clip/{self.store.encoders[encoder]}/{reading}/{facts.digest}"
+        reading = f"{backend}/{fps}/{bucket.width}x{bucket.height}/{crop.mode}/{crop.flip}"
+        return f"clip/{self.store.encoders[self.encoder]}/{PREPROCESSING_VERSION}/{reading}/{facts.digest}"
 
     def read_clip(self, key: str, first: int, frames: int) -> Tensor | None:
         """The posterior's parameters, `[channels, frames, height, width]`."""
@@ -82,14 +80,6 @@ class Encodings:
         header = _FRAME_HEADER.pack(_DTYPES.index(frames.dtype), *frames.shape[1:])
         rows = frames.view(len(frames), -1).view(torch.uint8).numpy()
         self.store.write(key, [header + row.tobytes() for row in rows], first)
-
-    def read_features(self, key: str) -> Tensor | None:
-        """A picture's embedding, `[tokens, dim]`."""
-        found = self.read_clip(key, 0, 1)
-        return None if found is None else found[0, 0]
-
-    def write_features(self, key: str, features: Tensor) -> None:
-        self.write_clip(key, 0, features[None, None])
 
     def read_text(self, text: str) -> TextEmbedding | None:
         """A batch of one."""

@@ -21,10 +21,11 @@ from ...utils.media.decoder import Decoder
 from ...utils.media.read import read_clip
 from ...utils.media.types import Crop, MediaFile
 from ...utils.registry import TASK
+from ..cache.datasets import CachedFeatures
 from ..cache.encodings import Encodings
-from ..cache.features import CachedFeatures, FeatureWriter
 from ..cache.resident import Resident
 from ..cache.store import FileStore
+from ..cache.writer import ClipWriter
 from ..datasets.listing.source import media_files
 from ..datasets.video.captions import CaptionDataset, read_middle
 from ..metrics.captions import bleu4, cider
@@ -77,7 +78,7 @@ class CaptioningTask(Task):
         self._bucket, self._batch_size = buckets[0], data.batch_sizes[str(buckets[0].frames)]
         self._crop = Crop("stretch" if data.dataset.get("crop", "stretch") == "stretch" else "cover")
         self._reading = data.backend, data.timeout
-        self._writer: FeatureWriter | None = None
+        self._writer: ClipWriter | None = None
         self._has_cut = False
 
     def weight(self, batch: Batch) -> float:
@@ -127,14 +128,13 @@ class CaptioningTask(Task):
         except Unusable as error:
             return error
 
-    def _pictures(self, batch: Batch) -> Tensor:
+    def _pictures(self, batch: Any) -> Tensor:
         """What the model sees: the frozen embedder's features, or without one the pixels."""
-        if "features" not in batch:
+        if "cached" not in batch:
             return self._embed(batch["image"])
         assert self._embedder is not None and self._writer is not None
         self._embedder.rest()
-        found = map(self._writer.features, batch["features"])
-        return torch.stack([features.to(self.device, non_blocking=True) for features in found])
+        return self._writer.clips(batch)[:, 0, 0]
 
     @torch.no_grad()
     def _embed(self, pixels: Tensor) -> Tensor:
@@ -145,9 +145,10 @@ class CaptioningTask(Task):
         return self._embedder is not None and isinstance(dataset, CaptionDataset) and dataset.crop != "random"
 
     def cached(self, dataset: CaptionDataset, store: FileStore) -> CachedFeatures:
-        self._writer = FeatureWriter(Encodings(store, None), self._embed)
+        cache = Encodings(store, "embedder")
+        self._writer = ClipWriter(cache, lambda clip: self._embed(clip[:, 0])[:, None, None], 1, self.device)
         blank = torch.zeros(1, self._bucket.height, self._bucket.width, 3, dtype=torch.uint8)
-        return CachedFeatures(dataset, self._writer.cache, lambda: self._embed(blank).nbytes)
+        return CachedFeatures(dataset, cache, lambda: self._embed(blank).nbytes)
 
     def encode(self, items: Iterable[Mapping[str, Any]]) -> None:
         assert self._writer is not None

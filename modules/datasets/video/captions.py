@@ -13,7 +13,7 @@ from ....utils.interfaces.data import Bucket
 from ....utils.media.decoder import Decoder
 from ....utils.media.types import Crop, MediaFile, MediaInfo
 from ....utils.registry import DATASETS
-from .clips import CropMode, Window
+from .clips import CropMode, Measure, Window
 from .media import MediaDataset, SampleSet
 
 
@@ -24,7 +24,8 @@ def read_middle(decoder: Decoder, file: MediaFile, info: MediaInfo, bucket: Buck
 
 
 def by_key(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    return {key: [sample[key] for sample in samples] for key in samples[0]}
+    keys = dict.fromkeys(key for sample in samples for key in sample)
+    return {key: [sample[key] for sample in samples if key in sample] for key in keys}
 
 
 @DATASETS.register_class()
@@ -58,20 +59,17 @@ class CaptionDataset(MediaDataset):
             other.flip, other.crop = False, "center" if self.crop == "random" else self.crop
         return other
 
-    def read(self, window: Window) -> Tensor:
-        return super().read(window._replace(first=0))  # every draw gives the same frame
+    def draw(self, row: int, bucket: Bucket, rng: np.random.Generator, probe: Measure) -> tuple[Window, str]:
+        window, caption = super().draw(row, bucket, rng, probe)
+        return window._replace(first=0), caption  # every draw gives the same frame
 
     def decode(self, window: Window) -> Tensor:
         info = self.info(window.file, window.signature)
-        return read_middle(self.decoder, window.file, info, window.bucket, window.crop)
+        return read_middle(self.decoder, window.file, info, window.bucket, window.crop)[None]
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
-        sample = super().load(row, bucket, rng)
-        return {
-            "image": sample["video"].clone(),
-            "caption": sample["caption"],
-            "references": self.captions(row),
-        }
+        window, caption = self.draw(row, bucket, rng, self.info)
+        return {"image": self.read(window)[0].clone(), "caption": caption, "references": self.captions(row)}
 
     def collate(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         return by_key(samples) | {"image": torch.stack([sample["image"] for sample in samples])}

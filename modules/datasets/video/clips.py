@@ -1,7 +1,8 @@
 """From rows to samples: which buckets take a row, and how it is read. Training and `check` share this."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +20,9 @@ from .sources import Rows
 REMEMBERED_FILES = 65536
 REMEMBERED_BYTES = 96 * 2**20  # a small set of small clips is decoded only once
 
+T = TypeVar("T")
 CropMode = Literal["center", "random", "stretch"]
+Measure = Callable[[MediaFile, str], MediaInfo]  # given a file and its signature
 
 
 class Window(NamedTuple):
@@ -85,8 +88,7 @@ class Clips(Dataset):
         raise too_short(info._replace(duration=0.0) if is_image else info, nearest)
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
-        file, signature = self.locate(row)
-        window, caption = self.draw(row, file, signature, self.info(file, signature), bucket, rng)
+        window, caption = self.draw(row, bucket, rng, self.info)
         return {"video": self.read(window), "caption": caption, "fps": np.float32(bucket.fps)}
 
     def locate(self, row: int) -> tuple[MediaFile, str]:
@@ -104,35 +106,20 @@ class Clips(Dataset):
         return file, signature
 
     def info(self, file: MediaFile, signature: str) -> MediaInfo:
-        found = self._probed.get(signature) or self.findings.get(signature)
-        if found is None:
-            try:
-                found = self._probed[signature] = self.decoder.probe(file)
-            except Unreadable as error:
-                found = self._probed[signature] = _lasting(error)
-        if isinstance(found, Unreadable):
-            raise Unreadable(found.kind, found.detail)
-        return found
+        return _remembered(
+            self._probed, signature, lambda: self.findings.get(signature) or self.decoder.probe(file)
+        )
 
-    def draw(
-        self,
-        row: int,
-        file: MediaFile,
-        signature: str,
-        info: MediaInfo,
-        bucket: Bucket,
-        rng: np.random.Generator,
-    ) -> tuple[Window, str]:
+    def draw(self, row: int, bucket: Bucket, rng: np.random.Generator, probe: Measure) -> tuple[Window, str]:
         """Choose the time window, the crop, the flip and the caption."""
+        file, signature = self.locate(row)
+        info = probe(file, signature)
         if not (starts := info.windows(bucket.frames, bucket.fps)):
             raise too_short(info, bucket)
         when, x, y, mirror, which = rng.random(5).tolist()
         crop = Crop(x=x, y=y) if self.crop == "random" else self.fixed_crops()[0]
-        window = Window(
-            file, signature, bucket, int(when * starts), replace(crop, flip=self.flip and mirror < 0.5)
-        )
-        captions = self.captions(row)
-        return window, captions[int(which * len(captions))]
+        crop, captions = replace(crop, flip=self.flip and mirror < 0.5), self.captions(row)
+        return Window(file, signature, bucket, int(when * starts), crop), captions[int(which * len(captions))]
 
     def fixed_crops(self) -> list[Crop]:
         """Every way in which a clip is framed, unless the crop is random."""
@@ -141,16 +128,7 @@ class Clips(Dataset):
 
     def read(self, window: Window) -> Tensor:
         """`decode`, remembered. The caller must not change the result, nor send it to another process."""
-        if (found := self._decoded.get(window)) is None:
-            try:
-                found = self.decode(window)
-            except Unreadable as error:
-                found = _lasting(error)
-            if _bytes_held(found) <= self._decoded.maxsize:
-                self._decoded[window] = found
-        if isinstance(found, Unreadable):
-            raise Unreadable(found.kind, found.detail)
-        return found
+        return _remembered(self._decoded, window, lambda: self.decode(window))
 
     def decode(self, window: Window) -> Tensor:
         file, _, (frames, fps, width, height), first, crop = window
@@ -173,8 +151,17 @@ def _bytes_held(found: Tensor | Unreadable) -> int:
     return 1024 + (found.nbytes if isinstance(found, Tensor) else 0)
 
 
-def _lasting(error: Unreadable) -> Unreadable:
-    """The error without its traceback, to remember. That of a file system may pass, and is raised instead."""
-    if error.kind == "cannot open":
-        raise error
-    return Unreadable(error.kind, error.detail)
+def _remembered(memory: LRUCache[Any, T | Unreadable], key: object, find: Callable[[], T | Unreadable]) -> T:
+    """What `find` gives or raises. An error of the file system may pass, so it is not remembered."""
+    if (found := memory.get(key)) is None:
+        try:
+            found = find()
+        except Unreadable as error:
+            if error.kind == "cannot open":
+                raise
+            found = Unreadable(error.kind, error.detail)  # without its traceback
+        if memory.getsizeof(found) <= memory.maxsize:
+            memory[key] = found
+    if isinstance(found, Unreadable):
+        raise Unreadable(found.kind, found.detail)
+    return found

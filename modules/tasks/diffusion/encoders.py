@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ....utils.interfaces.components import AutoEncoder, Embedder, TextEmbedding
 from ....utils.interfaces.data import ClipBatch
-from ...cache.clip_writer import ClipWriter
-from ...cache.clips import CachedMedia
+from ...cache.datasets import CachedMedia
 from ...cache.encodings import Encodings
 from ...cache.resident import Resident
 from ...cache.store import FileStore
+from ...cache.writer import ClipWriter
 from ...datasets.video.media import MediaDataset
 from ...pixels import NoAutoEncoder, latent_shape, to_frames, to_pixels
 
@@ -73,8 +73,8 @@ class Encoders:
             obstacle = "this autoencoder's latents depend on where a clip starts"
         elif dataset.crop == "random":
             obstacle = "each random crop has other latents"
-        cache = Encodings(store, obstacle)
-        self.writer = ClipWriter(cache, self.encode_clips, self.embed, auto_encoder.chunk_size, self._device)
+        cache = Encodings(store, "auto_encoder", obstacle)
+        self.writer = ClipWriter(cache, self.encode_clips, auto_encoder.chunk_size, self._device, self.embed)
         latents = math.prod(latent_shape(auto_encoder, dataset.buckets[0]._replace(frames=1)))
         return CachedMedia(dataset, cache, partial(self._entry_bytes, latents), with_frames)
 

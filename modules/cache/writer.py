@@ -1,4 +1,4 @@
-"""The rank's side of `CachedMedia`: it encodes what the cache lacks, and writes it."""
+"""The rank's side of a cached data set: it encodes what the cache lacks, and writes it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ class ClipWriter:
 
     cache: Encodings
     encode_clips: Callable[[Tensor], Tensor]
-    embed: Callable[[Sequence[str]], TextEmbedding]
     chunk_size: int
     device: torch.device
+    embed: Callable[[Sequence[str]], TextEmbedding] | None = None  # where texts are kept too
 
     @torch.no_grad()
     def store(self, items: Iterable[Mapping[str, Any]]) -> None:
-        """Cache what `CachedMedia.examine` and `CachedMedia.missing` give."""
+        """Cache what the data set's `examine` and `missing` give."""
         waiting: dict[torch.Size, list[tuple[str, int, Tensor]]] = {}
 
         def flush(shape: torch.Size) -> None:
@@ -83,6 +83,7 @@ class ClipWriter:
 
     def text(self, text: str) -> TextEmbedding:
         """A batch of one."""
+        assert self.embed is not None
         if (embedded := self.cache.read_text(text)) is None:
             self.cache.write_text(text, embedded := self.embed([text]))
         return embedded.to(self.device)

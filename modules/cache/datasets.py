@@ -1,0 +1,197 @@
+"""Data sets that decode a clip or a picture only when the cache lacks it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from cachetools import LRUCache
+
+from ...utils.errors import Unusable
+from ...utils.interfaces.components import TextEmbedding
+from ...utils.interfaces.data import Bucket, CachedDataset, Pool
+from ...utils.media.types import MediaFile, MediaInfo
+from ..datasets.video.captions import by_key
+from ..datasets.video.clips import Window
+from ..datasets.video.media import MediaDataset
+from .encodings import Encodings, Facts
+from .store import BLOCK, on_disk
+
+FILL_FRAMES = 64  # frames decoded at a time by `cineloom cache`
+ESTIMATE_FILES = 16  # the estimate opens this many files
+ESTIMATE_ROWS = 4096  # and counts this many rows' texts
+
+
+@dataclass
+class Entry:
+    """How one sample of a batch stands with the cache. The rank writes what is new; workers only read."""
+
+    has_clip: bool = False
+    clip_key: str = ""
+    first_frame: int = 0
+    new_facts: Facts | None = None
+    has_text: bool = False
+
+
+@dataclass(eq=False)
+class CachedRows(CachedDataset):
+    """It makes the same draws as the data set that it wraps, so the cache changes nothing but speed."""
+
+    dataset: MediaDataset
+    cache: Encodings
+    entry_bytes: Callable[[], Any]
+    _facts: LRUCache[str, Facts] = field(init=False, default_factory=lambda: LRUCache(16384))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"entry_bytes": None}  # it is bound to the task, which workers never need
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def name(self, row: int) -> str:
+        return self.dataset.name(row)
+
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint()
+
+    def pools(self, bucket: Bucket) -> list[Pool]:
+        return self.dataset.pools(bucket)
+
+    def collate(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Each field has those samples that have it."""
+        joins: dict[str, Any] = {"fps": torch.tensor, "text": TextEmbedding.join}
+        joins |= dict.fromkeys(("encoded", "video", "frames"), torch.stack)
+        return {key: joins.get(key, list)(values) for key, values in by_key(samples).items()}
+
+    def examine(self, row: int) -> Iterator[Mapping[str, Any]]:
+        file, signature = self.dataset.locate(row)
+        if not self.cache.obstacle and self.cache.read_facts(signature) is None:
+            yield {"facts": self._new_facts(file, signature)}
+
+    def is_complete(self, row: int) -> bool:
+        return next(self._missing_windows(row), None) is None
+
+    def missing(self, row: int) -> Iterator[Mapping[str, Any]]:
+        for key, window in self._missing_windows(row):
+            yield {"clip": (key, window.first, self.dataset.decode(window))}
+
+    def _sample(self, window: Window, caption: str) -> dict[str, Any]:
+        """With the clip as `encoded` if the cache has it, and else with its frames as `video`."""
+        entry, encoded = Entry(), None
+        if not self.cache.obstacle:
+            key, new_facts = self._key(window)
+            encoded = self.cache.read_clip(key, window.first, window.bucket.frames)
+            entry = Entry(encoded is not None, key, window.first, new_facts)
+        clip = {"video": self.dataset.read(window)} if encoded is None else {"encoded": encoded}
+        return {"cached": entry, "caption": caption, **clip}
+
+    def _windows(self, row: int, file: MediaFile, signature: str, info: MediaInfo) -> Iterator[Window]:
+        """Windows that cover every frame of this row which training may ask of the cache."""
+        raise NotImplementedError
+
+    def _missing_windows(self, row: int) -> Iterator[tuple[str, Window]]:
+        file, signature = self.dataset.locate(row)
+        for window in self._windows(row, file, signature, self._info(file, signature)):
+            key, _ = self._key(window)
+            if self.cache.read_clip(key, window.first, window.bucket.frames) is None:
+                yield key, window
+
+    def _info(self, file: MediaFile, signature: str) -> MediaInfo:
+        stored = self.cache.read_facts(signature)
+        return stored.info if stored else self.dataset.info(file, signature)
+
+    def _key(self, window: Window) -> tuple[str, Facts | None]:
+        """The entry's key, and the file's facts if the cache lacks those."""
+        stored = self.cache.read_facts(window.signature)
+        facts = stored or self._new_facts(window.file, window.signature)
+        key = self.cache.clip_key(facts, window.bucket, window.crop, self.dataset.backend)
+        return key, None if stored else facts
+
+    def _new_facts(self, file: MediaFile, signature: str) -> Facts:
+        if (facts := self._facts.get(signature)) is None:
+            info = self.dataset.info(file, signature)
+            facts = self._facts[signature] = Facts(signature, self.dataset.decoder.digest(file), info)
+        return facts
+
+
+class CachedFeatures(CachedRows):
+    """Each picture's features, kept as a clip of one frame and one channel. `entry_bytes` is their size."""
+
+    def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
+        window, caption = self.dataset.draw(row, bucket, rng, self._info)
+        return self._sample(window, caption) | {"references": self.dataset.captions(row)}
+
+    def describe(self) -> str:
+        size = len(self) * (BLOCK + len(self.dataset.fixed_crops()) * on_disk(self.entry_bytes()))
+        flips = ", as it is and flipped" * self.dataset.flip
+        return f"it keeps each picture's features{flips}; about {_amount(size)} when full"
+
+    def _windows(self, row: int, file: MediaFile, signature: str, info: MediaInfo) -> Iterator[Window]:
+        return (Window(file, signature, self.dataset.buckets[0], 0, c) for c in self.dataset.fixed_crops())
+
+
+@dataclass(eq=False)
+class CachedMedia(CachedRows):
+    """Posteriors and texts, as a `ClipBatch`. `entry_bytes` gives the size of a frame's and of a text's."""
+
+    with_frames: bool  # for conditions that are computed from pixels
+
+    def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
+        window, caption = self.dataset.draw(row, bucket, rng, self._info)
+        sample: dict[str, Any] = self._sample(window, caption) | {"fps": bucket.fps}
+        if (text := self.cache.read_text(caption)) is not None:
+            sample["text"], sample["cached"].has_text = text, True
+        if self.with_frames and not self.cache.obstacle:
+            sample["frames"] = self.dataset.read(window)
+        return sample
+
+    def is_complete(self, row: int) -> bool:
+        return super().is_complete(row) and not self._missing_captions(row)
+
+    def missing(self, row: int) -> Iterator[Mapping[str, Any]]:
+        yield from super().missing(row)
+        yield {"captions": self._missing_captions(row)}
+
+    def describe(self) -> str:
+        kept = f"text alone, since {self.cache.obstacle}" if self.cache.obstacle else "latents and text"
+        flips = ", each clip as it is and flipped" if self.dataset.flip and not self.cache.obstacle else ""
+        return f"it keeps {kept}{flips}; about {_amount(self._estimate())} when full"
+
+    def _estimate(self) -> float:
+        """The full cache's size in bytes, from a sample of the rows."""
+        frame_bytes, text_bytes = self.entry_bytes()
+        rows = np.random.default_rng(0).choice(len(self), min(len(self), ESTIMATE_ROWS), False).tolist()
+        texts = len({caption for row in rows for caption in self.dataset.captions(row)}) / len(rows)
+        pixels = math.prod(self.dataset.sizes[0])
+        total, tried, present = 0.0, 0, 0
+        while tried < len(rows) and present < ESTIMATE_FILES:
+            row, tried = rows[tried], tried + 1
+            with suppress(Unusable):  # training names such rows when it meets them
+                file, signature = self.dataset.locate(row)
+                present += 1
+                info = self._info(file, signature)
+                for _, _, (_, fps, *size), first, _ in self._windows(row, file, signature, info):
+                    if first == 0:  # one entry holds all the windows of a grid
+                        total += on_disk(info.windows(1, fps) * frame_bytes * math.prod(size) // pixels)
+                total += BLOCK * (not self.cache.obstacle) + texts * on_disk(text_bytes)
+        return total / tried * len(self)
+
+    def _missing_captions(self, row: int) -> list[str]:
+        return [caption for caption in self.dataset.captions(row) if self.cache.read_text(caption) is None]
+
+    def _windows(self, row: int, file: MediaFile, signature: str, info: MediaInfo) -> Iterator[Window]:
+        buckets = self.dataset.buckets_for(row, info)
+        grids = {b._replace(frames=1, fps=b.fps if info.duration else 1.0) for b in buckets}
+        for grid in sorted(grids) if not self.cache.obstacle else ():
+            total = info.windows(1, grid.fps)
+            for crop, first in product(self.dataset.fixed_crops(), range(0, total, FILL_FRAMES)):
+                bucket = grid._replace(frames=min(FILL_FRAMES, total - first))
+                yield Window(file, signature, bucket, first, crop)
+
+
+def _amount(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.2f} MB"
