@@ -15,8 +15,7 @@ from ....utils.registry import MODEL
 from ..denoiser import DropoutRate, VideoDenoiser
 from ..layers.basic import Patch, XavierLinear, ZeroLinear, sinusoidal_features, to_patches
 from ..layers.positions import MIN_HEAD_DIM, absolute_table, rotary_table
-from ..layers.transformer import NormedAttention, mlp
-from .text_encoder import TextEncoder
+from .layers import NormedAttention, TextEncoder, mlp
 
 SCALAR_FEATURES = 256  # sinusoids that describe a timestep or a frame rate
 

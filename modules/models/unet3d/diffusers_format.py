@@ -1,4 +1,4 @@
-"""Translates the 3D UNet's tensors to and from those of diffusers' UNet3DConditionModel."""
+"""Translates the 3D UNet's tensors to and from diffusers' UNet3DConditionModel, by way of VGen's names."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,30 +7,19 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ....utils.errors import UserError
+from ....utils.vgen.names import from_vgen, to_vgen
 
 FIRST_HEADS = 8  # diffusers fixes the heads of the first temporal transformer
 
-# diffusers' spelling, then ours, within a layer.
-_RESIDUAL = (
-    ("norm1", "first.norm"),
-    ("conv1", "first.conv"),
-    ("time_emb_proj", "time_proj"),
-    ("norm2", "second.norm"),
-    ("conv2", "second.conv"),
-    ("conv_shortcut", "skip"),
-)
-_TEMPORAL_CONVS = (
-    *((f"conv{i + 1}.0", f"temporal_convs.{i}.norm") for i in range(4)),
-    *((f"conv{i + 1}.{3 if i else 2}", f"temporal_convs.{i}.conv") for i in range(4)),
-)
-_TRANSFORMER = (
-    *((part, part) for part in ("norm", "proj_in", "proj_out")),
-    *((f"transformer_blocks.0.norm{i}", f"norm{i}") for i in (1, 2, 3)),
-    *((f"transformer_blocks.0.attn{i}.to_{x}", f"attn{i}.to_{x}") for i in (1, 2) for x in "qkv"),
-    *((f"transformer_blocks.0.attn{i}.to_out.0", f"attn{i}.to_out") for i in (1, 2)),
-    ("transformer_blocks.0.ff.net.0.proj", "ff.expand"),
-    ("transformer_blocks.0.ff.net.2", "ff.contract"),
-)
+# diffusers' spelling, then VGen's, within a residual block. Within the other layers, the two agree.
+_RESIDUAL = {
+    "norm1": "in_layers.0",
+    "conv1": "in_layers.2",
+    "time_emb_proj": "emb_layers.1",
+    "norm2": "out_layers.0",
+    "conv2": "out_layers.3",
+    "conv_shortcut": "skip_connection",
+}
 _DOWN_LAYER = re.compile(r"down_blocks\.(\d+)\.(resnets|attentions)\.(\d+)\.")
 # Linear layers there, and convolutions of width 1 here.
 _POINTWISE = re.compile(r"(transformer_in|.*\.temp_attentions\.\d+)\.proj_(in|out)\.weight")
@@ -65,16 +54,12 @@ def from_diffusers_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         attention=tuple((level, "attentions", 0) in found for level in levels),
         depth=1 + max(layer for _, _, layer in found),
     )
-    ours = dict(_module_names(outline))
-    return {
-        _renamed(name, ours): value[..., None] if _is_pointwise(name, value, 2) else value
-        for name, value in state.items()
-    }
+    shaped = {name: t[..., None] if _is_pointwise(name, t, 2) else t for name, t in state.items()}
+    return from_vgen(_renamed(shaped, dict(_module_names(outline))))
 
 
 def to_diffusers_state(state: Mapping[str, Tensor], outline: Outline) -> dict[str, Tensor]:
-    theirs = {ours: name for name, ours in _module_names(outline)}
-    renamed = {_renamed(name, theirs): tensor for name, tensor in state.items()}
+    renamed = _renamed(to_vgen(state), {vgen: name for name, vgen in _module_names(outline)})
     return {name: t[..., 0] if _is_pointwise(name, t, 3) else t for name, t in renamed.items()}
 
 
@@ -82,16 +67,18 @@ def _is_pointwise(name: str, value: object, ndim: int) -> bool:
     return isinstance(value, Tensor) and value.ndim == ndim and bool(_POINTWISE.fullmatch(name))
 
 
-def _renamed(name: str, modules: Mapping[str, str]) -> str:
-    module, dot, leaf = name.rpartition(".")
-    return modules.get(module, module) + dot + leaf
+def _renamed(state: Mapping[str, Tensor], modules: Mapping[str, str]) -> dict[str, Tensor]:
+    """Each name with the innermost of these modules that holds it renamed."""
+    longest_first = "|".join(map(re.escape, sorted(modules, key=len, reverse=True)))
+    pattern = re.compile(rf"^(?:{longest_first})(?=\.)")
+    return {pattern.sub(lambda found: modules[found[0]], name): value for name, value in state.items()}
 
 
 def _module_names(outline: Outline) -> Iterator[tuple[str, str]]:
-    """diffusers' name and ours, for each module that holds tensors."""
+    """diffusers' name and VGen's, for each module within which the names agree."""
     yield from (("time_embedding.linear_1", "time_embed.0"), ("time_embedding.linear_2", "time_embed.2"))
-    yield from (("conv_in", "input_blocks.0.0"), ("conv_norm_out", "out.norm"), ("conv_out", "out.conv"))
-    yield from ((f"transformer_in.{a}", f"input_blocks.0.1.{b}") for a, b in _TRANSFORMER)
+    yield from (("conv_in", "input_blocks.0.0"), ("conv_norm_out", "out.0"), ("conv_out", "out.2"))
+    yield "transformer_in", "input_blocks.0.1"
     yield from _stage("mid_block", 0, "middle_block", 0)
     yield from _stage("mid_block", 1, "middle_block", 3)
     stages = outline.depth + 1  # per level: on the way down, the last of them halves the size
@@ -101,17 +88,14 @@ def _module_names(outline: Outline) -> Iterator[tuple[str, str]]:
             yield from _stage(f"down_blocks.{level}", layer, f"input_blocks.{1 + level * stages + layer}", 0)
         for layer in range(stages):
             yield from _stage(f"up_blocks.{up}", layer, f"output_blocks.{up * stages + layer}", 0)
-        yield f"down_blocks.{level}.downsamplers.0.conv", f"input_blocks.{(level + 1) * stages}.downsample"
+        yield f"down_blocks.{level}.downsamplers.0.conv", f"input_blocks.{(level + 1) * stages}.op"
         last = f"output_blocks.{up * stages + outline.depth}"
         yield f"up_blocks.{up}.upsamplers.0.conv", f"{last}.{3 if has_attention else 1}.conv"
 
 
 def _stage(block: str, layer: int, stage: str, start: int) -> Iterator[tuple[str, str]]:
     """A residual block, at position `start` in our stage, and the two transformers that may follow it."""
-    for kind, offset, parts in (
-        ("resnets", 0, _RESIDUAL),
-        ("temp_convs", 0, _TEMPORAL_CONVS),
-        ("attentions", 1, _TRANSFORMER),
-        ("temp_attentions", 2, _TRANSFORMER),
-    ):
-        yield from ((f"{block}.{kind}.{layer}.{a}", f"{stage}.{start + offset}.{b}") for a, b in parts)
+    yield from ((f"{block}.resnets.{layer}.{a}", f"{stage}.{start}.{b}") for a, b in _RESIDUAL.items())
+    yield f"{block}.temp_convs.{layer}", f"{stage}.{start}.temopral_conv"
+    yield f"{block}.attentions.{layer}", f"{stage}.{start + 1}"
+    yield f"{block}.temp_attentions.{layer}", f"{stage}.{start + 2}"

@@ -4,6 +4,8 @@ All take `[batch * frames, channels, height, width]` with channels last in memor
 is also an image of `frames x pixels` and a sequence of tokens, so no layer has to copy its input.
 """
 
+from collections import OrderedDict
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -60,18 +62,10 @@ class TemporalConv(nn.Conv3d):
 class ZeroTemporalConv(ZeroInit, TemporalConv): ...
 
 
-class NormConv(nn.Module):
+def norm_conv(conv: nn.Conv2d | nn.Conv3d, dropout: float = 0.0) -> nn.Sequential:
     """Group norm, SiLU, dropout and a convolution."""
-
-    def __init__(self, conv: nn.Conv2d | nn.Conv3d, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.norm = GroupNorm(conv.in_channels)
-        self.dropout = nn.Dropout(dropout)
-        self.conv = conv
-
-    def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.conv(self.dropout(F.silu(self.norm(x))))
-        return out
+    norm = GroupNorm(conv.in_channels)
+    return nn.Sequential(OrderedDict(norm=norm, silu=nn.SiLU(), dropout=nn.Dropout(dropout), conv=conv))
 
 
 class ResBlock(nn.Module):
@@ -79,15 +73,15 @@ class ResBlock(nn.Module):
 
     def __init__(self, in_channels: int, channels: int, time_dim: int, dropout: float) -> None:
         super().__init__()
-        self.first = NormConv(nn.Conv2d(in_channels, channels, 3, padding=1))
+        self.first = norm_conv(nn.Conv2d(in_channels, channels, 3, padding=1))
         self.time_proj = nn.Linear(time_dim, channels)
-        self.second = NormConv(ZeroConv2d(channels, channels, 3, padding=1), dropout)
+        self.second = norm_conv(ZeroConv2d(channels, channels, 3, padding=1), dropout)
         self.skip = nn.Identity() if in_channels == channels else nn.Conv2d(in_channels, channels, 1)
         self.temporal_convs = nn.Sequential(
-            NormConv(TemporalConv(channels)),
-            NormConv(TemporalConv(channels), dropout),
-            NormConv(TemporalConv(channels), dropout),
-            NormConv(ZeroTemporalConv(channels), dropout),
+            norm_conv(TemporalConv(channels)),
+            norm_conv(TemporalConv(channels), dropout),
+            norm_conv(TemporalConv(channels), dropout),
+            norm_conv(ZeroTemporalConv(channels), dropout),
         )
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
@@ -100,11 +94,6 @@ class ResBlock(nn.Module):
         return out
 
 
-class Upsample(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.conv = nn.Conv2d(channels, channels, 3, padding=1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.conv(F.interpolate(x, scale_factor=2.0, mode="nearest"))
-        return out
+def upsample(channels: int) -> nn.Sequential:
+    conv = nn.Conv2d(channels, channels, 3, padding=1)
+    return nn.Sequential(OrderedDict(nearest=nn.Upsample(scale_factor=2.0), conv=conv))

@@ -22,7 +22,7 @@ from ..denoiser import DropoutRate, VideoDenoiser
 from ..layers.basic import ZeroLinear, sinusoidal_features
 from . import diffusers_format
 from .attention import SpatialTransformer, TemporalTransformer
-from .layers import NORM_GROUPS, NormConv, ResBlock, Upsample, ZeroConv2d, regroup, to_frames
+from .layers import NORM_GROUPS, ResBlock, ZeroConv2d, norm_conv, regroup, to_frames, upsample
 
 
 @MODEL.register_class("UNetSD_T2VBase")
@@ -120,8 +120,8 @@ class UNet3D(VideoDenoiser):
                 self.output_blocks.append(block)
                 width = dim * mult
             if level > 0:
-                block.append(Upsample(width))
-        self.out = NormConv(ZeroConv2d(width, self.out_dim, 3, padding=1))
+                block.append(upsample(width))
+        self.out = norm_conv(ZeroConv2d(width, self.out_dim, 3, padding=1))
         self.add_conditions(conditions, (1, 1, 1), dim, time_dim)
 
     def repeated_blocks(self) -> list[nn.Module]:
