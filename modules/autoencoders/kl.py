@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from ...utils.errors import UserError
 from ...utils.registry import AUTO_ENCODER
 from ...utils.weights import SUFFIXES, match_state, on_meta, read_state
-from ..pretrained.diffusers_autoencoder import DiffusersAutoEncoder
 from ..pretrained.hub import find, library_class
+from .variational import DiffusersAutoEncoder
 
 INITIAL_LOG_VARIANCE = -6.0
 LATENT_SCALE_FILE = "latent_scale.safetensors"

@@ -29,7 +29,7 @@ from ..cache.writer import ClipWriter
 from ..datasets.listing.source import media_files
 from ..datasets.video.captions import CaptionDataset, read_middle
 from ..metrics.captions import bleu4, cider
-from .next_token import next_token_loss
+from .language_model import next_token_loss
 
 log = logging.getLogger(__name__)
 

@@ -1,12 +1,13 @@
-"""Next-character prediction on running text."""
+"""Next-character prediction on running text, whose loss captioning shares."""
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
@@ -15,8 +16,8 @@ from ...utils.interfaces.training import Input, Task
 from ...utils.registry import TASK
 from ...utils.text import read_text
 from ..models.text.characters import CharacterLM, opened
-from .next_token import next_token_loss
 
+PADDING = -100
 _FILE_NAME = re.compile(r"\S*/\S+|\S+\.[a-z]{3}")
 
 
@@ -56,3 +57,17 @@ class LanguageModelTask(Task):
             text = prompt.encode(errors="replace")
             start = torch.tensor([opened(text[max(0, len(text) - room) :])], device=self.device)
             yield from model.decoder.write(start, None, beams, self.max_tokens, 0.0)
+
+
+def next_token_loss(
+    logits_after: Callable[[Tensor], Tensor], rows: Sequence[Sequence[int]], device: torch.device
+) -> Tensor:
+    """The mean cross-entropy of every token but each row's first.
+
+    Padding comes last, where a causal model never sees it, so no mask is needed.
+    """
+    length = max(map(len, rows))
+    tokens = torch.tensor([[*row, *[PADDING] * (length - len(row))] for row in rows])
+    tokens = tokens.to(device, non_blocking=True)
+    logits = logits_after(tokens[:, :-1].clamp(min=0))
+    return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten(), ignore_index=PADDING)

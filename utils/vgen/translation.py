@@ -12,8 +12,7 @@ from ..config.schema import Spec
 from ..errors import UserError
 from ..plugins import load_plugins
 from . import keys as vgen
-from .components import auto_encoder_spec, diffusion_spec, embedder_spec, model_spec, preview_spec
-from .data import data_keys
+from .components import auto_encoder_spec, data_keys, diffusion_spec, embedder_spec, model_spec, preview_spec
 from .file import OURS, SECTIONS, VGenFile, at, is_only_ours
 
 #: The keys whose values carry over as they are.

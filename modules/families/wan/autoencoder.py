@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ....utils.errors import UserError
 from ....utils.registry import AUTO_ENCODER
-from ...pretrained.diffusers_autoencoder import DiffusersAutoEncoder
+from ...autoencoders.variational import DiffusersAutoEncoder
 from ...pretrained.hub import find, library_class
 
 NETWORK = "AutoencoderKLWan"
