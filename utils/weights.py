@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 import zipfile
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -149,9 +149,8 @@ def compare_state(
     if isinstance(state, RankSet):  # its tensors were dealt out in the model's order, or by name
         state.require_whole(named, expected)
         state.require_whole(named, sorted(expected, key=lambda name: spelt.get(name, name)))
-    for names in _tied_names(expected):
-        if listed := [name for name in names if name in named]:
-            named = dict.fromkeys(names, named[listed[0]]) | named
+    given = {id(expected[name]): named[name] for name in reversed(expected) if name in named}
+    named = {name: given[id(tensor)] for name, tensor in expected.items() if id(tensor) in given} | named
 
     fitting = {n: named[n] for n, tensor in expected.items() if n in named and named[n].shape == tensor.shape}
     misfits = {
@@ -173,14 +172,6 @@ def own_names(model: nn.Module, named: Mapping[str, T]) -> dict[str, T]:
 
 def list_misfits(misfits: Mapping[str, Sequence[str]]) -> str:
     return "".join(f"\n  {len(items)} {kind}: {first_few(items)}" for kind, items in misfits.items())
-
-
-def _tied_names(state: Mapping[str, Tensor]) -> list[list[str]]:
-    """The groups of names that share one tensor."""
-    groups = defaultdict(list)
-    for name, tensor in state.items():
-        groups[id(tensor)].append(name)
-    return [names for names in groups.values() if len(names) > 1]
 
 
 def first_few(items: Sequence[str]) -> str:
