@@ -1,7 +1,8 @@
-"""The process behind a `Decoder`: it answers one request at a time until its owner is gone."""
+"""The process behind a `Decoder`, which answers one request at a time, and the messages between the two."""
 
 import math
 import os
+import pickle
 import select
 import signal
 import socket
@@ -10,10 +11,14 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from ..errors import UserError
-from .channel import OWNER_SIGNALS, receive, send
 from .read import probe, read, verify
 from .types import MediaFile
+
+OWNER_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+"""Training finishes its update on these, so the child has to outlast them."""
 
 _GRACE_SECONDS = 2  # A living owner gives up first, and so can tell a hang from a crash.
 _WITH_PROGRESS: dict[str, Any] = {"probe": probe, "verify": verify, "digest": MediaFile.digest}
@@ -33,11 +38,10 @@ def serve(descriptor: int, owner: int, timeout: float) -> None:
         send(connection, "ready")
         while os.getppid() == owner:
             if requests.poll(1000):
-                _answer(connection, receive(connection), timeout)
+                _answer(connection, timeout, *receive(connection))
 
 
-def _answer(connection: socket.socket, request: tuple[Any, ...], timeout: float) -> None:
-    name, *arguments = request
+def _answer(connection: socket.socket, timeout: float, name: str, *arguments: Any) -> None:
     patience = math.ceil(timeout) + _GRACE_SECONDS
     reported = time.monotonic()
 
@@ -46,7 +50,7 @@ def _answer(connection: socket.socket, request: tuple[Any, ...], timeout: float)
         if time.monotonic() - reported > min(1.0, timeout / 8):
             signal.alarm(0)  # Sending blocks while the owner is suspended.
             try:
-                send(connection, ("progress", None))
+                send(connection, None)
             except ConnectionError:  # The owner is gone, and no exception can pass through FFmpeg.
                 os._exit(0)
             signal.alarm(patience)
@@ -55,14 +59,36 @@ def _answer(connection: socket.socket, request: tuple[Any, ...], timeout: float)
     signal.alarm(patience)
     try:
         value = read(*arguments) if name == "read" else _WITH_PROGRESS[name](*arguments, progress)
-        kind = "pixels" if name == "read" else "value"
     except Exception as error:
         if not isinstance(error, UserError):
             error.add_note(f"In the decoder process, for {arguments[0]}:\n{traceback.format_exc()}")
-        kind, value = "error", error.with_traceback(None)
+        value = error.with_traceback(None)
     signal.alarm(0)
-    if kind == "pixels":
-        send(connection, (kind, value.shape))
+    if isinstance(value, np.ndarray):
+        send(connection, value.shape)
         connection.sendall(value.data)
     else:
-        send(connection, (kind, value))
+        send(connection, value)
+
+
+def send(connection: socket.socket, message: object) -> None:
+    body = pickle.dumps(message)
+    connection.sendall(len(body).to_bytes(4) + body)
+
+
+def receive(connection: socket.socket) -> Any:
+    """The next message. Raises `EOFError` if the other side is gone."""
+    header = bytearray(4)
+    receive_into(connection, memoryview(header))
+    body = bytearray(int.from_bytes(header))
+    receive_into(connection, memoryview(body))
+    return pickle.loads(body)
+
+
+def receive_into(connection: socket.socket, buffer: memoryview) -> None:
+    """Fill `buffer` with raw bytes."""
+    while buffer:
+        count = connection.recv_into(buffer)
+        if not count:
+            raise EOFError
+        buffer = buffer[count:]

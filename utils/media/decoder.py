@@ -10,14 +10,14 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
 
 from ..errors import RunError, Unreadable, UserError
-from .channel import OWNER_SIGNALS, receive, receive_into, send
+from .child import OWNER_SIGNALS, receive, receive_into, send
 from .picture import Pixels
 from .types import Backend, Crop, MediaFile, MediaInfo, check_backend
 
@@ -26,15 +26,15 @@ _START_SECONDS = 120.0  # Imports can be slow on a network file system, whatever
 # The package is loaded from the owner's own file, so a checkout and an install cannot be mixed up.
 _BOOTSTRAP = """
 import importlib.util, json, sys
-sys.path[:], package, origin, module, arguments = json.loads(sys.argv[1])
+sys.path[:], package, origin, arguments = json.loads(sys.argv[1])
 spec = importlib.util.spec_from_file_location(package, origin)
 sys.modules[package] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[package])
-importlib.import_module(module).serve(*arguments)
+importlib.import_module(f"{package}.utils.media.child").serve(*arguments)
 """
 
 
-class Decoder:
+class Decoder(AbstractContextManager["Decoder"]):
     """`probe`, `verify`, `read` and `digest`, run in one child process that starts on first use.
 
     A call that hangs for `timeout` seconds raises `Unreadable("timed out")`, one that kills the child raises
@@ -53,9 +53,6 @@ class Decoder:
 
     def __reduce__(self) -> tuple[type[Self], tuple[Backend, float]]:
         return type(self), (self.backend, self.timeout)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -105,7 +102,7 @@ class Decoder:
                 self._child = _Child(self.timeout)
             child = self._child
             try:
-                kind, value = child.ask((name, file, *arguments))
+                answer = child.ask((name, file, *arguments))
             except TimeoutError:
                 self.close()
                 raise Unreadable("timed out", f"no progress for {self.timeout:g} s") from None
@@ -115,9 +112,9 @@ class Decoder:
             except BaseException:  # The answer is still on its way, and must not reach the next call.
                 self.close()
                 raise
-        if kind == "error":
-            raise value
-        return value
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def _disown(self) -> None:
         """After a fork, leave the child to the process that started it."""
@@ -149,15 +146,15 @@ class _Child:
             raise RunError(f"The decoder process ({sys.executable}) cannot start: {cause}.") from error
         self.connection.settimeout(timeout)
 
-    def ask(self, request: tuple[object, ...]) -> tuple[str, Any]:
+    def ask(self, request: tuple[object, ...]) -> object:
+        """The result, or the exception that took its place."""
         send(self.connection, request)
-        kind, value = receive(self.connection)
-        while kind == "progress":
-            kind, value = receive(self.connection)
-        if kind == "pixels":
-            value = np.empty(value, np.uint8)
-            receive_into(self.connection, value.data.cast("B"))
-        return kind, value
+        while (answer := receive(self.connection)) is None:  # a sign of progress
+            pass
+        if request[0] == "read" and not isinstance(answer, Exception):  # the shape, which the pixels follow
+            answer = np.empty(answer, np.uint8)
+            receive_into(self.connection, answer.data.cast("B"))
+        return answer
 
     def ending(self) -> str:
         code = self.process.returncode
@@ -167,8 +164,7 @@ class _Child:
 def _launch(descriptor: int, timeout: float) -> "subprocess.Popen[bytes]":
     package = __name__.partition(".")[0]
     paths = [str(Path(path).absolute()) for path in sys.path]
-    module = f"{__name__.rpartition('.')[0]}.child"
-    setup = [paths, package, sys.modules[package].__file__, module, [descriptor, os.getpid(), timeout]]
+    setup = [paths, package, sys.modules[package].__file__, [descriptor, os.getpid(), timeout]]
     # The child inherits the mask, which shields it until it can ignore these signals.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, OWNER_SIGNALS)
     try:
