@@ -52,11 +52,7 @@ class Pipeline:
         with keeping_generators():
             parts = assemble(self.cfg, self.device, stored)
         self.task: Any = parts.task
-        self.frozen, self.diffusion, self.model = (
-            parts.encoders,
-            parts.diffusion,
-            parts.networks[MODEL].module,
-        )
+        self.model, self.frozen, self.diffusion = parts.task.model, parts.encoders, parts.diffusion
         self.networks = {name: network.module for name, network in parts.networks.items()}
         self.frozen.restore(stored)
         self.adapters: dict[str, torch.Tensor] = {}  # of a LoRA checkpoint; `model` has them merged in
@@ -106,20 +102,12 @@ class Pipeline:
         `as_float` gives float32 from 0 to 1 instead, which is not rounded.
         `conditions` has a picture, a video or their uint8 pixels for each name; they apply to every prompt.
         """
-        options: dict[str, Any] = {
-            "frames": frames,
-            "size": size,
-            "fps": fps,
-            "steps": steps,
-            "guidance": guidance,
-        }
-        options["guidance_rescale"] = guidance_rescale
-        options |= {"as_float": True} if as_float else {}
-        options["conditions"] = with_first_frame(conditions or {}, first_frame)
+        options: dict[str, Any] = {"frames": frames, "size": size, "fps": fps, "steps": steps}
+        options |= {"guidance": guidance, "guidance_rescale": guidance_rescale}
+        options |= {"negative_prompt": negative_prompt} | ({"as_float": True} if as_float else {})
+        named = with_first_frame(conditions or {}, first_frame)
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
-        return np.stack(
-            [clip for clip, _ in self.clips(texts, seed, negative_prompt=negative_prompt, **options)]
-        )
+        return np.stack([clip for clip, _ in self.clips(texts, seed, conditions=named, **options)])
 
     def starting_noise(
         self, count: int, *, seed: int = 0, frames: int | None = None, size: tuple[int, int] | None = None

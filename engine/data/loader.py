@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +29,8 @@ class MicroBatch(NamedTuple):
     bucket: Bucket
     rows: list[int]
     batch: Any
-    rejected: list[Rejection]  # the unreadable rows met on the way
-    failures: int  # how many of the rows that it was meant to hold were unreadable
+    rejected: Sequence[Rejection] = ()  # the unreadable rows met on the way
+    failures: int = 0  # how many of the rows that it was meant to hold were unreadable
 
     def on(self, device: torch.device) -> Any:
         """The batch, with its tensors on `device`."""
@@ -103,6 +103,23 @@ class _Refusals:
             row, detail = self._examples[kind]
             parts.append(f"{count} {kind}, such as {self._dataset.name(row)}" + (detail and f" ({detail})"))
         return "; ".join(parts)
+
+
+def usable_samples(
+    dataset: Dataset,
+    rows: Iterable[int],
+    bucket: Bucket,
+    seed: Callable[[int], int],
+    rejected: list[Rejection],
+) -> Iterator[tuple[int, Any]]:
+    """Each row that loads with its `seed(row)`, and its sample. The unreadable ones go into `rejected`."""
+    for row in rows:
+        try:
+            yield row, dataset.load(row, bucket, np.random.default_rng(seed(row)))
+        except Unreadable as error:
+            rejected.append(Rejection(str(dataset.name(row)), str(error)))
+        except Unfit:
+            continue  # it is sound, and belongs to other buckets
 
 
 def require_fillable(dataset: Dataset, order: SampleOrder) -> None:

@@ -3,17 +3,16 @@
 import itertools
 import logging
 from collections.abc import Iterator
+from functools import partial
 
-import numpy as np
 from torch import nn
 
 from ...utils.config.schema import Data
-from ...utils.errors import Unfit, Unreadable
 from ...utils.interfaces.base import implements
 from ...utils.interfaces.data import Bucket, Dataset, all_buckets
 from ...utils.interfaces.training import Hook, Task, Training
 from ...utils.seeding import derive_seed, seed_globally
-from ..data.loader import MicroBatch, Rejection
+from ..data.loader import MicroBatch, Rejection, usable_samples
 from ..data.order import SampleOrder, shuffled_rows
 from ..data.rejects import Rejects
 from ..distributed.world import World
@@ -110,16 +109,9 @@ class Evaluation(Hook):
         for number in range(self._world.rank, len(self._plan), self._world.size):
             bucket, rows = self._plan[number]
             seed_globally(derive_seed(self._stage.seed, "evaluation", number), self._world.device)
-            samples = {}
-            for row in rows:
-                rng = np.random.default_rng(derive_seed(self._stage.seed, "evaluation", number, row))
-                try:
-                    samples[row] = self._dataset.load(row, bucket, rng)
-                except Unreadable as error:
-                    self._rejects.note([Rejection(str(self._dataset.name(row)), str(error))])
-                except Unfit:
-                    continue  # it belongs to other buckets
+            rejected: list[Rejection] = []
+            seed = partial(derive_seed, self._stage.seed, "evaluation", number)
+            samples = dict(usable_samples(self._dataset, rows, bucket, seed, rejected))
+            self._rejects.note(rejected)
             if samples:
-                yield MicroBatch(
-                    number, bucket, list(samples), self._dataset.collate([*samples.values()]), [], 0
-                )
+                yield MicroBatch(number, bucket, list(samples), self._dataset.collate([*samples.values()]))

@@ -3,21 +3,20 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ...utils.arguments import named_parameters
 from ...utils.config.specs import build
-from ...utils.errors import Unfit, Unreadable, UserError, suggest
+from ...utils.errors import UserError, suggest
 from ...utils.interfaces.base import implements
 from ...utils.interfaces.data import Bucket, Dataset, Pool, pools_of, slot_buckets
 from ...utils.interfaces.metrics import Metric
 from ...utils.interfaces.training import Task
 from ...utils.seeding import derive_seed, seed_globally
+from ..data.loader import usable_samples
 from ..data.order import shuffled_rows
 from ..distributed.world import World
 from ..precision import autocast
@@ -86,9 +85,11 @@ class Scoring:
         """A collective. Call it without gradients."""
         if self._plan is None:
             self._plan = self._world.on_main(self._make_plan)
-        with self._on_device():
-            numbers = range(self._world.rank, len(self._plan), self._world.size)
-            mine = {number: self._rows(task, model, *self._plan[number]) for number in numbers}
+        networks = nn.ModuleList(m for m in self._metrics.values() if isinstance(m, nn.Module))
+        networks.to(self._world.device)
+        numbers = range(self._world.rank, len(self._plan), self._world.size)
+        mine = {number: self._rows(task, model, *self._plan[number]) for number in numbers}
+        networks.cpu()
         everyone = {number: rows for found in self._world.gather(mine) for number, rows in found.items()}
         return self._world.on_main(lambda: self._summarise([everyone[number] for number in sorted(everyone)]))
 
@@ -106,18 +107,15 @@ class Scoring:
         return plan
 
     def _usable(self, pool: Pool) -> Iterator[tuple[Bucket, int]]:
-        return (
-            (pool.bucket, row)
-            for row, _ in self._loaded(shuffled_rows([pool], self._stage.seed), pool.bucket)
-        )
+        rows = shuffled_rows([pool], self._stage.seed)
+        return ((pool.bucket, row) for row, _ in self._loaded(rows, pool.bucket))
 
     def _loaded(self, rows: Iterable[int], bucket: Bucket) -> Iterator[tuple[int, Any]]:
-        for row in rows:
-            seed_globally(seed := derive_seed(self._stage.seed, "scoring", row), self._world.device)
-            try:
-                yield row, self._dataset.load(row, bucket, np.random.default_rng(seed))
-            except (Unreadable, Unfit):
-                continue
+        def seed(row: int) -> int:
+            seed_globally(own := derive_seed(self._stage.seed, "scoring", row), self._world.device)
+            return own
+
+        return usable_samples(self._dataset, rows, bucket, seed, [])
 
     def _rows(self, task: Task, model: nn.Module, bucket: Bucket, rows: list[int]) -> dict[str, Tensor]:
         samples = dict(self._loaded(rows, bucket))  # a file may have gone since the plan was made
@@ -150,12 +148,3 @@ class Scoring:
             value = float(metric.summarise(rows))
             scores[name] = Score(value, str(metric.extractor), count, clips, str(metric.preprocessing))
         return scores
-
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        networks = nn.ModuleList(metric for metric in self._metrics.values() if isinstance(metric, nn.Module))
-        networks.to(self._world.device)
-        try:
-            yield
-        finally:
-            networks.cpu()

@@ -43,12 +43,8 @@ class Trainer:
         source: MicroBatches,
         rejects: Rejects,
     ) -> None:
-        self.cfg, self.world, self.task, self.run_dir = (
-            stage.record,
-            updater.world,
-            updater.task,
-            stage.folder,
-        )
+        self.cfg, self.run_dir = stage.record, stage.folder
+        self.world, self.task = updater.world, updater.task
         self.progress = state.restore(stage.resumed) if stage.resumed else Progress()
         self.metrics: dict[str, float] = {}
         self.stopping = False
@@ -115,9 +111,8 @@ class Trainer:
         stage, mesh = self._stage, self._stage.mesh
         first = self.progress.micro_batches + mesh.data_rank(self.world.rank)
         workers = Workers.of(stage.data, stage.recipe.imports, self.world.device)
-        return workers.map(
-            self._source.produce, range(first, sys.maxsize, mesh.data_size), stage.accumulation
-        )
+        numbers = range(first, sys.maxsize, mesh.data_size)
+        return workers.map(self._source.produce, numbers, ahead=stage.accumulation)
 
     def _checkpoint_due(self) -> bool:
         every = self._stage.checkpoint.every

@@ -37,27 +37,17 @@ def constant(
     return _schedule(lambda done: 1.0, warmup_steps, warmup_ratio, start_factor, 1.0)
 
 
-@SCHEDULE.register_function()
-def linear(
-    warmup_steps: NonNegativeInt = 0,
-    warmup_ratio: Factor = 0.0,
-    start_factor: Factor = 0.0,
-    final_factor: Factor = 0.0,
-) -> Schedule:
-    return _schedule(lambda done: 1 - done, warmup_steps, warmup_ratio, start_factor, final_factor)
+def _decaying(shape: Callable[[float], float]) -> Callable[..., Schedule]:
+    def build(
+        warmup_steps: NonNegativeInt = 0,
+        warmup_ratio: Factor = 0.0,
+        start_factor: Factor = 0.0,
+        final_factor: Factor = 0.0,
+    ) -> Schedule:
+        return _schedule(shape, warmup_steps, warmup_ratio, start_factor, final_factor)
+
+    return build
 
 
-@SCHEDULE.register_function()
-def cosine(
-    warmup_steps: NonNegativeInt = 0,
-    warmup_ratio: Factor = 0.0,
-    start_factor: Factor = 0.0,
-    final_factor: Factor = 0.0,
-) -> Schedule:
-    return _schedule(
-        lambda done: (1 + math.cos(math.pi * done)) / 2,
-        warmup_steps,
-        warmup_ratio,
-        start_factor,
-        final_factor,
-    )
+SCHEDULE.register_function("linear")(_decaying(lambda done: 1 - done))
+SCHEDULE.register_function("cosine")(_decaying(lambda done: (1 + math.cos(math.pi * done)) / 2))

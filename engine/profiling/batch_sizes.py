@@ -47,9 +47,11 @@ def choose_batch_sizes(trials: Trials, largest: int) -> dict[str, int]:
     """Measure real passes, on all ranks together. The model is left as it was."""
     log.info("Measuring batch sizes")
     # Each size would be compiled, and tuned by cuDNN, for one use.
-    with torch.compiler.set_stance("force_eager"), trials.untuned():
+    is_tuned, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    with torch.compiler.set_stance("force_eager"):
         curves = {frames: _measure(trials, frames, largest) for frames in trials.frame_counts}
         sizes, times = _corrected(trials, curves, plan(curves))
+    torch.backends.cudnn.benchmark = is_tuned
     log.info(
         "Batch sizes: %s. Their times differ by %.0f%%",
         ", ".join(f"{size} for {frames} frames ({times[frames]:.3g} s)" for frames, size in sizes.items()),

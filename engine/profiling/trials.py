@@ -3,19 +3,18 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 
-from ...utils.errors import Unfit, Unreadable, UserError
+from ...utils.errors import UserError
 from ...utils.interfaces.data import Bucket, Dataset, Pool, pools_of, slot_buckets
-from ..data.loader import PROBE_ROWS, MicroBatch
+from ..data.loader import PROBE_ROWS, MicroBatch, usable_samples
 from ..data.order import shuffled_rows
 from ..distributed.shards import local
 from ..loop.update import Updater
@@ -67,11 +66,8 @@ class Trials:
     def times(self, sizes: Mapping[int, int], rounds: int) -> dict[int, float]:
         """Seconds for each frame count. Loading counts where no workers do it meanwhile."""
         seconds: dict[int, list[float]] = {frames: [] for frames in sizes}
-        ready = {
-            frames: self._batch(frames, size)
-            for frames, size in sizes.items()
-            if self._stage.data.num_workers
-        }
+        has_workers = self._stage.data.num_workers > 0
+        ready = {frames: self._batch(frames, size) for frames, size in sizes.items() if has_workers}
         for _, (frames, size) in itertools.product(range(rounds), sizes.items()):
             started = self._now()
             self._updater.rehearse(ready.get(frames) or self._batch(frames, size))
@@ -80,49 +76,34 @@ class Trials:
         everyone = self._world.gather(mine)
         return {frames: statistics.fmean(theirs[frames] for theirs in everyone) for frames in sizes}
 
-    @contextmanager
-    def untuned(self) -> Iterator[None]:
-        before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-        try:
-            yield
-        finally:
-            torch.backends.cudnn.benchmark = before
-
     def _now(self) -> float:
         if self._world.device.type != "cpu":
             torch.get_device_module(self._world.device).synchronize()
         return time.perf_counter()
 
     def _usable(self, pools: list[Pool]) -> tuple[Bucket, list[int]]:
-        """A few rows that load, of the largest bucket that has any."""
+        """A few rows that load, of the largest bucket that has any. Training names those that do not."""
         for bucket in sorted({pool.bucket for pool in pools}, key=lambda b: (-b.width * b.height, b)):
             rows = shuffled_rows([pool for pool in pools if pool.bucket == bucket], self._stage.seed)
-            usable = (row for row in itertools.islice(rows, PROBE_ROWS) if self._loads(row, bucket))
-            if found := self._world.on_main(lambda: list(itertools.islice(usable, DISTINCT_ROWS))):  # noqa: B023
+            usable = (row for row, _ in self._load(itertools.islice(rows, PROBE_ROWS), bucket))
+            if found := self._world.on_main(partial(list, itertools.islice(usable, DISTINCT_ROWS))):
                 return bucket, found
         raise UserError(
             f"data.batch_sizes: no sample of {pools[0].bucket.frames} frames loads, to measure with"
         )
 
-    def _loads(self, row: int, bucket: Bucket) -> bool:
-        try:
-            self._load(row, bucket)
-        except (Unreadable, Unfit):  # training names such rows when it meets them
-            return False
-        return True
-
-    def _load(self, row: int, bucket: Bucket) -> Any:
-        return self._dataset.load(row, bucket, np.random.default_rng(self._stage.seed))
+    def _load(self, rows: Iterable[int], bucket: Bucket) -> Iterator[tuple[int, Any]]:
+        return usable_samples(self._dataset, rows, bucket, lambda row: self._stage.seed, [])
 
     def _batch(self, frames: int, size: int, first: int = 0) -> MicroBatch:
         bucket, usable = self._samples[frames]
         rows = list(itertools.islice(itertools.cycle(usable), first, first + size))
         if self._stage.data.num_workers:  # nothing times the loading, so each row is read once
-            loaded = {row: self._load(row, bucket) for row in set(rows)}
+            loaded = dict(self._load(set(rows), bucket))
             samples = [loaded[row] for row in rows]
         else:
-            samples = [self._load(row, bucket) for row in rows]
-        return MicroBatch(0, bucket, rows, self._dataset.collate(samples), [], 0)
+            samples = [sample for _, sample in self._load(rows, bucket)]
+        return MicroBatch(0, bucket, rows, self._dataset.collate(samples))
 
 
 def added_memory(action: Callable[[], object], device: torch.device) -> int:

@@ -130,17 +130,12 @@ def make_plan(cfg: Config, mesh: Mesh, world: World) -> Plan:
 
     training, origin = _continuing(Stage.of(cfg, mesh), None), _opened(Origin.of(cfg), cfg)
     files = _inherited_encoders(origin.stored, cfg) if origin.stored else {}
-    settings = cfg.auto_encoder
-    is_trained = cfg.task.type == "auto_encoder"
-    if not settings or not settings.fit_steps or settings.get("pretrained") or is_trained:
+    settings, fitted = cfg.auto_encoder, training.folder / FIT_FOLDER / FITTED
+    needs_fit = settings and settings.fit_steps and not settings.get("pretrained")
+    if not needs_fit or "auto_encoder" in files or cfg.task.type == "auto_encoder":
         return Plan(training, origin, None, files)
-    if "auto_encoder" in files or world.on_main((fitted := training.folder / FIT_FOLDER / FITTED).exists):
-        return Plan(
-            training,
-            origin,
-            None,
-            {"auto_encoder": files.get("auto_encoder") or _fitted(fitted, cfg)} | files,
-        )
+    if world.on_main(fitted.exists):
+        return Plan(training, origin, None, files | {"auto_encoder": _fitted(fitted, cfg)})
     fit = _fit_stage(Stage.of(cfg, mesh), settings)
     fit = _continuing(fit, find_checkpoint(fit.record, world))
     # A fit that is resumed on another number of ranks sets the run's update.

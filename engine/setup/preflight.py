@@ -5,23 +5,23 @@ import logging
 import os
 import shutil
 import sys
+from collections import deque
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 
-import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
 from ...utils.config import Config
 from ...utils.config.specs import is_built_in
-from ...utils.errors import Unfit, Unreadable, UserError, suggest
+from ...utils.errors import UserError, suggest
 from ...utils.interfaces.base import declared, implements
 from ...utils.interfaces.data import Dataset
 from ...utils.interfaces.metrics import Metric
 from ...utils.interfaces.training import Hook, Task
 from ...utils.registry import DATASETS, HOOK
 from ..checkpoint.stored import MODEL
-from ..data.loader import Rejection
+from ..data.loader import Rejection, usable_samples
 from ..data.order import SampleOrder, shuffled_rows
 from ..evaluation.held_out import bucket_names
 from .assembly import Parts
@@ -46,16 +46,11 @@ def check_validation(stage: Stage, datasets: Mapping[str, Dataset]) -> None:
 
 def unreadable_rows(stage: Stage, dataset: Dataset) -> list[Rejection]:
     """The bad files among the first few rows. In a small set, one that is held out would never be met."""
-    rejections = []
+    rejected: list[Rejection] = []
     for bucket, pools in SampleOrder(dataset, stage.slots, stage.seed).pools.items():
-        for row in itertools.islice(shuffled_rows(pools, stage.seed), PROBED_VALIDATION_ROWS):
-            try:
-                dataset.load(row, bucket, np.random.default_rng(stage.seed))
-            except Unreadable as error:
-                rejections.append(Rejection(str(dataset.name(row)), str(error)))
-            except Unfit:
-                continue  # it is sound, and belongs to other buckets
-    return rejections
+        rows = itertools.islice(shuffled_rows(pools, stage.seed), PROBED_VALIDATION_ROWS)
+        deque(usable_samples(dataset, rows, bucket, lambda row: stage.seed, rejected), maxlen=0)
+    return rejected
 
 
 def check_task(stage: Stage, parts: Parts) -> None:
@@ -66,14 +61,10 @@ def check_task(stage: Stage, parts: Parts) -> None:
         if lazy := [key for key, parameter in network.module.named_parameters() if is_lazy(parameter)]:
             where = f"{name}: {type(network.module).__name__}.{lazy[0]}"
             raise UserError(f"{where} is lazy. Take in_dim or context_dim as an argument instead")
-    wraps = {"activation_checkpointing": stage.train.activation_checkpointing, "compile": stage.train.compile}
-    for key, value in wraps.items():
-        if value not in ("none", False) and not any(
-            n.module.repeated_blocks() for n in parts.networks.values()
-        ):
-            raise UserError(
-                f"train.{key}: {type(task.model).__name__} needs a repeated_blocks() method for this"
-            )
+    has_blocks = any(network.module.repeated_blocks() for network in parts.networks.values())
+    for key in () if has_blocks else ("activation_checkpointing", "compile"):
+        if stage.recipe.train[key] not in ("none", False):
+            raise UserError(f"train.{key}: {type(task.model).__name__} needs a repeated_blocks() method")
     if stage.recipe.lora and not parts.networks[MODEL].is_trained:
         raise UserError("lora: the task keeps its model frozen, so there is nothing to adapt")
 

@@ -22,7 +22,6 @@ class Machine:
 
 
 def choose(machine, cap=256):
-    machine.untuned = pytest.MonkeyPatch.context
     return {int(frames): size for frames, size in batch_sizes.choose_batch_sizes(machine, cap).items()}
 
 
