@@ -20,10 +20,10 @@ from ..engine.checkpoint.stored import MODEL, Stored, Weights
 from ..engine.distributed.world import choose_device
 from ..engine.precision import autocast, cuda_kernels
 from ..engine.setup.assembly import assemble
+from ..engine.setup.initialise import allocate
 from ..engine.setup.lora import DOWN, UP, merge_adapters
 from ..engine.setup.plan import Origin
 from ..engine.setup.starting_weights import build_base
-from ..utils.arguments import named_parameters, takes_any_name
 from ..utils.config import Config, Overrides, resolve_config
 from ..utils.config.merge import override
 from ..utils.config.specs import frozen_section
@@ -37,7 +37,6 @@ from ..utils.weights import match_state
 log = logging.getLogger(__name__)
 
 PIXELS_PER_BATCH = 2**20  # small clips are sampled many at a time, and large ones alone
-OPTIONS = ("frames", "size", "fps", "steps", "guidance", "guidance_rescale", "negative_prompt", "conditions")
 
 Source = str | os.PathLike[str]
 
@@ -130,7 +129,7 @@ class Pipeline:
             with keeping_generators(), autocast(self.cfg.train.precision, self.device):
                 seed_globally(derive_seed(seed, "conditions"), self.device)
                 options["conditions"] = task.read_conditions(named, bucket)
-        options = self._taken(options, bucket)
+        takes_seeds, options = self._taken(options, bucket)
         count = max(1, PIXELS_PER_BATCH // (bucket.frames * bucket.width * bucket.height))
         for start in range(0, len(prompts), count):
             batch = prompts[start : start + count]
@@ -138,7 +137,7 @@ class Pipeline:
             with torch.no_grad(), keeping_generators(), cuda_kernels(self.cfg, self.device):
                 seed_globally(seeds[0], self.device)  # for a task that draws from the global generators
                 with autocast(self.cfg.train.precision, self.device):
-                    made = task.generate(self.model, batch, *[seeds] * _takes_seeds(task), **options)
+                    made = task.generate(self.model, batch, *[seeds] * takes_seeds, **options)
             if (clips := torch.as_tensor(made).cpu().numpy()).ndim != 5 or len(clips) != len(batch):
                 found = list(clips.shape)
                 raise UserError(
@@ -146,16 +145,18 @@ class Pipeline:
                 )
             yield from ((clip, bucket.fps) for clip in clips)
 
-    def _taken(self, options: dict[str, Any], bucket: Bucket) -> dict[str, Any]:
-        """The options that the task's `generate` names. Those that are not given keep its own defaults."""
-        generate = type(self.task).generate
-        if takes_any_name(generate):
-            return options
+    def _taken(self, options: dict[str, Any], bucket: Bucket) -> tuple[bool, dict[str, Any]]:
+        """Whether the task's `generate` takes seeds, and its options. Unset ones keep its own defaults."""
+        further = {p.name: p for p in list(inspect.signature(self.task.generate).parameters.values())[2:]}
+        takes_seeds = any(p.kind < p.KEYWORD_ONLY and p.name not in options for p in [*further.values()][:1])
+        if any(p.kind is p.VAR_KEYWORD for p in further.values()):
+            return takes_seeds, options
         given = {name: value for name, value in options.items() if value is not None}
-        if unknown := given.keys() - (parameters := named_parameters(generate)).keys():
+        if unknown := given.keys() - further.keys():
             raise UserError(f"{min(unknown)}: the task '{self.cfg.task.type}' has no such option")
         unset = options | {"frames": bucket.frames, "size": (bucket.width, bucket.height), "fps": bucket.fps}
-        return {n: unset[n] for n, p in parameters.items() if n in unset and p.default is p.empty} | given
+        needed = {name: unset[name] for name, p in further.items() if name in unset and p.default is p.empty}
+        return takes_seeds, needed | given
 
     def predict(
         self,
@@ -191,7 +192,7 @@ class Pipeline:
         """Each input's output as soon as it is made, or why it has none."""
         task = self.task
         options = {name: value for name, value in options.items() if value is not None}
-        if unknown := options.keys() - named_parameters(type(task).predict).keys():
+        if unknown := options.keys() - inspect.signature(task.predict).parameters.keys():
             raise UserError(f"{min(unknown)}: the task '{self.cfg.task.type}' has no such option")
         if options.get("beams", 1) < 1:
             raise UserError(f"beams: should be 1 or more, got {options['beams']}")
@@ -222,16 +223,10 @@ def with_first_frame(conditions: Mapping[str, Any], first_frame: Any) -> dict[st
     return {**conditions, **({} if first_frame is None else {"first_frame": first_frame})}
 
 
-def _takes_seeds(task: Any) -> bool:
-    """Whether `generate` has a place for them after the model and the prompts."""
-    third = list(inspect.signature(task.generate).parameters.values())[2:3]
-    return any(p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD) and p.name not in OPTIONS for p in third)
-
-
 def _assign(model: nn.Module, state: dict[str, torch.Tensor], source: str) -> None:
     state = match_state(model, state, source)
-    if any(parameter.is_meta for parameter in model.parameters()):
-        model.to_empty(device="cpu")
+    for part in model.modules():
+        allocate(part)
     model.load_state_dict(state)
 
 

@@ -16,6 +16,7 @@ from ...utils.interfaces.training import Hook, Stateful
 from ..loop.update import Updater
 from ..precision import LossScale
 from ..setup.encoders import Encoders
+from ..setup.networks import refuse_late_strays
 from ..setup.plan import Stage
 from .state import collect_state, restore_state, tied_names
 from .stored import Checkpoint
@@ -55,13 +56,9 @@ class RunState:
 
     def snapshot(self, progress: Progress, total_steps: int) -> Snapshot:
         parallel, model = self.updater.parallel, self.updater.task.model
-        copies, states = dict[str, Tensor](), self.own_states()
-        for name, network in parallel.networks.items():
-            own = self.updater.optimizations.get(name)
-            tensors, values = collect_state(name, network.module, own, parallel.device_mesh)
-            with torch.no_grad():
-                copies |= {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
-            states |= values
+        tensors, states = self.collect()
+        with torch.no_grad():
+            copies = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
         info = self._order() | {
             "progress": asdict(progress),
             "total_steps": total_steps,
@@ -76,18 +73,20 @@ class RunState:
         }
         return Snapshot(progress.step, copies, info, _pack(states))
 
-    def own_states(self) -> dict[str, Any]:
-        """What the task and the hooks keep. It is read back at once, so that no resume fails on it."""
-        states = {name: self._state_of(name, owner) for name, owner in self._owners().items()}
-        for name, state in states.items():
-            try:
-                torch.load(io.BytesIO(_pack(state)), map_location="cpu", weights_only=True)
-            except (pickle.PickleError, AttributeError, TypeError) as error:
-                raise UserError(
-                    f"{name}: its state_dict() cannot be stored. It may hold only tensors, "
-                    "and Python's own numbers, strings, lists and dicts"
-                ) from error
-        return states
+    def collect(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The tensors, and all else."""
+        parallel, tensors = self.updater.parallel, dict[str, Tensor]()
+        states = _storable({name: self._state_of(name, owner) for name, owner in self._owners().items()})
+        for name, network in parallel.networks.items():
+            own = self.updater.optimizations.get(name)
+            found, values = collect_state(name, network.module, own, parallel.device_mesh)
+            tensors, states = tensors | found, states | values
+        return tensors, states
+
+    def check(self) -> None:
+        """What cannot be trained or stored should show at once, and not at the first save. A collective."""
+        refuse_late_strays(self.updater.task, self.updater.parallel.networks.values())
+        _storable(self.collect()[1])
 
     def restore(self, checkpoint: Checkpoint) -> Progress:
         kinds, stored_kinds = self._optimizer_types(), checkpoint.info.get("networks", {})
@@ -164,6 +163,19 @@ def _is_module(owner: Any) -> bool:
         nn.Module.state_dict,
         Stateful.state_dict,
     )
+
+
+def _storable(states: dict[str, Any]) -> dict[str, Any]:
+    """Each is read back, so that no resume fails on it."""
+    for name, state in states.items():
+        try:
+            torch.load(io.BytesIO(_pack(state)), map_location="cpu", weights_only=True)
+        except (pickle.PickleError, AttributeError, TypeError) as error:
+            raise UserError(
+                f"{name}: its state_dict() cannot be stored. It may hold only tensors, "
+                "and Python's own numbers, strings, lists and dicts"
+            ) from error
+    return states
 
 
 def _pack(state: object) -> bytes:

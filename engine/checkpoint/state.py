@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_map_only
 
 from ...utils.weights import match_state
-from ..distributed.shards import as_sharded, whole
+from ..distributed.shards import as_sharded, beside, whole
 from ..optim.optimization import Optimization
 from .stored import Checkpoint, network_prefix
 from .tensors import read_tensors
@@ -54,7 +55,9 @@ def collect_state(
             else:
                 scalars[name][key] = value
     values: dict[str, Any] = {f"{prefix}optimizer": dict(scalars)}
-    values |= {f"{prefix}groups": groups} if any(groups := own.group_states()) else {}
+    shared = {key: value for key, value in own.optimizer.state.items() if not isinstance(key, Tensor)}
+    if any(groups := own.group_states()) or shared:
+        values[f"{prefix}optimizer groups"] = groups, shared
     return tensors, tree_map_only(Tensor, whole, values)
 
 
@@ -84,17 +87,20 @@ def _restore_optimizer(
         moments[name][moment] = torch.empty_like(model, dtype=like.dtype, device=parameters[name].device)
     _read(checkpoint, f"{prefix}optimizer/", {f"{n}/{k}": t for n in moments for k, t in moments[n].items()})
 
-    names = {parameter: name for name, parameter in parameters.items()}
-    order = [names[p] for group in own.optimizer.param_groups for p in group["params"]]
+    optimizer, names = own.optimizer, {parameter: name for name, parameter in parameters.items()}
+    order = [names[p] for group in optimizer.param_groups for p in group["params"]]
     scalars = checkpoint.state.get(f"{prefix}optimizer", {})
-    state = {i: found for i, name in enumerate(order) if (found := scalars.get(name, {}) | moments[name])}
-    own.optimizer.load_state_dict(own.optimizer.state_dict() | {"state": state})
-    for index in state:  # loading casts every moment to its parameter's type
-        own.optimizer.state[parameters[order[index]]].update(moments[order[index]])
-    for group, kept in zip(
-        own.optimizer.param_groups, checkpoint.state.get(f"{prefix}groups", ()), strict=False
-    ):
-        group.update(kept)
+    states = {i: found for i, name in enumerate(order) if (found := scalars.get(name, {}) | moments[name])}
+    # Loading knows where a `step` belongs. It would cast all else to its parameter's type.
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": states})
+    for index, state in states.items():
+        parameter, rest = parameters[order[index]], {k: v for k, v in state.items() if k != "step"}
+        optimizer.state[parameter].update(tree_map_only(Tensor, partial(beside, target=parameter), rest))
+    if kept := checkpoint.state.get(f"{prefix}optimizer groups"):
+        groups, shared = kept
+        optimizer.state.update(shared)
+        for group, values in zip(optimizer.param_groups, groups, strict=False):
+            group.update(values)
 
 
 def _read(checkpoint: Checkpoint, prefix: str, into: Mapping[str, Tensor]) -> None:

@@ -6,7 +6,7 @@ next: those that want a later one go through the gathering with the others, and 
 Autograd takes the calls in reverse, so the backward pass agrees too.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...utils.errors import UserError
 from .world import World
 
 ANCHOR = "lockstep anchor"  # an input with a gradient, at which FSDP reduces the block's
@@ -49,7 +50,11 @@ class Lockstep:
     def run(self, forward: Callable[[], Tensor], root: nn.Module, last: bool) -> Tensor:
         """The loss, which also depends on every call made and on the root's parameters."""
         self._zeros, self._called = None if self._is_regular else [], set()
+        whole = [p for part in root.modules() if part not in self._within for p in part.parameters(False)]
+        versions = [parameter._version for parameter in whole]
         loss = forward()
+        if versions != [parameter._version for parameter in whole]:
+            raise UserError("task: sharding would lose what its loss writes to weights. Do that in a hook")
         if self._zeros is not None:
             self._agree_on(2 * len(self._blocks))
             # Replicas exchange a block's gradients only if it is called in an update's last micro-batch.
@@ -57,7 +62,7 @@ class Lockstep:
                 self._pass_through(call)
             self._unreduced = set() if last else self._unreduced | self._called
         zeros, self._zeros = self._zeros or [], None
-        return sum(zeros, loss + zero_of(root, self._within))
+        return sum(zeros, loss + zero_of(whole))
 
     def _wait(self, number: int, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._zeros is None:
@@ -81,7 +86,7 @@ class Lockstep:
         state = block._get_fsdp_state()
         with torch.set_grad_enabled(bool(call % 2)):
             inputs, _ = state._pre_forward(block, (self._new_anchor(),), {})
-            self._tie(state._post_forward(block, inputs, zero_of(block, (), *inputs)))
+            self._tie(state._post_forward(block, inputs, zero_of([*inputs, *block.parameters()])))
 
     def _new_anchor(self) -> Tensor:
         return torch.zeros((), device=self._device, requires_grad=True)
@@ -91,21 +96,19 @@ class Lockstep:
         return args, {name: value for name, value in kwargs.items() if name != ANCHOR}
 
     def _use_all_parameters(self, block: nn.Module, inputs: Any, output: Any) -> Any:
-        if not (zero := zero_of(block, (), *self._anchors)).requires_grad:
+        if not (zero := zero_of([*self._anchors, *block.parameters()])).requires_grad:
             return output
         return tree_map_only(Tensor, lambda t: t + zero.to(t.dtype) if t.is_floating_point() else t, output)
 
     def _tie(self, output: Any) -> None:
-        tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
-        if self._zeros is not None and tensors:
-            self._zeros.append(_Zero.apply(*tensors))
+        if self._zeros is not None:
+            self._zeros.append(zero_of(filter(torch.is_tensor, tree_leaves(output))))
 
 
-def zero_of(module: nn.Module, left_out: Collection[nn.Module] = (), *others: Tensor) -> Tensor:
-    """A zero that gives a zero gradient to `others`, and to the parameters outside the parts `left_out`."""
-    owners = (part for part in module.modules() if part not in left_out)
-    tensors = [*others, *(p for owner in owners for p in owner.parameters(recurse=False) if p.requires_grad)]
-    zero: Tensor = _Zero.apply(*tensors) if tensors else torch.zeros(())
+def zero_of(tensors: Iterable[Tensor]) -> Tensor:
+    """A zero that gives a zero gradient to each of these that takes one."""
+    taking = [tensor for tensor in tensors if tensor.requires_grad]
+    zero: Tensor = _Zero.apply(*taking) if taking else torch.zeros(())
     return zero
 
 

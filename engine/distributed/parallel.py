@@ -8,6 +8,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,20 +38,20 @@ class Parallel:
         self.networks, self.mesh, self.world = networks, mesh, world
         self.device_mesh = mesh.connect(world)
         trained = [network.module.train() for network in networks.values() if network.is_trained]
-        sharded = [network.module for network in networks.values() if network.is_spread and mesh.shard > 1]
+        sharded = [network for network in networks.values() if network.is_spread and mesh.shard > 1]
         for network in networks.values():
-            if network.module not in sharded:
-                materialise(network.module, "", seed)
+            if network not in sharded:
+                materialise(network.module, "", seed, network.copied)
                 network.module.to(world.device)
             if network.is_trained and not any(p.requires_grad for p in network.module.parameters()):
                 raise UserError(
                     f"{network.name}: {type(network.module).__name__} has no trainable parameters"
                 )
 
-        self._root: Any = _Root(sharded or trained)
+        self._root: Any = _Root([network.module for network in sharded] or trained)
         self._lockstep: Lockstep | None = None
         if sharded:
-            is_regular = all(promises(kind, "fixed_calls") for kind in (task_class, *map(type, sharded)))
+            is_regular = all(promises(kind, "fixed_calls") for kind in (task_class, *map(type, self._root)))
             self._shard(sharded, seed, is_regular)
         elif world.size > 1:
             self._root = _replicate(self._root)
@@ -63,22 +64,24 @@ class Parallel:
             if name in stored
         ]
 
-    def _shard(self, modules: list[Any], seed: int, is_regular: bool) -> None:
+    def _shard(self, networks: list[Network], seed: int, is_regular: bool) -> None:
         assert self.device_mesh is not None
         self._lockstep = Lockstep(self.world, is_regular)
-        for module in modules:
+        for network in networks:
+            module = network.module
             kind, names = type(module).__name__, {part: name for name, part in module.named_modules()}
             if scalars := [name for name, parameter in module.named_parameters() if parameter.ndim == 0]:
                 raise UserError(f"parallel.strategy: cannot shard {kind}.{scalars[0]}; give it the shape [1]")
             blocks = _untied(repeated_blocks(module), module)
-            if not blocks and module is modules[0]:
+            if not blocks and network is networks[0]:
                 log.warning(
                     "%s has no repeated_blocks() with weights of their own, so it is gathered whole", kind
                 )
             for block in blocks:  # only one is whole at any time
-                materialise(block, names[block], seed)
+                materialise(block, names[block], seed, network.copied)
                 self._lockstep.shard(block, self.device_mesh)
-            materialise(module, "", seed)
+            materialise(module, "", seed, network.copied)
+            module.forward = partial(self._root.gathered, module.forward)
         fully_shard(self._root, mesh=self.device_mesh)
 
     def buffers(self) -> list[Tensor]:
@@ -92,7 +95,8 @@ class Parallel:
             if self._lockstep:
                 return self._lockstep.run(forward, self._root, last)
             loss = forward()
-            return loss + zero_of(self._root) if self._may_miss and not loss.requires_grad else loss
+            is_missed = self._may_miss and not loss.requires_grad
+            return loss + zero_of(self._root.parameters()) if is_missed else loss
 
         if isinstance(self._root, FSDPModule):
             self._root.set_requires_all_reduce(last)
@@ -110,8 +114,22 @@ class Parallel:
 
 
 class _Root(nn.ModuleList):
-    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        return loss()
+    _is_running = False
+
+    def forward(self, action: Callable[[], Any]) -> Any:
+        self._is_running = True
+        try:
+            return action()
+        finally:
+            self._is_running = False
+
+    def gathered(self: Any, forward: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+        """A sharded network's forward pass, which a hook may also call outside the loss."""
+        if self._is_running:
+            return forward(*arguments, **named)
+        output = self(partial(forward, *arguments, **named))
+        self.reshard()
+        return output
 
 
 def _replicate(module: nn.Module) -> DistributedDataParallel:

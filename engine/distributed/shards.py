@@ -37,11 +37,16 @@ def as_sharded(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:
     return DTensor.from_local(part, mesh, [Shard(0)], shape=tensor.shape, stride=stride)
 
 
+def beside(value: Tensor, target: Tensor) -> Tensor:
+    """A whole tensor that every rank has, made to work with `target`: sharded like it, if shaped like it."""
+    if isinstance(value, DTensor) or not isinstance(target, DTensor):
+        return value.to(target.device)
+    placements = target.placements if value.shape == target.shape else None
+    return distribute_tensor(value, target.device_mesh, placements, src_data_rank=None)
+
+
 def assign_weights(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     """Copy whole tensors, which every rank has, into a model that may be sharded."""
     targets = model.state_dict()
     for name, value in state.items():
-        target = targets[name]
-        if isinstance(target, DTensor):
-            value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
-        local(target).copy_(local(value))
+        local(targets[name]).copy_(local(beside(value, targets[name])))

@@ -15,6 +15,8 @@ from ..run_folder import METRICS, append_json_lines, keep_json_lines
 
 log = logging.getLogger(__name__)
 
+LATEST = ("lr_", "peak_memory_gb_")  # of these, a line has the last value
+
 
 class MetricsWriter(Hook):
     """`metrics.jsonl`, TensorBoard and the log. A line has each number's mean since the line before."""
@@ -43,7 +45,7 @@ class MetricsWriter(Hook):
             self._values[name][1] += weight
         if training.due(self._every) or any(name.startswith("val_") for name in training.metrics):
             means = {name: total / count for name, (total, count) in self._values.items()}
-            latest = {n: value for n, value in training.metrics.items() if n in ("lr", "peak_memory_gb")}
+            latest = {n: value for n, value in training.metrics.items() if f"{n}_".startswith(LATEST)}
             self._write(training, means | latest)
             self._values.clear()
 

@@ -28,7 +28,7 @@ class Loss:
             raise UserError(f"task: its loss should give a tensor or a dict of them, not {result!r:.60}")
         terms = {}
         for name, value in result.items():
-            if not isinstance(name, str) or name in TAKEN or name.startswith("val_"):
+            if not isinstance(name, str) or name in TAKEN or name.startswith(("val_", "lr_", "grad_norm_")):
                 raise UserError(f"task: the metrics cannot have a loss term named {name!r}; choose another")
             if not isinstance(value, Tensor | float | int):
                 raise UserError(f"task: the loss term '{name}' should be a tensor, not {value!r:.60}")

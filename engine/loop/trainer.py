@@ -67,10 +67,11 @@ class Trainer:
             saver = stack.enter_context(Saver(self._stage, self._state.encoders, self.world))
             for hook in self._hooks:
                 hook.before_train(self)
-            self._state.own_states()  # what cannot be stored should show now, and not at the first save
-            saved_step = self.step
+            saved_step = first_step = self.step
 
             while self.step < self.total_steps and not self.stopping:
+                if self.step <= first_step + 1:  # the first update makes the optimizers' state
+                    self._state.check()
                 improved = False
                 if self._update(micro_batches):
                     for hook in self._hooks:

@@ -14,6 +14,7 @@ from ...utils.errors import UserError
 from ...utils.interfaces.base import implements
 from ...utils.interfaces.training import Task
 from ...utils.seeding import derive_seed, seed_globally, seed_torch
+from ..checkpoint.stored import MODEL
 from ..data.loader import MicroBatch
 from ..distributed.parallel import Parallel
 from ..optim.optimization import Optimization
@@ -96,7 +97,7 @@ class Updater:
             for name, norm in norms.items():
                 self._clip(gradients[name], norm, scale)
                 self.optimizations[name].step(step, total_steps)
-                suffix = f"_{name}" * (name != next(iter(self.optimizations)))
+                suffix = f"_{name}" * (name != MODEL)
                 metrics |= {f"lr{suffix}": self.optimizations[name].lr, f"grad_norm{suffix}": norm}
             self.world.broadcast(self.parallel.buffers())  # checkpoints and evaluations know only one set
             metrics = self._means(mine) | metrics if totals["terms"] else metrics
@@ -129,7 +130,10 @@ class Updater:
         def forward(micro: MicroBatch, share: float) -> Tensor:
             with autocast(self._train.precision, device), self.flops.of(micro, turns):
                 found = self._loss(self.task.model, micro.on(device), step)
-            terms.extend(Term(name, share, value.detach().to(device)) for name, value in found.items())
+            terms.extend(
+                Term(name, share, value.detach().to(device, non_blocking=True))
+                for name, value in found.items()
+            )
             return found["loss"]
 
         for micro, share in zip(micro_batches, self._shares(micro_batches), strict=True):

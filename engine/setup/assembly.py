@@ -1,7 +1,8 @@
 """Builds a config's components through the registries, and joins them into a task."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from ...utils.registry import CONDITION
 from ...utils.seeding import derive_seed, seed_globally
 from ..checkpoint.stored import Stored
 from .encoders import ENCODERS, Encoders, encoder_specs
-from .networks import Network, find_networks
+from .networks import Network, find_networks, mark
 
 
 class Parts(NamedTuple):
@@ -46,7 +47,9 @@ def assemble(
     with torch.device("meta") if on_meta else nullcontext():
         built["model"] = _build("model", cfg, shapes, **widths, **_stored_arguments(cfg, stored, vocabulary))
     offered = {"buckets": all_buckets(cfg.data), "data": cfg.data, "device": device}
-    task = _build("task", cfg, conditions, **built, **offered)
+    mark(built["model"])
+    with _refusing_empty_loads() if device.type != "meta" else nullcontext():
+        task = _build("task", cfg, conditions, **built, **offered)
     if not isinstance(getattr(task, "model", None), nn.Module) or not implements(task.loss):
         raise UserError(f"task: {cfg.task.type} needs a torch module as 'model', and loss(model, batch)")
 
@@ -69,6 +72,20 @@ def rehearse(cfg: Config, stored: Stored | None) -> Parts | None:
         return None
     with torch.device("meta"):
         return assemble(cfg, torch.device("meta"), stored)
+
+
+@contextmanager
+def _refusing_empty_loads() -> Iterator[None]:
+    """torch only warns where `load_state_dict` does nothing."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*copying from a non-meta parameter")
+        try:
+            yield
+        except UserWarning as error:
+            raise UserError(
+                "task: load_state_dict does nothing to the model or a copy of it, which have no memory yet. "
+                "Give the file as the network's init_from, or use cineloom.load_weights"
+            ) from error
 
 
 def _target(key: str, cfg: Config) -> Any:

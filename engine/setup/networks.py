@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -17,6 +17,7 @@ from ...utils.interfaces.components import Model
 from ...utils.interfaces.training import Frozen, Task, Trained
 from ..checkpoint.stored import MODEL
 
+MARK = "_path_as_built"  # on each part of the model, from where a deep copy takes it along
 SEARCH_DEPTH = 3  # through this many of a task's helper objects
 
 
@@ -24,12 +25,13 @@ SEARCH_DEPTH = 3  # through this many of a task's helper objects
 class Network:
     name: str
     module: Model
+    init_from: str | None = None
+    copied: Mapping[str, str] = field(default_factory=dict)  # its parts that are copies, and the model's
+    attached: Collection[str] = ()  # the parts that the task has added to the model
     optimizer: Config | None = None  # None if it is frozen
     schedule: Config | None = None
     ema_decay: float | None = None
     every: int = 1
-    init_from: str | None = None
-    copies_model: bool = False
 
     @property
     def is_trained(self) -> bool:
@@ -41,10 +43,16 @@ class Network:
         return self.is_trained or bool(self.module.repeated_blocks())
 
 
+def mark(model: object) -> None:
+    """Call this before the task sees the model, to tell its parts and their copies from what it adds."""
+    for path, part in model.named_modules() if isinstance(model, nn.Module) else ():
+        vars(part)[MARK] = path
+
+
 def find_networks(task: Task, recipe: Config, components: Collection[Any]) -> dict[str, Network]:
     """The model first. `components` are what the task was given, and need no naming."""
-    named = {MODEL: Trained(task.model), **task.named_networks()}
-    networks = {name: _settled(name, role, task, recipe) for name, role in named.items()}
+    roles = {MODEL: Trained(task.model), **task.named_networks()}
+    networks = {name: _settled(name, role, task, recipe) for name, role in roles.items()}
     owners: dict[Tensor, str] = {}
     for name, network in networks.items():
         for parameter in network.module.parameters():
@@ -53,19 +61,28 @@ def find_networks(task: Task, recipe: Config, components: Collection[Any]) -> di
     if not any(network.is_trained for network in networks.values()):
         raise UserError("task: none of its networks is trained")
 
+    # A task without the base class looks after its own frozen modules, unless they have no weights yet.
     known = {*owners, *(p for part in components if isinstance(part, nn.Module) for p in part.parameters())}
-    for name, value in _held(task).items():  # `requires_grad_(False)` says as much as `Frozen`
-        weights = list(value.parameters()) if isinstance(value, nn.Module) else []
-        if weights and name not in networks and not any(p.requires_grad or p in known for p in weights):
-            networks[name] = Network(name, Model.adapt(value), copies_model=_is_copy(value, task.model))
+    for name, value in _held(task).items():
+        weights = list(value.parameters()) if isinstance(value, nn.Module) and name not in networks else []
+        is_frozen = weights and not any(p.requires_grad or p in known for p in weights)
+        if is_frozen and (isinstance(task, Task) or any(p.is_meta for p in weights)):
+            networks[name] = _settled(name, Frozen(value), task, recipe)
             known.update(weights)
-    for path, stray in _parameters_within(task, SEARCH_DEPTH):
-        if stray.requires_grad and stray not in known:
-            # What a helper object holds, or a task without the base class, may never meet the loss.
+    for path, stray in _trainable_within(task, SEARCH_DEPTH):
+        if stray not in known:  # what a helper object or such a task holds may never meet the loss
             if stray.is_meta or (isinstance(task, Task) and "." not in path):
                 _refuse_stray(path)
             stray.register_hook(lambda _, path=path: _refuse_stray(path))
     return networks
+
+
+def refuse_late_strays(task: Task, networks: Collection[Network]) -> None:
+    """After an update, for the modules that the loss has made."""
+    known = {parameter for network in networks for parameter in network.module.parameters()}
+    for path, stray in _trainable_within(task, SEARCH_DEPTH):
+        if isinstance(stray, nn.Parameter) and stray.grad is not None and stray not in known:
+            _refuse_stray(path)
 
 
 def _settled(name: str, role: Trained | Frozen, task: Task, recipe: Config) -> Network:
@@ -74,20 +91,20 @@ def _settled(name: str, role: Trained | Frozen, task: Task, recipe: Config) -> N
         raise UserError(f"{where} needs a name of letters, digits, - and _")
     if not (isinstance(role, Trained | Frozen) and isinstance(role.module, nn.Module)):
         raise UserError(f"{where} should be Trained(module) or Frozen(module), of a torch module")
-    if name == MODEL and (role.module is not task.model or role.init_from):
+    network = Network(name, Model.adapt(role.module), None if role.init_from is None else str(role.init_from))
+    if name != MODEL:
+        network = replace(network, copied=_copied_parts(role.module, task.model))
+    elif role.module is task.model and not role.init_from:
+        network = replace(network, attached=_attached_parts(task.model))
+    else:
         raise UserError(f"{where} should be the task's model, which starts from the config's init_from")
-    init_from = None if role.init_from is None else str(role.init_from)
-    is_copy = name != MODEL and _is_copy(role.module, task.model)
-    network = Network(name, Model.adapt(role.module), init_from=init_from, copies_model=is_copy)
     if isinstance(role, Frozen):
         role.module.requires_grad_(False).eval()
         return network
     decay = recipe.ema.decay if role.ema is None else role.ema
     if not (isinstance(role.every, int) and role.every > 0 and 0 <= (decay or 0) < 1):
         raise UserError(f"{where} needs a whole number above 0 as 'every', and an 'ema' from 0 to below 1")
-    inherited = recipe.optimizer | (
-        {} if name == MODEL else {"lr_factors": {}}
-    )  # they name the model's parts
+    inherited = recipe.optimizer | ({} if name == MODEL else {"lr_factors": {}})
     try:
         optimizer = resolve_section("optimizer", inherited, role.optimizer)
         schedule = resolve_section("schedule", recipe.schedule, role.schedule)
@@ -96,15 +113,28 @@ def _settled(name: str, role: Trained | Frozen, task: Task, recipe: Config) -> N
     return replace(network, optimizer=optimizer, schedule=schedule, ema_decay=decay, every=role.every)
 
 
-def _is_copy(module: nn.Module, model: nn.Module) -> bool:
-    """Whether all its weights are the model's, as a `copy.deepcopy` has them. The model may have more."""
-    own, theirs = module.state_dict(), model.state_dict()
-    return type(module).__name__ == type(model).__name__ and all(
-        name in theirs
-        and (t.shape, t.device) == (theirs[name].shape, theirs[name].device)
-        and (t.is_meta or torch.equal(t, theirs[name].to(t.dtype)))
-        for name, t in own.items()
-    )
+def _copied_parts(module: nn.Module, model: nn.Module) -> dict[str, str]:
+    """Those that were copied from the model, and have not been given other weights since."""
+    originals = {vars(part).get(MARK): (path, part) for path, part in model.named_modules()}
+    copied = {}
+    for path, part in module.named_modules():
+        if MARK in vars(part) and (found := originals.get(vars(part)[MARK])):
+            own, theirs = part.parameters(recurse=False), found[1].parameters(recurse=False)
+            if all(map(_is_same, own, theirs)):
+                copied[path] = found[0]
+    return copied
+
+
+def _is_same(copy: Tensor, original: Tensor) -> bool:
+    if copy.is_meta or original.is_meta:
+        return copy.is_meta and original.is_meta
+    return torch.equal(copy, original.to(copy))
+
+
+def _attached_parts(model: nn.Module) -> list[str]:
+    marked = {path for path, part in model.named_modules() if MARK in vars(part)}
+    added = [path for path, part in model.named_modules() if path not in marked and [*part.parameters()]]
+    return [path for path in added if path and path.rpartition(".")[0] in marked]
 
 
 def _held(owner: object) -> Mapping[str, Any]:
@@ -114,20 +144,19 @@ def _held(owner: object) -> Mapping[str, Any]:
     return plain | owner._modules | owner._parameters
 
 
-def _parameters_within(owner: object, depth: int) -> Iterator[tuple[str, Tensor]]:
-    """Each with the path of attributes to its module."""
+def _trainable_within(owner: object, depth: int) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor that would get a gradient, with the path of attributes to its module."""
     for name, value in _held(owner).items():
         for leaf in tree_leaves(value):
-            if isinstance(leaf, nn.Module):
-                yield from ((name, parameter) for parameter in leaf.parameters())
-            elif isinstance(leaf, nn.Parameter):
-                yield name, leaf
+            if isinstance(leaf, nn.Module | Tensor):
+                tensors = leaf.parameters() if isinstance(leaf, nn.Module) else [leaf]
+                yield from ((name, t) for t in tensors if t.requires_grad and t.is_leaf)
             elif depth and not isinstance(leaf, type | ModuleType):
-                yield from ((f"{name}.{path}", p) for path, p in _parameters_within(leaf, depth - 1))
+                yield from ((f"{name}.{path}", t) for path, t in _trainable_within(leaf, depth - 1))
 
 
 def _refuse_stray(path: str) -> NoReturn:
     raise UserError(
-        f"task: its '{path}' has weights that are neither trained nor frozen. Give their module as "
-        "Trained(module) or Frozen(module) in the task's named_networks()"
+        f"task: its '{path}' has weights that are neither trained nor frozen. Make their module in the "
+        "constructor, and give it as Trained(module) or Frozen(module) in named_networks()"
     )

@@ -25,6 +25,8 @@ from .plan import Origin
 
 log = logging.getLogger(__name__)
 
+APART = "Keep it beside the model, and give it as Trained(module) in named_networks()"
+
 
 class Beginning(NamedTuple):
     """What is left to do once the networks are sharded."""
@@ -38,6 +40,12 @@ def begin(
     networks: Mapping[str, Network], origin: Origin, lora: Config | None, resumed: Stored | None
 ) -> Beginning:
     model, start, base = networks[MODEL].module, Start(), None
+    if attached := networks[MODEL].attached:
+        if lora and not resumed:
+            raise UserError(
+                f"lora: would freeze the '{min(attached)}' that the task adds to the model. {APART}"
+            )
+        model.optional_parts = [*model.optional_parts, *attached]
     if lora:
         base = build_base(model, origin, resumed)
     else:
@@ -73,11 +81,16 @@ def _further_weights(
         if not (path := Path(network.init_from).expanduser()).exists():
             raise UserError(f"{where} starts from {path}, which does not exist")
         return match_start(network.module, read_weights(path), f"{where}, from {path}")
-    if network.copies_model:  # what is still on the meta device gets the model's values from the seed
-        return {key: of_model[key] for key in network.module.state_dict() if not of_model[key].is_meta}
-    if network.is_trained and source and network.name in source.networks:
+    if network.is_trained and source and network.name in source.networks and not network.copied:
         return match_start(network.module, source.trained_weights(None, network.name), f"{where}, init_from")
-    return {}
+    weights = {}
+    for key in network.module.state_dict():  # what is still on the meta device is seeded as the model's is
+        part, _, name = key.rpartition(".")
+        original = (
+            of_model.get(f"{network.copied[part]}.{name}".lstrip(".")) if part in network.copied else None
+        )
+        weights |= {} if original is None or original.is_meta else {key: original}
+    return weights
 
 
 def build_base(model: nn.Module, origin: Origin, adapters: Stored | None) -> str:

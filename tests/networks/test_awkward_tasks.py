@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from support import cluster, jobs, runs
@@ -54,9 +56,50 @@ def test_a_module_that_is_not_named_is_frozen_or_never_meets_a_gradient(tmp_path
     train(tmp_path / "frozen", "task={type: Plain, use: frozen}")
     train(tmp_path / "idle", "task={type: Plain, use: idle}")
     assert runs.losses(tmp_path / "frozen") == runs.losses(tmp_path / "idle")
-    assert runs.latest(tmp_path / "frozen").networks == ["model", "other"]
-    result = train(tmp_path / "trained", "task={type: Plain, use: trained}", ranks=2, expect=2)
-    assert "its 'other' has weights that are neither trained nor frozen" in result.err
+    assert runs.latest(tmp_path / "frozen").networks == ["model"]
+    for use, ranks in {"trained": 2, "late": 1, "tensor": 1}.items():
+        result = train(tmp_path / use, f"task={{type: Plain, use: {use}}}", ranks=ranks, expect=2)
+        assert "has weights that are neither trained nor frozen" in result.err
+
+
+def test_an_optimizer_whose_state_cannot_be_stored_is_refused_at_its_first_update(tmp_path):
+    assert "cannot be stored" in train(tmp_path, "optimizer={type: Counting, as_numpy: true}", expect=2).err
+    assert len(runs.losses(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("source", ["seed", "init_from"])
+def test_a_copy_within_another_module_starts_as_the_model(tmp_path, source):
+    options = ["model.type=Skipping", "train.steps=1", "optimizer.lr=0"]
+    if source == "init_from":  # which lacks the head
+        train(tmp_path / "start", *options, "seed=7")
+        options.append(f"init_from={tmp_path / 'start'}")
+    train(tmp_path / "run", *options, "task.type=Copying", "parallel.strategy=fsdp", ranks=2)
+    model, critic = (
+        runs.latest(tmp_path / "run").trained_weights("raw", name) for name in ("model", "critic")
+    )
+    torch.testing.assert_close({key: critic[f"body.{key}"] for key in model}, model, rtol=0, atol=0)
+    assert json.loads(jobs.run("evaluate", tmp_path / "run").out)["val_one"] == 1
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("task.mistake=load", "load_state_dict does nothing"),
+        ("task.mistake=write", "sharding would lose what its loss writes"),
+        ("lora.rank=2", "would freeze the 'head'"),
+    ],
+)
+def test_what_would_be_lost_in_silence_is_refused(tmp_path, override, message):
+    options = ["model.type=Skipping", "task.type=Copying", "parallel.strategy=fsdp", override]
+    assert message in train(tmp_path, *options, ranks=2, expect=2).err
+
+
+def test_a_hook_may_call_the_sharded_model(tmp_path):
+    train(tmp_path / "one", "hooks=[Probe]", "train.grad_accum=2")
+    train(tmp_path / "fsdp", "hooks=[Probe]", "parallel.strategy=fsdp", ranks=2)
+    runs.assert_same_state(tmp_path / "fsdp", tmp_path / "one", 2e-5)
+    one, many = ([line["probe"] for line in runs.metrics(tmp_path / name)] for name in ("one", "fsdp"))
+    assert many == pytest.approx(one, abs=1e-4) and len(set(one)) == 6
 
 
 @pytest.mark.parametrize(
@@ -98,8 +141,9 @@ def test_a_network_starts_from_its_own_file_which_a_resume_does_not_need(tmp_pat
     assert "trained the network 'head' with AdamW" in result.err
 
 
-def test_a_task_with_only_generate_samples_with_the_options_that_it_names(tmp_path):
-    train(tmp_path, "task.type=Painting", "train.steps=1")
+@pytest.mark.parametrize("task", ["Painting", "Delegating"])
+def test_a_task_with_only_generate_samples_with_the_options_that_it_names(tmp_path, task):
+    train(tmp_path, f"task.type={task}", "train.steps=1")
     sample = ["sample", tmp_path, "--prompt", "a", "--out", tmp_path]
     jobs.run(*sample)
     assert read_clip(tmp_path / "0000.mp4", 4, 8).shape == (4, 16, 16, 3)
@@ -107,5 +151,5 @@ def test_a_task_with_only_generate_samples_with_the_options_that_it_names(tmp_pa
         jobs.run(*sample, "--frames", 1, *options)
         assert (read_clip(tmp_path / "0000.png", 1, 1) == level).all()
     assert (
-        "guidance: the task 'Painting' has no such option" in jobs.run(*sample, "--guidance", 2, expect=2).err
+        f"guidance: the task '{task}' has no such option" in jobs.run(*sample, "--guidance", 2, expect=2).err
     )

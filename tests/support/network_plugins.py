@@ -1,12 +1,13 @@
 """Tasks on the `points` recipe that use their networks in awkward ways."""
 
 import copy
+import functools
 
 import numpy as np
 import torch
 from torch import nn
 
-from cineloom import MODEL, OPTIMIZER, TASK, Frozen, Task, Trained
+from cineloom import HOOK, MODEL, OPTIMIZER, TASK, Frozen, Task, Trained
 
 
 def error(output, batch):
@@ -79,9 +80,14 @@ class Plain:
     def __init__(self, model, conditions, use):
         assert conditions == {}
         self.model, self.use, self.other = model, use, nn.Linear(5, 5).requires_grad_(use != "frozen")
+        if use == "tensor":
+            self.other = functools.partial(torch.mul, gain := torch.ones(5, requires_grad=True))
+            self.gains = [gain]
 
     def loss(self, model, batch):
-        with torch.set_grad_enabled(self.use == "trained"):
+        if self.use == "late":
+            self.other = nn.Linear(5, 5)
+        with torch.set_grad_enabled(self.use != "idle"):
             target = self.other(batch["x"])
         return (model(batch["x"], True) - target).square()
 
@@ -118,13 +124,14 @@ class Painting:
 class Counting(torch.optim.Optimizer):
     """It counts in its groups, keeps a moment in whole numbers, and draws."""
 
-    def __init__(self, params, lr=0.01):
-        super().__init__(params, {"lr": lr, "count": 0})
+    def __init__(self, params, lr=0.01, as_numpy=False):
+        super().__init__(params, {"lr": lr, "count": np.int64(0) if as_numpy else 0})
 
     @torch.no_grad()
     def step(self):
+        self.state["k"] = self.state.get("k", 1) + 1
         for group in self.param_groups:
-            group["count"] += 1
+            group["count"] += self.state["k"]
             for p in group["params"]:
                 ups = self.state[p].setdefault("ups", torch.zeros_like(p, dtype=torch.int8))
                 ups.bitwise_xor_((p.grad > 1e-3).to(torch.int8))
@@ -144,5 +151,50 @@ class Factored(torch.optim.Optimizer):
             for p in group["params"]:
                 state, square = self.state[p], p.grad.square()
                 state["rows"] = 0.5 * state.get("rows", 1) + square.sum(dim=-1, keepdim=True)
-                state["all"] = 0.5 * state.get("all", torch.ones(())) + square.sum()
-                p.sub_(p.grad / (state["rows"] * state["all"]).sqrt(), alpha=group["lr"])
+                state.setdefault("all", square.sum() + 1).mul_(0.5).add_(square.sum())
+                state["recent"] = [*state.get("recent", [])[-1:], p.grad.clone()]
+                p.sub_(sum(state["recent"]) / (state["rows"] * state["all"]).sqrt(), alpha=group["lr"])
+
+
+@TASK.register_class()
+class Copying(Task):
+    """Its critic wraps a copy of the model, beside a layer and a constant of its own."""
+
+    def __init__(self, model, mistake=None):
+        self.model, self.mistake, model.head = model, mistake, nn.Linear(5, 5)
+        self.critic = nn.ModuleDict({"body": copy.deepcopy(model), "score": nn.Linear(5, 1)})
+        self.critic.register_buffer("one", torch.ones(()), persistent=False)
+        if mistake == "load":
+            self.critic.body.blocks[0].load_state_dict(
+                Skipping().to_empty(device="cpu").blocks[0].state_dict()
+            )
+
+    def named_networks(self):
+        return {"critic": Trained(self.critic)}
+
+    def loss(self, model, batch):
+        if self.mistake == "write":
+            self.critic.score.weight.detach().zero_()
+        return {"loss": error(model(batch["x"], True), batch), "one": self.critic.one}
+
+
+@TASK.register_class()
+class Delegating:
+    def __init__(self, model):
+        self.inner = Painting(model)
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@HOOK.register_class()
+class Probe:
+    """Calls the model that is being trained."""
+
+    def before_train(self, training):
+        with torch.no_grad():
+            self.found = training.task.model(torch.ones(1, 5), True).sum().item()
+
+    def after_step(self, training):
+        self.before_train(training)
+        training.metrics["probe"] = self.found
