@@ -1,13 +1,12 @@
 """What one trained network has of its own: an optimizer, a schedule and an EMA."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.experimental import implicit_replication
 
 from ...utils.config.specs import build
@@ -39,8 +38,6 @@ class Optimization:
         self.schedule = build("schedule", network.schedule)
         self.ema = ShardedEma(module, network.ema_decay, mesh) if network.ema_decay else None
         self._factors = [float(factors.get(name, 1)) for name in trainable] if factors else None
-        # An optimizer's plain tensors, such as a factored moment, count as equal on all ranks.
-        self._mixing: Any = implicit_replication if isinstance(self.parameters[0], DTensor) else nullcontext
 
     @property
     def lr(self) -> float:
@@ -68,10 +65,21 @@ class Optimization:
         factor = self.schedule(step, total_steps)
         for group, built in zip(self.optimizer.param_groups, self._built, strict=True):
             group["lr"] = built["lr"] * built.get("lr_factor", 1) * factor
-        with self._mixing():
+        if isinstance(self.parameters[0], DTensor):
+            self._step_sharded()
+        else:
             self.optimizer.step()
         if self.ema:
             self.ema.update()
+
+    def _step_sharded(self) -> None:
+        with implicit_replication():  # the optimizer's plain tensors count as equal on all ranks
+            self.optimizer.step()
+        # A sum that is left in parts on the ranks would round otherwise than the whole one of a resume.
+        for state in (self.optimizer.state.get(parameter, {}) for parameter in self.parameters):
+            for key, value in state.items():
+                if isinstance(value, DTensor) and value.placements[-1].is_partial():
+                    state[key] = value.redistribute(placements=[Replicate()] * value.device_mesh.ndim)
 
     def group_states(self) -> list[dict[str, Any]]:
         """What the optimizer has written into its groups, as some count their steps there."""
