@@ -16,7 +16,7 @@ from cineloom.utils.interfaces.data import Bucket
 SLOW_DATA = """
 import time
 from cineloom import DATASETS
-from cineloom.modules.datasets.media import MediaDataset
+from cineloom.modules.datasets.video.media import MediaDataset
 
 @DATASETS.register_class()
 class Slow(MediaDataset):
