@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from ...utils.errors import UserError
 from ...utils.interfaces.base import implements
@@ -56,7 +57,7 @@ class RunState:
 
     def snapshot(self, progress: Progress, total_steps: int) -> Snapshot:
         parallel, model = self.updater.parallel, self.updater.task.model
-        tensors, states = self.collect()
+        tensors, states = self._collect(parallel.device_mesh)
         with torch.no_grad():
             copies = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
         info = self._order() | {
@@ -73,20 +74,20 @@ class RunState:
         }
         return Snapshot(progress.step, copies, info, _pack(states))
 
-    def collect(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def _collect(self, mesh: DeviceMesh | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The tensors, and all else."""
         parallel, tensors = self.updater.parallel, dict[str, Tensor]()
         states = _storable({name: self._state_of(name, owner) for name, owner in self._owners().items()})
         for name, network in parallel.networks.items():
             own = self.updater.optimizations.get(name)
-            found, values = collect_state(name, network.module, own, parallel.device_mesh)
+            found, values = collect_state(name, network.module, own, mesh)
             tensors, states = tensors | found, states | values
         return tensors, states
 
     def check(self) -> None:
         """What cannot be trained or stored should show at once, and not at the first save. A collective."""
         refuse_late_strays(self.updater.task, self.updater.parallel.networks.values())
-        _storable(self.collect()[1])
+        _storable(self._collect(None)[1])
 
     def restore(self, checkpoint: Checkpoint) -> Progress:
         kinds, stored_kinds = self._optimizer_types(), checkpoint.info.get("networks", {})
