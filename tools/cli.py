@@ -81,7 +81,7 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     train = command("train", "train a recipe, or continue its run", takes_run=False)
     train.add_argument("--cfg", required=True, help=recipe_help)
     train.add_argument(
-        "--dry-run", action="store_true", help="print the config, the slots and a memory estimate"
+        "--dry-run", action="store_true", help="print the config, the plan and a memory estimate"
     )
     train.add_argument("--debug", action="store_true", help="run in one process")
 

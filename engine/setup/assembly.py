@@ -11,9 +11,9 @@ from torch import nn
 
 from ...utils.arguments import named_parameters
 from ...utils.config import Config
-from ...utils.config.specs import SELECTORS, build, is_built_in, promises
+from ...utils.config.specs import SELECTORS, build, is_rehearsable, promises
 from ...utils.errors import UserError
-from ...utils.interfaces.base import attributes, implements
+from ...utils.interfaces.base import implements
 from ...utils.interfaces.components import AutoEncoder, Model
 from ...utils.interfaces.conditions import Chosen, Condition, ConditionShape
 from ...utils.interfaces.data import all_buckets
@@ -68,7 +68,7 @@ def rehearse(cfg: Config, stored: Stored | None) -> Parts | None:
     """
     targets = [_target(key, cfg) for key in (*ENCODERS, "diffusion", "model", "task") if cfg[key] is not None]
     targets += map(CONDITION.target, cfg.conditions)
-    if not all(attributes(target).get("rehearsable", is_built_in(target)) for target in targets):
+    if not all(map(is_rehearsable, targets)):
         return None
     with torch.device("meta"):
         return assemble(cfg, torch.device("meta"), stored)

@@ -46,7 +46,7 @@ class Network:
 def mark(model: object) -> None:
     """Call this before the task sees the model, to tell its parts and their copies from what it adds."""
     for path, part in model.named_modules() if isinstance(model, nn.Module) else ():
-        vars(part)[MARK] = path
+        vars(part)[MARK] = id(model), path
 
 
 def find_networks(task: Task, recipe: Config, components: Collection[Any]) -> dict[str, Network]:
@@ -119,7 +119,9 @@ def _copied_parts(module: nn.Module, model: nn.Module) -> dict[str, str]:
     copied = {}
     for path, part in module.named_modules():
         if MARK in vars(part) and (found := originals.get(vars(part)[MARK])):
-            own, theirs = part.parameters(recurse=False), found[1].parameters(recurse=False)
+            own, theirs = (
+                [*m.parameters(recurse=False), *m.buffers(recurse=False)] for m in (part, found[1])
+            )
             if all(map(_is_same, own, theirs)):
                 copied[path] = found[0]
     return copied

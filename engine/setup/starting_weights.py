@@ -8,9 +8,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from ...utils.config import Config
-from ...utils.config.specs import build, is_built_in
+from ...utils.config.specs import build, is_rehearsable
 from ...utils.errors import UserError
-from ...utils.interfaces.base import attributes
 from ...utils.interfaces.training import Start
 from ...utils.registry import PRETRAIN
 from ...utils.seeding import derive_seed, seed_globally
@@ -24,8 +23,6 @@ from .networks import Network
 from .plan import Origin
 
 log = logging.getLogger(__name__)
-
-APART = "Keep it beside the model, and give it as Trained(module) in named_networks()"
 
 
 class Beginning(NamedTuple):
@@ -43,7 +40,8 @@ def begin(
     if attached := networks[MODEL].attached:
         if lora and not resumed:
             raise UserError(
-                f"lora: would freeze the '{min(attached)}' that the task adds to the model. {APART}"
+                f"lora: would freeze the '{min(attached)}' that the task adds to the model. "
+                "Keep it beside the model, and give it as Trained(module) in named_networks()"
             )
         model.optional_parts = [*model.optional_parts, *attached]
     if lora:
@@ -83,14 +81,13 @@ def _further_weights(
         return match_start(network.module, read_weights(path), f"{where}, from {path}")
     if network.is_trained and source and network.name in source.networks and not network.copied:
         return match_start(network.module, source.trained_weights(None, network.name), f"{where}, init_from")
-    weights = {}
-    for key in network.module.state_dict():  # what is still on the meta device is seeded as the model's is
-        part, _, name = key.rpartition(".")
-        original = (
-            of_model.get(f"{network.copied[part]}.{name}".lstrip(".")) if part in network.copied else None
-        )
-        weights |= {} if original is None or original.is_meta else {key: original}
-    return weights
+    keys = {key: key.rpartition(".") for key in network.module.state_dict()}
+    copied = network.copied
+    sources = {
+        key: f"{copied[part]}.{name}".lstrip(".") for key, (part, _, name) in keys.items() if part in copied
+    }
+    # What is still on the meta device is seeded as the model's is.
+    return {key: of_model[s] for key, s in sources.items() if s in of_model and not of_model[s].is_meta}
 
 
 def build_base(model: nn.Module, origin: Origin, adapters: Stored | None) -> str:
@@ -121,7 +118,7 @@ def run_strategy(model: nn.Module, origin: Origin, has_weights: bool) -> Start:
     """What the `PRETRAIN` function leaves to apply. On the meta device, it only checks its arguments."""
     if (spec := origin.pretrain) is None:
         return Start()
-    if not attributes(target := PRETRAIN.target(spec)).get("rehearsable", is_built_in(target)):
+    if not is_rehearsable(PRETRAIN.target(spec)):
         if on_meta():
             return Start()
         materialise(model, "", origin.seed)  # it may read or change any weight

@@ -153,3 +153,12 @@ def test_a_task_with_only_generate_samples_with_the_options_that_it_names(tmp_pa
     assert (
         f"guidance: the task '{task}' has no such option" in jobs.run(*sample, "--guidance", 2, expect=2).err
     )
+
+
+def test_plugins_are_rehearsed_only_if_all_say_so_and_inherit_no_promise(tmp_path):
+    def devices(task):
+        return train(
+            tmp_path / task, "model.type=Announced", f"task.type={task}", "train.steps=1"
+        ).out.split()[2::3]
+
+    assert (devices("Painting"), devices("Rehearsed")) == (["cpu"], ["meta", "cpu"])

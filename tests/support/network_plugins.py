@@ -198,3 +198,17 @@ class Probe:
     def after_step(self, training):
         self.before_train(training)
         training.metrics["probe"] = self.found
+
+
+@MODEL.register_class()
+class Announced(Skipping):
+    rehearsable = True
+
+    def __init__(self):
+        super().__init__()
+        print(f"built on {self.blocks[0].weight.device}", flush=True)
+
+
+@TASK.register_class()
+class Rehearsed(Painting):
+    rehearsable = True

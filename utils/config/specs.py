@@ -120,13 +120,14 @@ def is_built_in(target: Any) -> bool:
     return bool(target.__module__.startswith("cineloom."))
 
 
+def is_rehearsable(target: Any) -> bool:
+    """Whether it runs on the meta device, as the built-in ones do."""
+    return is_built_in(target) or promises(target, "rehearsable")
+
+
 def promises(target: Any, name: str) -> bool:
-    """Whether a class promises this of its own code. Ours are tested for what they inherit; a plugin's
-    subclass may do more than its parent, so it has to say so itself."""
-    return bool(getattr(target, name, False) and (is_built_in(target) or _says(target, name)))
-
-
-def _says(target: Any, name: str) -> bool:
-    """An adapted plugin has a class of the same name above its own."""
+    """Whether it has this flag. A plugin may do more than its parent, so it cannot inherit one."""
     kinds = inspect.getmro(target) if isinstance(target, type) else [target]
-    return any(name in attributes(kind) for kind in kinds if kind.__name__ == target.__name__)
+    own = [kind for kind in kinds if kind.__name__ == target.__name__]  # adapting adds one of its name
+    flags = (attributes(kind).get(name) for kind in (kinds if is_built_in(target) else own))
+    return bool(next((flag for flag in flags if flag is not None), False))
