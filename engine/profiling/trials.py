@@ -86,7 +86,8 @@ class Trials:
         for bucket in sorted({pool.bucket for pool in pools}, key=lambda b: (-b.width * b.height, b)):
             rows = shuffled_rows([pool for pool in pools if pool.bucket == bucket], self._stage.seed)
             usable = (row for row, _ in self._load(itertools.islice(rows, PROBE_ROWS), bucket))
-            if found := self._world.on_main(partial(list, itertools.islice(usable, DISTINCT_ROWS))):
+            found: list[int] = self._world.on_main(partial(list, itertools.islice(usable, DISTINCT_ROWS)))
+            if found:
                 return bucket, found
         raise UserError(
             f"data.batch_sizes: no sample of {pools[0].bucket.frames} frames loads, to measure with"
