@@ -4,7 +4,9 @@ import hashlib
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,10 +25,26 @@ TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
 SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
 NAMES_SHOWN = 4
 
+_deferring = ContextVar("deferring", default=False)
+
 
 def on_meta() -> bool:
     """Whether new tensors go to the meta device, so that a constructor should load nothing."""
     return torch.get_default_device().type == "meta"
+
+
+@contextmanager
+def deferring_weights(wanted: bool = True) -> Iterator[None]:
+    token = _deferring.set(wanted)
+    try:
+        yield
+    finally:
+        _deferring.reset(token)
+
+
+def weights_are_deferred() -> bool:
+    """Whether a constructor may leave its pretrained weights in their files, until the engine wants them."""
+    return _deferring.get()
 
 
 def read_state(path: Path) -> dict[str, Tensor]:

@@ -20,6 +20,7 @@ from ...utils.interfaces.data import all_buckets
 from ...utils.interfaces.training import Task
 from ...utils.registry import CONDITION
 from ...utils.seeding import derive_seed, seed_globally
+from ...utils.weights import deferring_weights
 from ..checkpoint.stored import Stored
 from .encoders import ENCODERS, Encoders, encoder_specs
 from .networks import Network, find_networks, mark
@@ -99,7 +100,15 @@ def _build(key: str, cfg: Config, conditions: Mapping[str, Any] | None = None, *
     if conditions or (conditions is not None and "conditions" in named_parameters(_target(key, cfg))):
         offered["conditions"] = conditions
     seed_globally(derive_seed(cfg.seed, "build", key))
-    return build(key, cfg[key], **offered)
+    with deferring_weights(_may_defer(key, cfg)):
+        return build(key, cfg[key], **offered)
+
+
+def _may_defer(key: str, cfg: Config) -> bool:
+    """A plugin's constructor may use pretrained weights, and so may a task without the base class."""
+    task = _target("task", cfg)
+    is_prepared = is_rehearsable(task) or (isinstance(task, type) and issubclass(task, Task))
+    return key != "task" and is_prepared and is_rehearsable(_target(key, cfg))
 
 
 def _conditions(cfg: Config, latent_channels: int | None) -> dict[str, Chosen]:

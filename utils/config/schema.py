@@ -204,6 +204,10 @@ class Train(Section):
         BeforeValidator(lambda v: "full" if v is True else v),
     ] = "none"
     """To save memory, `full` recomputes each block in the backward pass, and `selective` the cheap parts."""
+    offload_encoders: Literal["auto"] | bool = "auto"
+    """Have the autoencoder and the embedder on the device only while they work."""
+    tile_size: Annotated[Literal["auto"] | Size | None, _switch(on=True, off=None)] = "auto"
+    """Encode and decode in tiles of this many pixels a side, whose seams are blended. `null` does not tile."""
     compile: bool = False
     """Run each block through `torch.compile`."""
     tf32: bool = True
