@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from ...utils.devices import to_device
 from ...utils.errors import NotDownloaded, RunError, Unfit, Unreadable, Unusable, UserError
 from ...utils.interfaces.data import Bucket, Dataset
 from ...utils.seeding import derive_seed, seed_globally
@@ -36,7 +37,7 @@ class MicroBatch(NamedTuple):
         """The batch, with its tensors on `device`."""
         if device.type == "cpu":
             return self.batch
-        return tree_map_only(torch.Tensor, lambda t: t.to(device, non_blocking=True), self.batch)
+        return tree_map_only(torch.Tensor, lambda t: to_device(t, device), self.batch)
 
 
 class MicroBatches:

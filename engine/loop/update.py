@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...utils.config.schema import Train
+from ...utils.devices import to_device
 from ...utils.errors import UserError
 from ...utils.interfaces.base import implements
 from ...utils.interfaces.training import Task
@@ -82,7 +83,7 @@ class Updater:
         copies = mesh.size // mesh.shard  # how many ranks hold each gradient value
         squares = [torch.nn.utils.get_total_norm(g).float().square() / copies for g in gradients.values()]
         counts = {**count(), "terms": len(terms) - len(losses)}
-        extra = torch.tensor(list(counts.values()), dtype=torch.float32).to(loss.device, non_blocking=True)
+        extra = to_device(torch.tensor(list(counts.values()), dtype=torch.float32), loss.device)
         summed = self.world.sum(torch.cat([torch.stack([loss, *squares]), extra]))
         values = iter(torch.cat([summed, torch.stack([term.value for term in terms])]).tolist())
         metrics = {"loss": next(values)}
@@ -131,8 +132,7 @@ class Updater:
             with autocast(self._train.precision, device), self.flops.of(micro, turns):
                 found = self._loss(self.task.model, micro.on(device), step)
             terms.extend(
-                Term(name, share, value.detach().to(device, non_blocking=True))
-                for name, value in found.items()
+                Term(name, share, to_device(value.detach(), device)) for name, value in found.items()
             )
             return found["loss"]
 

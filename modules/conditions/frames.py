@@ -5,6 +5,7 @@ import random
 import torch
 from torch import Tensor
 
+from ...utils.devices import to_device
 from ...utils.errors import UserError
 from ...utils.interfaces.conditions import Condition
 from ...utils.interfaces.data import Bucket
@@ -46,7 +47,7 @@ class MaskedVideo(Condition):
 
     def __call__(self, pixels: Tensor) -> Tensor:
         visible = torch.stack([_random_mask(*pixels.shape[2:]) for _ in pixels])
-        return _showing(pixels, visible.to(pixels.device, non_blocking=True))
+        return _showing(pixels, to_device(visible, pixels.device))
 
     def from_file(self, file: files.File, bucket: Bucket, mask: files.File | None = None) -> Tensor:
         if mask is not None:

@@ -10,6 +10,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from ...utils.devices import to_device
 from ...utils.errors import NoCounterpart, UserError
 from ...utils.interfaces.components import Denoise, Level
 from ...utils.registry import DIFFUSION
@@ -181,7 +182,7 @@ class GaussianDiffusion(Process):
     def scales(self, t: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
         if like.device not in self._tables:
             table = np.sqrt([self.alpha_bar, 1 - self.alpha_bar]).astype(np.float32)
-            self._tables[like.device] = torch.from_numpy(table).to(like.device)
+            self._tables[like.device] = to_device(torch.from_numpy(table), like.device)
         alpha, sigma = self._tables[like.device][:, t].view(2, -1, *[1] * (like.ndim - 1))
         return alpha, sigma
 

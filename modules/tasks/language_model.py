@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from ...utils.devices import to_device
 from ...utils.errors import UserError
 from ...utils.interfaces.training import Input, Task
 from ...utils.registry import TASK
@@ -68,6 +69,6 @@ def next_token_loss(
     """
     length = max(map(len, rows))
     tokens = torch.tensor([[*row, *[PADDING] * (length - len(row))] for row in rows])
-    tokens = tokens.to(device, non_blocking=True)
+    tokens = to_device(tokens, device)
     logits = logits_after(tokens[:, :-1].clamp(min=0))
     return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten(), ignore_index=PADDING)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ....utils.devices import to_device
 from ...datasets.inflection.examples import Example, Word
 
 PAD, START, UNKNOWN, END = range(4)
@@ -58,7 +59,7 @@ class Alphabet:
             sources.append(tokens)
             targets.append([START, *(ids.get(character, UNKNOWN) for character in example.target), END])
             unseen.append(own)
-        source, target = (_padded(rows).to(device, non_blocking=True) for rows in (sources, targets))
+        source, target = (to_device(_padded(rows), device) for rows in (sources, targets))
         return Encoded(Source(*source.unbind(2)), target, unseen)
 
     def decode(self, ids: Sequence[int], unseen: Sequence[str]) -> Word:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ....utils.arguments import named_parameters
+from ....utils.devices import to_device
 from ....utils.errors import UserError, suggest
 from ....utils.interfaces.base import implements
 from ....utils.interfaces.conditions import Chosen, Condition, Given
@@ -58,7 +59,7 @@ class Conditioning:
     ) -> dict[str, Given]:
         given = {}
         for name, places in kept.items():
-            rows = torch.tensor(places).to(self._device, non_blocking=True)
+            rows = to_device(torch.tensor(places), self._device)
             if self.chosen[name].condition.on_latents:
                 source = latents[rows]
             else:
