@@ -107,11 +107,11 @@ def _server():
     return context, _hub_settings(os.environ)
 
 
-def start(*arguments, ranks=1, env=None, cwd=None, decoders=True, fork_ranks=False):
+def start(*arguments, ranks=1, env=None, cwd=None, decoders=True, fork_ranks=False, main=None):
     """Start `cineloom ARGUMENTS`.
 
     Without `decoders`, it reads media in its own process. With `fork_ranks`, the ranks of `parallel.nproc`
-    are forked, and do not import everything anew.
+    are forked, and do not import everything anew. `main` runs in place of the command line's.
     """
     (context, hub_settings), job, port = _server(), Job(), free_port()
     for rank in range(ranks):
@@ -121,9 +121,10 @@ def start(*arguments, ranks=1, env=None, cwd=None, decoders=True, fork_ranks=Fal
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         if _hub_settings(variables) == hub_settings:
             setup = (variables, cwd or Path.cwd(), [file.name for file in job._files], decoders, fork_ranks)
-            process = context.Process(target=_main, args=(arguments, *setup))
+            process = context.Process(target=_main, args=(main, arguments, *setup))
             process.start()
         else:
+            assert main is None, "the fork server has other hub settings"
             process = _python(job, ["-m", "cineloom", *arguments], variables, cwd or Path.cwd())
         job._processes.append(process)
     return job
@@ -174,8 +175,8 @@ def _fork_ranks(function, arguments, **options):
     return start_processes(function, pickle.loads(pickle.dumps(arguments)), start_method="fork", **options)
 
 
-def _main(arguments, variables, cwd, streams, decoders, fork_ranks):
-    from cineloom.tools.cli import main
+def _main(main, arguments, variables, cwd, streams, decoders, fork_ranks):
+    from cineloom.tools import cli
     from cineloom.utils.media.decoder import Decoder
 
     assert "support.preload" in sys.modules, "the fork server could not import it"
@@ -191,7 +192,7 @@ def _main(arguments, variables, cwd, streams, decoders, fork_ranks):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     multiprocessing.set_start_method(None, force=True)
     try:
-        code = main([str(argument) for argument in arguments])
+        code = (main or cli.main)([str(argument) for argument in arguments])
     except Exception:
         traceback.print_exc()
         code = 1
