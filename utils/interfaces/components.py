@@ -5,6 +5,7 @@ Pixels and latents are `[batch, channels, frames, height, width]`; pixels lie in
 
 from abc import ABCMeta
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
@@ -176,7 +177,28 @@ class _AnyOrder(ABCMeta):
         return module
 
 
-class Embedder(Portable, nn.Module, metaclass=_AnyOrder):
+class Encoder(Portable):
+    """What embedders and autoencoders share: they need their weights only while they work."""
+
+    #: The methods that use its weights. A call of one brings those to the device.
+    working_methods: ClassVar[tuple[str, ...]] = ("forward",)
+    #: It was built with its pretrained parameters on the meta device, and has the three methods below.
+    defers_weights = False
+
+    def load_deferred(self) -> None:
+        """Read those parameters, onto the CPU."""
+        raise lacking(self, "load_deferred()")
+
+    def drop_deferred(self) -> None:
+        """Become as it was built."""
+        raise lacking(self, "drop_deferred()")
+
+    def deferred_files(self) -> Sequence[Path]:
+        """All files that decide its weights; none if they have yet to be downloaded."""
+        raise lacking(self, "deferred_files()")
+
+
+class Embedder(Encoder, nn.Module, metaclass=_AnyOrder):
     """An `EMBEDDER`: a frozen module. `forward(texts)` gives a `TextEmbedding`, or its tokens alone.
 
     A caption's embedding never depends on the rest of its batch.
@@ -187,7 +209,7 @@ class Embedder(Portable, nn.Module, metaclass=_AnyOrder):
     takes_pictures = False  # it takes uint8 `[batch, height, width, 3]` in place of texts
 
 
-class AutoEncoder(Portable, nn.Module, metaclass=_AnyOrder):
+class AutoEncoder(Encoder, nn.Module, metaclass=_AnyOrder):
     """An `AUTO_ENCODER`: a frozen module that takes whole clips.
 
     A clip of `1 + k * temporal_compression` frames gives `1 + k` latent frames. To be fitted by
@@ -200,6 +222,10 @@ class AutoEncoder(Portable, nn.Module, metaclass=_AnyOrder):
     temporal_compression: int = 1
     per_frame = False  # no frame's latent depends on another frame
     chunk_size: int = 16  # the frames that are encoded at a time for the cache
+    #: If it can work in tiles, their side is a multiple of this many pixels.
+    tile_multiple: int | None = None
+    tile_size: int | None = None  # set from `train.tile_size`; `encode` and `decode` follow it
+    working_methods: ClassVar[tuple[str, ...]] = ("forward", "encode", "decode")
 
     def encode(self, pixels: Tensor) -> Tensor:
         """The posterior's parameters. No randomness: this is what the cache keeps."""
@@ -208,7 +234,7 @@ class AutoEncoder(Portable, nn.Module, metaclass=_AnyOrder):
     def sample_latents(self, encoded: Tensor) -> Tensor:
         """Latents drawn from that posterior, scaled to about unit variance. By default, `encoded` itself.
 
-        With a cache, the module may be on the CPU while `encoded` is on the device.
+        The module may be on the CPU, or lack its deferred weights, while `encoded` is on the device.
         """
         return encoded
 

@@ -119,6 +119,10 @@ class CacheStore(Protocol):
     limit: int  # in bytes
     is_full: bool  # this rank has had to refuse an entry
 
+    def read(self, key: str) -> list[bytes] | None: ...
+
+    def write(self, key: str, payloads: Sequence[bytes]) -> None: ...
+
 
 class CachedDataset(Dataset):
     """What a task's `cached(dataset, store)` returns: the same rows, read through the cache.
@@ -129,6 +133,10 @@ class CachedDataset(Dataset):
     def examine(self, row: int) -> Iterator[Any]:
         """Items that need no encoder, such as a file's hash, for the task's `encode(items)`."""
         return iter(())
+
+    def texts(self, row: int) -> Sequence[str]:
+        """The row's captions, for the task's `cache_texts(texts)`."""
+        return ()
 
     def is_complete(self, row: int) -> bool:
         """Whether all of the row is cached. Raises `Unusable` if no bucket can take it."""

@@ -151,6 +151,9 @@ class Task(Stateful):
         """Add to the cache what that data set found lacking."""
         raise lacking(self, "encode(items)")
 
+    def cache_texts(self, texts: Iterable[str]) -> None:
+        """Add these texts to the cache, with any that the task itself brings. Its embedder may then go."""
+
     def generate(self, model: Any, prompts: Sequence[str], seeds: Sequence[int]) -> Any:
         """uint8 `[prompts, frames, height, width, 3]`. It gets those options of `sample` that it names."""
         raise lacking(self, "generate(model, prompts, seeds)")
