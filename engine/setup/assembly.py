@@ -11,7 +11,7 @@ from torch import nn
 
 from ...utils.arguments import named_parameters
 from ...utils.config import Config
-from ...utils.config.specs import SELECTORS, build, is_rehearsable, promises
+from ...utils.config.specs import SELECTORS, build, is_built_in, is_rehearsable, promises
 from ...utils.errors import UserError
 from ...utils.interfaces.base import implements
 from ...utils.interfaces.components import AutoEncoder, Model
@@ -19,6 +19,7 @@ from ...utils.interfaces.conditions import Chosen, Condition, ConditionShape
 from ...utils.interfaces.data import all_buckets
 from ...utils.interfaces.training import Task
 from ...utils.registry import CONDITION
+from ...utils.resident import Resident
 from ...utils.seeding import derive_seed, seed_globally
 from ...utils.weights import deferring_weights
 from ..checkpoint.stored import Stored
@@ -58,6 +59,8 @@ def assemble(
     beside |= {f"conditions.{name}": chosen.condition for name, chosen in conditions.items()}
     networks = find_networks(task, cfg, beside.values())
     taken = {module for network in networks.values() for module in network.module.modules()}
+    for part in taken.intersection(part for part in beside.values() if isinstance(part, nn.Module)):
+        Resident.of(part, device).load()
     modules = {key: part for key, part in beside.items() if isinstance(part, nn.Module) and part not in taken}
     return Parts(task, networks, Encoders(modules, encoder_specs(cfg)), built["diffusion"])
 
@@ -108,6 +111,9 @@ def _may_defer(key: str, cfg: Config) -> bool:
     """A plugin's constructor may use pretrained weights, and so may a task without the base class."""
     task = _target("task", cfg)
     is_prepared = is_rehearsable(task) or (isinstance(task, type) and issubclass(task, Task))
+    if key in ENCODERS and is_prepared:  # which a task may call or copy while it is built
+        leaves_alone = is_rehearsable(task) or all(map(is_built_in, (task.__init__, task.named_networks)))
+        return leaves_alone and is_built_in(_target(key, cfg))
     return key != "task" and is_prepared and is_rehearsable(_target(key, cfg))
 
 

@@ -13,7 +13,7 @@ from ....utils.errors import UserError, suggest
 from ....utils.interfaces.base import implements
 from ....utils.interfaces.conditions import Chosen, Condition, Given
 from ....utils.interfaces.data import Bucket
-from ...cache.resident import Resident
+from ....utils.resident import Resident
 from ...conditions import files
 from ...pixels import to_pixels
 
@@ -30,7 +30,7 @@ class Conditioning:
     ) -> None:
         self.chosen = {name: Chosen(Condition.adapt(c.condition), c.p_drop) for name, c in chosen.items()}
         self._encode, self._device, self._stretches = encode, device, stretches
-        self._residents = {name: Resident(item.condition, device) for name, item in self.chosen.items()}
+        self._residents = {name: Resident.of(item.condition, device) for name, item in self.chosen.items()}
 
     @property
     def need_frames(self) -> bool:
