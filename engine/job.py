@@ -8,11 +8,11 @@ from ..utils.config import Config
 from ..utils.config.specs import build
 from ..utils.errors import RunError, UserError
 from ..utils.registry import ENGINE
-from .data.caching import Caching
+from .data.caching import Caching, open_store
 from .distributed.world import World
 from .evaluation.scoring import Scoring
 from .setup.preflight import check_gradient_hooks
-from .setup.run import open_run
+from .setup.run import Run, open_run
 from .setup.starting_weights import begin
 from .setup.wiring import build_trainer
 from .signals import stop_requested
@@ -32,14 +32,16 @@ def train(cfg: Any, world: World) -> None:
         plan, parts, stage = run.plan, run.parts, run.plan.training
         beginning = begin(parts.networks, plan.origin, stage.recipe.lora, stage.resumed)
         check_gradient_hooks(stage, parts)
+        parts.encoders.check_tiles(stage.train.tile_size)
         with run.logging():
-            if not run.ready_encoders():
+            if not _ready_encoders(run):
                 log.info("Stopped while fitting the autoencoder. The same command continues")
                 return
-            # With a cache, the task fetches the encoders when it lacks something.
-            cached = Caching(plan.cache, stage, parts, run.datasets, world).datasets if plan.cache else None
-            if cached is None:
-                parts.encoders.to(world.device)
+            cached = None
+            if plan.cache:
+                caching = Caching(plan.cache, stage, parts, run.datasets, world)
+                caching.embed_ahead()
+                cached = caching.datasets
             held_out = run.datasets.get("val")
             scoring = Scoring(run.metrics, held_out, stage, world) if run.metrics and held_out else None
             trainer = build_trainer(
@@ -63,8 +65,9 @@ def cache(cfg: Any, world: World) -> None:
     with open_run(Config(cfg), world) as run:
         if not run.plan.cache:
             raise UserError("data.cache: this task and data set have nothing to cache")
+        run.parts.encoders.check_tiles(run.plan.training.train.tile_size)
         with run.logging():
-            if is_ready := run.ready_encoders():
+            if is_ready := _ready_encoders(run):
                 caching = Caching(run.plan.cache, run.plan.training, run.parts, run.datasets, world)
                 encoded, reused = caching.fill(run.rejects)
             if not is_ready or any(world.gather(stop_requested())):
@@ -75,3 +78,14 @@ def cache(cfg: Any, world: World) -> None:
                 )
             if world.is_main:
                 print(f"encoded {encoded}, reused {reused}", flush=True)
+
+
+def _ready_encoders(run: Run) -> bool:
+    """Settle the encoders' weights and their place. False if a signal stopped the autoencoder's fit."""
+    encoders, stage, cache = run.parts.encoders, run.plan.training, run.plan.cache
+    if cache:
+        encoders.store = open_store(cache, stage, run.world, {})
+    if not run.ready_encoders():
+        return False
+    encoders.place(stage.train, run.world.device, cached=bool(cache))
+    return True

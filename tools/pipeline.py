@@ -66,7 +66,7 @@ class Pipeline:
             load_own_state(self.task, stored.state["task"])
         for network in self.networks.values():
             network.to(self.device).eval().requires_grad_(False)
-        self.frozen.to(self.device)
+        self.frozen.place(self.cfg.train, self.device)
 
     def _merge_adapters(self, weights: Weights | None) -> None:
         """Build the base of a LoRA checkpoint again, as its run did."""

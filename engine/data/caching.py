@@ -5,14 +5,16 @@ import json
 import logging
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ...utils.config.specs import SELECTORS, is_built_in
 from ...utils.errors import Unreadable, Unusable
+from ...utils.interfaces.base import implements
 from ...utils.interfaces.data import CachedDataset, CacheStore, Dataset
 from ...utils.logs import progress_bar
 from ...utils.registry import CACHE
@@ -37,19 +39,47 @@ class Caching:
     def __init__(
         self, folder: Path, stage: Stage, parts: Parts, datasets: Mapping[str, Dataset], world: World
     ) -> None:
-        self._task, self._world = parts.task, world
+        self._task, self._encoders, self._world = parts.task, parts.encoders, world
+        self._offloads = stage.train.offload_encoders is True
         self._workers = Workers.of(stage.data, stage.recipe.imports, world.device)
         self._precision = stage.train.precision
+        self._prompts = stage.recipe.preview.prompts if stage.recipe.preview.every else []
         encoders = {name: _identity(name, stage, parts.encoders) for name in ENCODERS if stage.recipe[name]}
-        limit = round(stage.data.cache_limit_gb * 1e9)
-        self.store: CacheStore = CACHE.target({"type": "files"})(folder, limit, encoders, world)
+        self.store = open_store(folder, stage, world, encoders)
         self.datasets: dict[str, CachedDataset] = {
             split: CachedDataset.adapt(self._task.cached(rows, self.store))
             for split, rows in datasets.items()
         }
         with autocast(self._precision, world.device):  # the estimate encodes one text
             description = world.on_main(self.datasets["train"].describe)
-        log.info("Cache in %s: %s. It stops growing at %g GB", folder, description, limit / 1e9)
+        log.info("Cache in %s: %s. It stops growing at %g GB", folder, description, stage.data.cache_limit_gb)
+
+    def embed_ahead(self) -> None:
+        """If encoders are offloaded, cache every text that the run will meet, and let the embedder go."""
+        if not (self._offloads and implements(self._task.cache_texts)):
+            return
+        world = self._world
+        self._encoders.drop("embedder")
+        self._cache_texts(self._captions(world.rank, world.size))
+        world.gather(None)
+        if world.local_size < world.size:  # each machine may have a cache of its own
+            self._cache_texts(self._captions(world.rank % world.local_size, world.local_size))
+            world.gather(None)
+
+    def _cache_texts(self, captions: Iterable[str]) -> None:
+        with autocast(self._precision, self._world.device):
+            self._task.cache_texts(chain(self._prompts, captions))
+
+    def _captions(self, first: int, step: int) -> Iterator[str]:
+        """Those of a share of the rows, for as long as the cache takes them."""
+        for split, dataset in self.datasets.items():
+            rows = range(first, len(dataset), step)
+            with progress_bar(f"embed {split}", len(rows), "sample", show=self._world.is_main) as bar:
+                for row in rows:
+                    if stop_requested() or self.store.is_full:
+                        return
+                    yield from dataset.texts(row)
+                    bar.update()
 
     def fill(self, rejects: Rejects) -> tuple[int, int]:
         """Encode what the cache lacks, the ranks sharing the rows. Returns the samples encoded and reused."""
@@ -84,12 +114,22 @@ class Caching:
                     with autocast(self._precision, world.device):
                         self._task.encode(items(step, split, rows))
             rejects.publish()
+            if step is _survey:
+                self.embed_ahead()  # or an offloaded embedder would come and go for each row
+        self._cache_texts(())
         total = sum(world.gather(complete), Counter[str]())
         return total["fetch"], total["survey"]
 
 
+def open_store(folder: Path, stage: Stage, world: World, encoders: Mapping[str, str]) -> CacheStore:
+    """A collective."""
+    limit = round(stage.data.cache_limit_gb * 1e9)
+    store: CacheStore = CACHE.target({"type": "files"})(folder, limit, encoders, world)
+    return store
+
+
 def _identity(name: str, stage: Stage, encoders: Encoders) -> str:
-    """All that decides an encoder's output: its arguments, weights and precision, and a plugin's code."""
+    """All that decides an encoder's output: arguments, weights, precision, tiles and a plugin's code."""
     selector, module = SELECTORS[name], encoders.modules.get(name)
     spec, makers = selector.spec(stage.recipe[name]), [selector.registry.target(stage.recipe[name])]
     if module is not None:
@@ -99,7 +139,10 @@ def _identity(name: str, stage: Stage, encoders: Encoders) -> str:
     sources = [Path(inspect.getfile(maker)) for maker in makers if not is_built_in(maker)]
     code = [source.read_text(errors="replace") for source in dict.fromkeys(sources) if source.is_file()]
     precision = [stage.train.precision, stage.train.tf32]
-    return json.dumps([spec, encoders.digests.get(name), precision, code], sort_keys=True)
+    tiles = (
+        [stage.train.tile_size] if name == "auto_encoder" and isinstance(stage.train.tile_size, int) else []
+    )
+    return json.dumps([spec, encoders.digests.get(name), precision, code, *tiles], sort_keys=True)
 
 
 def _survey(dataset: CachedDataset, row: int) -> Iterator[Any]:

@@ -1,20 +1,25 @@
 """The frozen encoders beside a model, and how checkpoints hold or name them."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ...utils.config.specs import frozen_section
+from ...utils.config.specs import SELECTORS, frozen_section
 from ...utils.errors import UserError
-from ...utils.weights import match_state, read_state, state_digest
+from ...utils.interfaces.data import CacheStore
+from ...utils.resident import Resident
+from ...utils.weights import match_state, read_state
 from ..checkpoint.stored import Stored, for_saving, frozen_file
 
 ENCODERS = ("auto_encoder", "embedder")
+LIBRARIES = ("diffusers", "transformers")
 
 
 def encoder_specs(cfg: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,15 +37,79 @@ class Encoders:
         }
         self.modules = {name: module.requires_grad_(False).eval() for name, module in modules.items()}
         self.pretrained = {name: specs[name].pretrained for name in modules if specs[name].get("pretrained")}
+        #: Where hashes are remembered, so that a later job need not read the weights to know them.
+        self.store: CacheStore | None = None
+        self._specs, self._residents = specs, {name: Resident.of(m) for name, m in modules.items()}
 
     @cached_property
     def digests(self) -> dict[str, str]:
         """Read this only once the weights are final."""
-        return {name: state_digest(module) for name, module in self.modules.items()}
+        return {name: self._digest(name) for name in self.modules}
 
-    def to(self, device: torch.device) -> None:
-        for module in self.modules.values():
-            module.to(device)
+    def _digest(self, name: str) -> str:
+        resident, store = self._residents[name], self.store
+        if store is None or not resident.can_drop:
+            return resident.digest(lambda signature: None)
+        # The libraries name the tensors, and those names are hashed too.
+        reading = json.dumps(
+            [SELECTORS[name].spec(self._specs[name]), *map(version, LIBRARIES)], sort_keys=True
+        )
+
+        def recall(signature: str) -> str | None:
+            found = store.read(f"weights/{reading}/{signature}")
+            return found[0].decode() if found else None
+
+        digest = resident.digest(recall)
+        if (signature := resident.known_signature) and recall(signature) is None:
+            store.write(f"weights/{reading}/{signature}", [digest.encode()])
+        return digest
+
+    def can_drop(self, name: str) -> bool:
+        """Whether this encoder can give up its weights, and read them again."""
+        return name in self._residents and self._residents[name].can_drop
+
+    def check_tiles(self, size: int | Literal["auto"] | None) -> None:
+        if not isinstance(size, int):
+            return
+        auto_encoder = self.modules.get("auto_encoder")
+        if auto_encoder is None or (multiple := auto_encoder.tile_multiple) is None:
+            cause = (
+                "there is no frozen autoencoder"
+                if auto_encoder is None
+                else f"{type(auto_encoder).__name__} cannot work in tiles"
+            )
+            raise UserError(f"train.tile_size: {cause}; set it to null")
+        if size % multiple:
+            nearest = max(1, round(size / multiple)) * multiple
+            raise UserError(
+                f"train.tile_size: should be a multiple of {multiple}, such as {nearest}, got {size}"
+            )
+
+    def place(self, train: Any, device: torch.device, cached: bool = False) -> None:
+        """Apply `train.offload_encoders` and `train.tile_size`, once the weights are final.
+
+        With a cache, an encoder may never be needed, so it waits for its first work.
+        """
+        self.check_tiles(train.tile_size)
+        if isinstance(train.tile_size, int):
+            self.modules["auto_encoder"].tile_size = train.tile_size
+        for name, module in self.modules.items():
+            resident = Resident.of(module, device)
+            resident.offloads = train.offload_encoders is True and name in ENCODERS
+            if resident.offloads or (cached and name in ENCODERS):
+                resident.fetch_when_called()
+            else:
+                resident.fetch()
+
+    def drop(self, name: str) -> None:
+        """From now on, an offloaded encoder that can read its weights again has them only while it works."""
+        if self.can_drop(name):
+            self._residents[name].drops = True
+
+    def loaded(self, name: str) -> Any:
+        """The module, with its weights."""
+        self._residents[name].load()
+        return self.modules[name]
 
     @contextmanager
     def thawed(self, name: str) -> Iterator[Any]:
@@ -57,7 +126,9 @@ class Encoders:
 
     def load(self, files: Mapping[str, Path]) -> None:
         for name in files.keys() & self.modules.keys():
-            module, path = self.modules[name], files[name]
+            module, path = self.loaded(name), files[name]
+            if self.can_drop(name):
+                module.defers_weights = False  # its own files no longer say what it is
             module.load_state_dict(match_state(module, read_state(path), str(path)))
 
     def restore(self, stored: Stored) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 from ...utils.errors import UserError
 from ...utils.registry import AUTO_ENCODER
 from ...utils.weights import SUFFIXES, match_state, on_meta, read_state
+from ..pretrained.deferred import existing
 from ..pretrained.hub import find, library_class
-from .variational import DiffusersAutoEncoder
+from .variational import TILE_PARTS, DiffusersAutoEncoder
 
 INITIAL_LOG_VARIANCE = -6.0
 LATENT_SCALE_FILE = "latent_scale.safetensors"
@@ -70,13 +72,14 @@ class AutoencoderKL(DiffusersAutoEncoder):
             "mid_block_add_attention": mid_block_attention,
         }
         if pretrained:
-            self.network, measured = _open(pretrained, arguments)
+            measured = self._open(pretrained, arguments)
         else:
             self.network, measured = _build(arguments | {"scaling_factor": 1.0}), {}
             _ready_for_fit(self.network)
         config = self.network.config
         self.latent_channels = config.latent_channels
         self.spatial_compression = 2 ** (len(config.block_out_channels) - 1)
+        self.tile_multiple = TILE_PARTS * self.spatial_compression
         self.register_buffer("scale", torch.tensor(float(config.scaling_factor)))
         self.register_buffer("shift", torch.full((self.latent_channels, 1, 1, 1), config.shift_factor or 0.0))
         if not on_meta():
@@ -92,7 +95,7 @@ class AutoencoderKL(DiffusersAutoEncoder):
     @torch.no_grad()
     def to_diffusers(self) -> dict[str, Any]:
         """Pipelines know no shift per channel, so it goes into the 1x1 convolutions around the latents."""
-        network, shift = copy.deepcopy(self.network), self.shift.flatten()
+        network, shift = copy.deepcopy(self.loaded_network()), self.shift.flatten()
         network.quant_conv = network.quant_conv or _identity_conv(2 * len(shift))
         network.post_quant_conv = network.post_quant_conv or _identity_conv(len(shift))
         network.quant_conv.bias[: len(shift)] -= shift
@@ -107,6 +110,7 @@ class AutoencoderKL(DiffusersAutoEncoder):
 
     def encode(self, pixels: Tensor) -> Tensor:
         """The posterior's parameters, `[batch, 2 * latent_channels, frames, height, width]`."""
+        self._set_tiles()
         return _each_frame(lambda x: self.network.encode(x).latent_dist.parameters, pixels, self.chunk_size)
 
     def sample_latents(self, encoded: Tensor) -> Tensor:
@@ -126,7 +130,29 @@ class AutoencoderKL(DiffusersAutoEncoder):
         self.scale.fill_(self.scale_factor or 1 / (latents - self.shift).std().clamp(min=1e-6))
 
     def _decode(self, unscaled: Tensor) -> Tensor:
+        self._set_tiles()
         return _each_frame(lambda x: self.network.decode(x).sample, unscaled, self.decode_chunk_size)
+
+    def _set_tiles(self) -> None:
+        network = self.network
+        network.use_tiling = bool(self.tile_size)
+        if self.tile_size:
+            network.tile_sample_min_size, network.tile_overlap_factor = self.tile_size, 1 / TILE_PARTS
+            network.tile_latent_min_size = self.tile_size // self.spatial_compression
+
+    def _open(self, pretrained: str, arguments: dict[str, Any]) -> State:
+        """Set the network. Returns the `scale` and `shift` that a fit measured, if one did."""
+        path = Path(pretrained)
+        is_file = not path.is_dir() and (path.is_file() or path.suffix.lower() in SUFFIXES)
+        if is_file and (path.exists() or not on_meta()):
+            self.open_network(partial(_read_network, path, arguments), partial(existing, path))
+            return _read_file(path)[1]
+        if is_file or (source := find("auto_encoder.pretrained", pretrained, "vae")) is None:
+            self.open_network(partial(_build, arguments))
+            return {}
+        self.open_network(partial(source.load_diffusers, "AutoencoderKL"), source.files)
+        measured = path / LATENT_SCALE_FILE
+        return read_state(measured) if measured.is_file() and not on_meta() else {}
 
 
 def _each_frame(function: Callable[[Tensor], Tensor], clips: Tensor, chunk_size: int) -> Tensor:
@@ -166,30 +192,22 @@ def _ready_for_fit(network: Any) -> None:
     network.quant_conv.bias[network.config.latent_channels :] = INITIAL_LOG_VARIANCE
 
 
-def _open(pretrained: str, arguments: dict[str, Any]) -> tuple[Any, State]:
-    """The network, and the `scale` and `shift` that a fit measured, if one did."""
-    path = Path(pretrained)
-    if not path.is_dir() and (path.is_file() or path.suffix.lower() in SUFFIXES):
-        return _open_file(path, arguments) if path.exists() or not on_meta() else (_build(arguments), {})
-    if (source := find("auto_encoder.pretrained", pretrained, "vae")) is None:
-        return _build(arguments), {}
-    network = source.load_diffusers("AutoencoderKL")
-    measured = path / LATENT_SCALE_FILE
-    return network, read_state(measured) if measured.is_file() and not on_meta() else {}
-
-
-def _open_file(path: Path, arguments: dict[str, Any]) -> tuple[Any, State]:
-    source = f"auto_encoder.pretrained: {path}"
+def _read_file(path: Path) -> tuple[State, State]:
+    """The network's tensors, and what a fit measured."""
     with torch.device("cpu"):  # the file is mapped, so a dry run can afford to look at its shapes
         state = read_state(path)
-    measured: State = {name: state.pop(name) for name in ("scale", "shift") if name in state}
-    state = {name.removeprefix("network."): tensor for name, tensor in state.items()}
+    measured: State = {name: state.pop(name).clone() for name in ("scale", "shift") if name in state}
+    return {name.removeprefix("network."): tensor for name, tensor in state.items()}, measured
+
+
+def _read_network(path: Path, arguments: dict[str, Any]) -> Any:
+    source, state = f"auto_encoder.pretrained: {path}", _read_file(path)[0]
     architecture, state = next(filter(None, (read(state, source) for read in FILE_FORMATS)), ({}, state))
     network = _build(arguments | architecture)
     state = match_state(network, state, source)
     if not on_meta():
         network.load_state_dict(state)
-    return network, measured
+    return network
 
 
 def _identity_conv(channels: int) -> nn.Conv2d:

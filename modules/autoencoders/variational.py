@@ -8,6 +8,9 @@ from torch import Tensor
 
 from ...utils.interfaces.components import AutoEncoder, Posterior
 from ...utils.registry import DISTRIBUTION
+from ..pretrained.deferred import PublishedEncoder
+
+TILE_PARTS = 4  # neighbouring tiles overlap by one such part, which must be whole latents
 
 
 @DISTRIBUTION.register_class()
@@ -37,11 +40,10 @@ class DiagonalGaussian:
         return (self.mean.square() + self.log_variance.exp() - 1 - self.log_variance).flatten(1).mean(1) / 2
 
 
-class DiffusersAutoEncoder(AutoEncoder):
+class DiffusersAutoEncoder(PublishedEncoder, AutoEncoder):
     """A subclass sets `network`. `posterior` is a `DISTRIBUTION` spec; `DiagonalGaussian` by default."""
 
     adjustable: ClassVar[tuple[str, ...]] = ("posterior",)
-    network: Any
 
     def __init__(self, posterior: dict[str, Any] | None) -> None:
         super().__init__()
@@ -53,8 +55,8 @@ class DiffusersAutoEncoder(AutoEncoder):
         return posterior
 
     def save_weights(self, folder: Path) -> Path:
-        self.network.save_pretrained(folder)
+        self.loaded_network().save_pretrained(folder)
         return folder
 
     def to_diffusers(self) -> dict[str, Any]:
-        return {"vae": self.network}
+        return {"vae": self.loaded_network()}

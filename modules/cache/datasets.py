@@ -149,6 +149,9 @@ class CachedMedia(CachedRows):
             sample["frames"] = self.dataset.read(window)
         return sample
 
+    def texts(self, row: int) -> Sequence[str]:
+        return self.dataset.captions(row)
+
     def is_complete(self, row: int) -> bool:
         return super().is_complete(row) and not self._missing_captions(row)
 

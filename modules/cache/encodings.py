@@ -87,6 +87,10 @@ class Encodings:
             self._text_key(text), lambda found: TextEmbedding(**safetensors.torch.load(found[0]))
         )
 
+    def has_text(self, text: str) -> bool:
+        """Whether it was written. Only reading it shows that it is whole."""
+        return self.store.has(self._text_key(text))
+
     def write_text(self, text: str, embedded: TextEmbedding) -> None:
         # Copies, since safetensors refuses a tensor that is a view of another, as a pooled token is.
         copies = embedded.map(lambda tensor: tensor.to("cpu", copy=True).contiguous())

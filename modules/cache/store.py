@@ -50,6 +50,9 @@ class FileStore:
             path.unlink(missing_ok=True)
         return total
 
+    def has(self, key: str) -> bool:
+        return self._path(key).exists()
+
     def read(self, key: str, start: int = 0, count: int = 1) -> list[bytes] | None:
         """Records `start` to `start + count`, or None unless all are there."""
         try:

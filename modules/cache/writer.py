@@ -51,6 +51,12 @@ class ClipWriter:
         for shape in list(waiting):
             flush(shape)
 
+    @torch.no_grad()
+    def store_texts(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            if not self.cache.has_text(text):
+                self.text(text)
+
     def clips(self, batch: ClipBatch) -> Tensor:
         """The posteriors of all of a batch's samples."""
         entries = batch["cached"]

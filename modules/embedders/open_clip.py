@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -15,6 +16,7 @@ from ...utils.errors import UserError, suggest
 from ...utils.interfaces.components import Embedder, TextEmbedding
 from ...utils.registry import EMBEDDER
 from ...utils.weights import SUFFIXES, match_state, on_meta, read_state
+from ..pretrained.deferred import PublishedEncoder, existing
 from ..pretrained.vision import CLIP_MEAN, CLIP_STD, cover, normalise
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,7 @@ FOREIGN_TEXT_KEYS = ("hf_model_name", "hf_tokenizer_name", "tokenizer_type", "cu
 
 
 @EMBEDDER.register_class()
-class FrozenOpenCLIPEmbedder(Embedder):
+class FrozenOpenCLIPEmbedder(PublishedEncoder, Embedder):
     """The text tower of an OpenCLIP model.
 
     Args:
@@ -42,6 +44,10 @@ class FrozenOpenCLIPEmbedder(Embedder):
     """
 
     keeps_vision: ClassVar[bool] = False
+    working_methods: ClassVar[tuple[str, ...]] = ("forward", "pooled")
+    network_name = "clip"
+
+    clip: Any
 
     def __init__(
         self,
@@ -55,15 +61,14 @@ class FrozenOpenCLIPEmbedder(Embedder):
 
         source = None if pretrained is None else weights_source(arch, str(pretrained))
         self.config = saved_config(source) or read_config(arch, source)
-        # The weights come first, so that a missing file is reported before a large model is built.
-        state = None if source is None or on_meta() else read_state(fetch(source, f"{arch} {pretrained}"))
-        self.clip = build_clip(self.config["model_cfg"], self.keeps_vision)
-        if state is not None:
-            unused = ("logit_",) if self.keeps_vision else ("logit_", "visual.")
-            state = {name: tensor for name, tensor in state.items() if not name.startswith(unused)}
-            self.clip.load_state_dict(match_state(self.clip, state, f"embedder.pretrained: {pretrained}"))
-        elif not on_meta():
-            log.warning("embedder.pretrained is null, so the OpenCLIP embedder has random weights")
+        if source is None:
+            self.clip = build_clip(self.config["model_cfg"], self.keeps_vision)
+            if not on_meta():
+                log.warning("embedder.pretrained is null, so the OpenCLIP embedder has random weights")
+        else:
+            file = Path() if on_meta() else fetch(source, f"{arch} {pretrained}")
+            read = partial(read_clip, file, self.config["model_cfg"], self.keeps_vision, str(pretrained))
+            self.open_network(read, partial(existing, file))
 
         options = self.config["model_cfg"]["text_cfg"].get("tokenizer_kwargs") or {}
         self.tokenizer = open_clip.SimpleTokenizer(context_length=self.clip.context_length, **options)
@@ -92,7 +97,7 @@ class FrozenOpenCLIPEmbedder(Embedder):
         """Write the file that, given as `pretrained`, rebuilds this embedder."""
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / "open_clip.safetensors"
-        state = {name: tensor.contiguous() for name, tensor in self.clip.state_dict().items()}
+        state = {name: tensor.contiguous() for name, tensor in self.loaded_network().state_dict().items()}
         save_file(state, path, metadata={CONFIG_KEY: json.dumps(self.config)})
         return path
 
@@ -113,6 +118,7 @@ class FrozenOpenCLIPTextVisualEmbedder(FrozenOpenCLIPEmbedder):
     """Both towers of an OpenCLIP model."""
 
     keeps_vision = True
+    working_methods = ("forward", "pooled", "encode_image")
 
     def encode_image(self, pixels: Tensor) -> Tensor:
         """`[batch, 3, height, width]` in [-1, 1], of any size, to the joint space: `[batch, embed_dim]`."""
@@ -122,6 +128,18 @@ class FrozenOpenCLIPTextVisualEmbedder(FrozenOpenCLIPEmbedder):
         x = normalise((x + 1) / 2, preprocess.get("mean", CLIP_MEAN), preprocess.get("std", CLIP_STD))
         embedding: Tensor = self.clip.encode_image(x.to(weight.dtype))
         return embedding
+
+
+def read_clip(file: Path, model_cfg: Mapping[str, Any], vision: bool, name: str) -> Any:
+    """`build_clip` with the weights in `file`, unless it is on the meta device."""
+    if on_meta():
+        return build_clip(model_cfg, vision)
+    # The weights come first, so that a missing file is reported before a large model is built.
+    unused = ("logit_",) if vision else ("logit_", "visual.")
+    state = {key: tensor for key, tensor in read_state(file).items() if not key.startswith(unused)}
+    clip = build_clip(model_cfg, vision)
+    clip.load_state_dict(match_state(clip, state, f"embedder.pretrained: {name}"))
+    return clip
 
 
 def build_clip(model_cfg: Mapping[str, Any], vision: bool) -> Any:

@@ -3,6 +3,7 @@
 import html
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -14,8 +15,9 @@ from ...utils.errors import NoCounterpart, UserError
 from ...utils.interfaces.components import Embedder, TextEmbedding
 from ...utils.registry import EMBEDDER
 from ...utils.weights import on_meta
+from ..pretrained.deferred import PublishedEncoder
 from ..pretrained.hub import find, library_class
-from ..pretrained.vision import VIT, open_network, preprocess, save_network
+from ..pretrained.vision import VIT, find_network, preprocess, save_network
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -23,7 +25,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HEAD_DIM = 64  # of every published T5 v1.1 and CLIP
 
 
-class TransformersEmbedder(Embedder):
+class TransformersEmbedder(PublishedEncoder, Embedder):
     """A text encoder as `network`, with its `tokenizer`."""
 
     #: transformers' encoder class for each `model_type` that is accepted.
@@ -33,7 +35,7 @@ class TransformersEmbedder(Embedder):
     def __init__(self, pretrained: str, max_length: int, dtype: Precision, dim: int | None) -> None:
         super().__init__()
         self.pretrained, self.max_length = pretrained, max_length
-        self.network: Any = None
+        self.network = None
         self.tokenizer: Any = None
         if source := find("embedder.pretrained", pretrained, "text_encoder"):
             if (kind := source.model_type) not in self.encoders:
@@ -42,9 +44,10 @@ class TransformersEmbedder(Embedder):
                     f"and this is {kind or source.config.get('_class_name')}"
                 )
             self.tokenizer = None if on_meta() else source.load_tokenizer()
-            self.network = source.load(library_class("transformers", self.encoders[kind]), DTYPES[dtype])
+            cls = library_class("transformers", self.encoders[kind])
+            self.open_network(partial(source.load, cls, DTYPES[dtype]), source.files)
         elif dim is not None:
-            self.network = self.stand_in(dim).to(DTYPES[dtype])
+            self.open_network(lambda: self.stand_in(dim).to(DTYPES[dtype]))
         #: None only on the meta device, for a hub name that came without its width.
         self.dim = None if self.network is None else self.network.config.hidden_size
         self.requires_grad_(False).eval()
@@ -70,12 +73,12 @@ class TransformersEmbedder(Embedder):
         return output.last_hidden_state.float(), tokens.attention_mask.bool()
 
     def save_weights(self, folder: Path) -> Path:
-        self.network.save_pretrained(folder)
+        self.loaded_network().save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         return folder
 
     def to_diffusers(self) -> dict[str, Any]:
-        return {"text_encoder": self.network, "tokenizer": self.tokenizer}
+        return {"text_encoder": self.loaded_network(), "tokenizer": self.tokenizer}
 
 
 @EMBEDDER.register_class()
@@ -162,7 +165,7 @@ class CLIPEmbedder(TransformersEmbedder):
 
 
 @EMBEDDER.register_class()
-class ViTEmbedder(Embedder):
+class ViTEmbedder(PublishedEncoder, Embedder):
     """ViT (Dosovitskiy et al. 2021). It turns pictures into a class token and a token for each patch.
 
     Args:
@@ -174,20 +177,22 @@ class ViTEmbedder(Embedder):
 
     def __init__(self, pretrained: str = "google/vit-base-patch16-224") -> None:
         super().__init__()
-        self.network, _, self._settings = open_network("embedder.pretrained", pretrained, VIT)
+        source, read, self._settings = find_network("embedder.pretrained", pretrained, VIT)
+        self.open_network(read, source.files if source else list)
         self.dim = self.network.config.hidden_size
         # In the state dict, they are part of the hash that checkpoints and the cache check.
         values = json.dumps([self._settings["mean"], self._settings["std"]]).encode()
-        self.register_buffer("statistics", self.network.layernorm.weight.new_tensor(list(values)))
+        self.register_buffer("statistics", torch.tensor(list(values), dtype=torch.float32))
 
     def forward(self, pixels: Tensor) -> Tensor:
         """uint8 `[batch, height, width, 3]` to `[batch, tokens, dim]`."""
-        tokens: Tensor = self.network(preprocess(pixels, self._settings)).last_hidden_state
+        size = {"image_size": self.network.config.image_size}
+        tokens: Tensor = self.network(preprocess(pixels, self._settings | {"config": size})).last_hidden_state
         return tokens
 
     def save_weights(self, folder: Path) -> Path:
         mean, std = self._settings["mean"], self._settings["std"]
-        return save_network(self.network, folder, mean, std, self.network.config.image_size)
+        return save_network(self.loaded_network(), folder, mean, std, self.network.config.image_size)
 
 
 def cleaned(text: str) -> str:

@@ -77,6 +77,14 @@ class Published(NamedTuple):
             raise UserError(f"{self}: {len(unfit)} tensors are missing or misshapen: {first_few(unfit)}")
         return model
 
+    def files(self) -> list[Path]:
+        """Those in the model's folder. A hub model has none until its weights have been downloaded."""
+        with self.reading():
+            folder = _fetch(self.name, self.subfolder, CONFIG).parent
+        return (
+            [path for path in folder.iterdir() if path.is_file()] if published_files(folder, "*model") else []
+        )
+
     def load_tokenizer(self) -> Any:
         """The tokenizer in the model's folder, or beside it in a pipeline."""
         name, subfolder = self.name, "tokenizer" if self.subfolder else ""

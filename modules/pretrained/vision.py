@@ -1,7 +1,8 @@
 """Networks of the transformers library that look at pictures, and the pixels that they expect."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,18 +45,25 @@ def open_network(key: str, name: str, kind: Architecture, stored: Mapping[str, A
         network = cls(cls.config_class.from_dict(dict(stored["config"])), **without_pooler(cls))
         _untie(network, stored["tied"])
         return Opened(network, None, dict(stored))
-    pixels = {"mean": kind.mean, "std": kind.std}
-    if source := find(key, name, ""):
-        if source.model_type != cls.config_class.model_type:
-            raise source.mismatch(f"a {cls.config_class.model_type} model")
-        network = source.load(cls, **without_pooler(cls))
-        if source.model_type != "gpt2":
-            pixels |= published_statistics(source)
-    else:
-        network = cls(cls.config_class(), **without_pooler(cls))
+    source, read, pixels = find_network(key, name, kind)
+    network = read()
     config = json.loads(network.config.to_json_string(use_diff=False))
     config.pop("_name_or_path", None)
     return Opened(network, source, {"config": config, "tied": _tied(network)} | pixels)
+
+
+def find_network(
+    key: str, name: str, kind: Architecture
+) -> tuple[Published | None, Callable[[], Any], dict[str, Any]]:
+    """Where the network lies, a function that reads it, and the `mean` and `std` of its pixels."""
+    cls, pixels = library_class("transformers", kind.class_name), {"mean": kind.mean, "std": kind.std}
+    if not (source := find(key, name, "")):
+        return None, partial(cls, cls.config_class(), **without_pooler(cls)), pixels
+    if source.model_type != cls.config_class.model_type:
+        raise source.mismatch(f"a {cls.config_class.model_type} model")
+    if source.model_type != "gpt2":
+        pixels |= published_statistics(source)
+    return source, partial(source.load, cls, **without_pooler(cls)), pixels
 
 
 def without_pooler(cls: Any) -> dict[str, Any]:

@@ -21,9 +21,9 @@ from ...utils.media.decoder import Decoder
 from ...utils.media.read import read_clip
 from ...utils.media.types import Crop, MediaFile
 from ...utils.registry import TASK
+from ...utils.resident import Resident
 from ..cache.datasets import CachedFeatures
 from ..cache.encodings import Encodings
-from ..cache.resident import Resident
 from ..cache.store import FileStore
 from ..cache.writer import ClipWriter
 from ..datasets.listing.source import media_files
@@ -74,7 +74,7 @@ class CaptioningTask(Task):
             )
         self.model, self.device, self.beams = model, device, beams
         self._decoding = max_tokens, length_penalty
-        self._embedder = None if embedder is None else Resident(embedder, device)
+        self._embedder = None if embedder is None else Resident.of(embedder, device)
         self._bucket, self._batch_size = buckets[0], data.batch_sizes[str(buckets[0].frames)]
         self._crop = Crop("stretch" if data.dataset.get("crop", "stretch") == "stretch" else "cover")
         self._reading = data.backend, data.timeout
@@ -133,26 +133,32 @@ class CaptioningTask(Task):
         if "cached" not in batch:
             return self._embed(batch["image"])
         assert self._embedder is not None and self._writer is not None
-        self._embedder.rest()
-        return self._writer.clips(batch)[:, 0, 0]
+        with self._embedder.staying():
+            return self._writer.clips(batch)[:, 0, 0]
 
     @torch.no_grad()
     def _embed(self, pixels: Tensor) -> Tensor:
         pixels = pixels.to(self.device, non_blocking=True)
-        return pixels if self._embedder is None else self._embedder.fetch()(pixels)
+        if self._embedder is None:
+            return pixels
+        with self._embedder.working() as embedder:
+            features: Tensor = embedder(pixels)
+        return features
 
     def can_cache(self, dataset: object) -> bool:
         return self._embedder is not None and isinstance(dataset, CaptionDataset) and dataset.crop != "random"
 
     def cached(self, dataset: CaptionDataset, store: FileStore) -> CachedFeatures:
-        cache = Encodings(store, "embedder")
+        assert self._embedder is not None
+        cache, example = Encodings(store, "embedder"), self._embedder.example
         self._writer = ClipWriter(cache, lambda clip: self._embed(clip[:, 0])[:, None, None], 1, self.device)
         blank = torch.zeros(1, self._bucket.height, self._bucket.width, 3, dtype=torch.uint8)
-        return CachedFeatures(dataset, cache, lambda: self._embed(blank).nbytes)
+        return CachedFeatures(dataset, cache, lambda: example(blank.to(self.device)).nbytes)
 
     def encode(self, items: Iterable[Mapping[str, Any]]) -> None:
-        assert self._writer is not None
-        self._writer.store(items)
+        assert self._embedder is not None and self._writer is not None
+        with self._embedder.staying():
+            self._writer.store(items)
 
 
 def _read_mask(mask: Any) -> Tensor:

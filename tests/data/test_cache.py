@@ -146,7 +146,7 @@ def test_with_a_full_cache_no_video_and_no_encoder_is_touched_between_previews(c
     cached = cold.run("train", *options, "preview={every: 6, count: 1}")
     between = cold.did[cold.did.index("step 1") : cold.did.index("step 5")]
     assert between == ["step 1", "step 2", "step 3", "step 4"]
-    assert cold.did[-3:] == ["move TinyEncoder", "move TinyEmbedder", "step 6"]
+    assert of_kind("move", cold.did) == ["TinyEncoder"] and not of_kind("embed", cold.did)
     uncached = cold.run("train", *options, "data.cache=false")
     assert runs.metrics(cached) == [pytest.approx(line, abs=1e-4) for line in runs.metrics(uncached)]
 

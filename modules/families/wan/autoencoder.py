@@ -1,6 +1,7 @@
 """The causal 3D autoencoder of Wan 2.1, through diffusers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ....utils.errors import UserError
 from ....utils.registry import AUTO_ENCODER
-from ...autoencoders.variational import DiffusersAutoEncoder
+from ...autoencoders.variational import TILE_PARTS, DiffusersAutoEncoder
 from ...pretrained.hub import find, library_class
 
 NETWORK = "AutoencoderKLWan"
@@ -31,11 +32,15 @@ class AutoencoderKLWan(DiffusersAutoEncoder):
     def __init__(self, pretrained: str, posterior: dict[str, Any] | None = None) -> None:
         super().__init__(posterior)
         source = find("auto_encoder.pretrained", pretrained, "vae")
-        self.network = source.load_diffusers(NETWORK) if source else library_class("diffusers", NETWORK)()
+        if source:
+            self.open_network(partial(source.load_diffusers, NETWORK), source.files)
+        else:
+            self.open_network(library_class("diffusers", NETWORK))
 
         config = self.network.config
         self.latent_channels = config.z_dim
         self.spatial_compression = 2 ** (len(config.dim_mult) - 1) * (config.patch_size or 1)
+        self.tile_multiple = TILE_PARTS * self.spatial_compression
         if 2 ** sum(config.temperal_downsample) != self.temporal_compression:
             raise UserError(f"{source}: should halve the frames twice, as diffusers' encoder assumes")
         for name, key in {"mean": "latents_mean", "deviation": "latents_std"}.items():
@@ -47,6 +52,7 @@ class AutoencoderKLWan(DiffusersAutoEncoder):
         """The posterior's parameters, `[batch, 2 * latent_channels, frames, height, width]`."""
         if (frames := pixels.shape[2]) % self.temporal_compression != 1:  # the network would drop the rest
             raise UserError(f"Wan's autoencoder takes 4k+1 frames, which {frames} is not")
+        self._set_tiles(self.network.config.patch_size or 1)  # diffusers measures these ones in patches
         return _each_clip(lambda clip: self.network.encode(clip).latent_dist.parameters, pixels)
 
     def sample_latents(self, encoded: Tensor) -> Tensor:
@@ -54,7 +60,16 @@ class AutoencoderKLWan(DiffusersAutoEncoder):
         return (self.posterior_of(encoded).sample() - mean) / deviation
 
     def decode(self, latents: Tensor) -> Tensor:
+        self._set_tiles(1)
         return _each_clip(lambda clip: self.network.decode(clip).sample, latents * self.deviation + self.mean)
+
+    def _set_tiles(self, unit: int) -> None:
+        self.network.disable_tiling()
+        if self.tile_size:
+            side = self.tile_size // unit
+            self.network.enable_tiling(side, side, *[side - side // TILE_PARTS] * 2)
+            # diffusers takes this from a config key that need not agree with the architecture.
+            self.network.spatial_compression_ratio = self.spatial_compression
 
 
 def _each_clip(function: Callable[[Tensor], Tensor], clips: Tensor) -> Tensor:

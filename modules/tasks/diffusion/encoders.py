@@ -1,17 +1,19 @@
 """Runs the frozen autoencoder and embedder, for whatever the cache did not supply."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....utils.interfaces.components import AutoEncoder, Embedder, TextEmbedding
 from ....utils.interfaces.data import ClipBatch
+from ....utils.resident import Resident
 from ...cache.datasets import CachedMedia
 from ...cache.encodings import Encodings
-from ...cache.resident import Resident
 from ...cache.store import FileStore
 from ...cache.writer import ClipWriter
 from ...datasets.video.media import MediaDataset
@@ -24,7 +26,7 @@ class Encoders:
     def __init__(
         self, auto_encoder: AutoEncoder, embedder: Embedder, null_text: str, device: torch.device
     ) -> None:
-        self.auto_encoder, self.embedder = Resident(auto_encoder, device), Resident(embedder, device)
+        self.auto_encoder, self.embedder = Resident.of(auto_encoder, device), Resident.of(embedder, device)
         self.writer: ClipWriter | None = None
         self._null_text, self._device = null_text, device
 
@@ -34,12 +36,14 @@ class Encoders:
         if "cached" not in batch:
             return self.encode_clips(batch["video"]), self.embed(batch["caption"])
         assert self.writer is not None
-        self.auto_encoder.rest()
-        self.embedder.rest()
-        return self.writer.clips(batch), self.writer.texts(batch)
+        with self.auto_encoder.staying():
+            encoded = self.writer.clips(batch)
+        with self.embedder.staying():
+            return encoded, self.writer.texts(batch)
 
     def encode_clips(self, frames: Tensor) -> Tensor:
-        encoded: Tensor = self.auto_encoder.fetch().encode(to_pixels(frames.to(self._device)))
+        with self.auto_encoder.working() as auto_encoder:
+            encoded: Tensor = auto_encoder.encode(to_pixels(frames.to(self._device)))
         return encoded.contiguous()  # as from the cache: later kernels and noise depend on the layout
 
     def latents(self, frames: Tensor) -> Tensor:
@@ -47,23 +51,38 @@ class Encoders:
         return latents
 
     def decode(self, latents: Tensor, as_float: bool = False) -> Tensor:
-        return to_frames(self.auto_encoder.fetch().decode(latents), as_float)
+        with self.auto_encoder.working() as auto_encoder:
+            return to_frames(auto_encoder.decode(latents), as_float)
 
     def embed(self, texts: Sequence[str]) -> TextEmbedding:
-        result = self.embedder.fetch()(list(texts))
+        with self.embedder.working() as embedder:
+            return self._as_embedding(embedder(list(texts)))
+
+    def texts(self, *batches: Sequence[str]) -> list[TextEmbedding]:
+        """The embedding of each batch of texts, through the cache if there is one."""
+        with self.embedder.staying():
+            if self.writer is None:
+                return [self.embed(texts) for texts in batches]
+            return [TextEmbedding.join([*map(self.writer.text, texts)]) for texts in batches]
+
+    def example_text(self, batch_size: int) -> TextEmbedding:
+        """One of the right shapes, for which no weights are read."""
+        return self._as_embedding(self.embedder.example([""] * batch_size))
+
+    def _as_embedding(self, result: Any) -> TextEmbedding:
         return TextEmbedding(*([result] if isinstance(result, Tensor) else result)).to(self._device)
 
     @cached_property
     def null_text(self) -> TextEmbedding:
         """What a dropped caption becomes."""
         with torch.no_grad():
-            return self.writer.text(self._null_text) if self.writer else self.embed([self._null_text])
+            return self.texts([self._null_text])[0]
 
-    def park(self) -> None:
-        """With a cache, leave the device to the training."""
-        if self.writer is not None:
-            self.auto_encoder.park()
-            self.embedder.park()
+    def store_texts(self, texts: Iterable[str]) -> None:
+        """With the null text."""
+        assert self.writer is not None
+        with self.embedder.staying():
+            self.writer.store_texts(chain([self._null_text], texts))
 
     def cached(self, dataset: MediaDataset, store: FileStore, with_frames: bool) -> CachedMedia:
         auto_encoder, obstacle = self.auto_encoder.encoder, None

@@ -65,9 +65,10 @@ class Generation(Task):
             name: Given(v.expand(len(rows), *v.shape[1:]), rows) for name, v in (conditions or {}).items()
         }
         told = given if self.conditioning.chosen else None
+        text, negative_text = self.encoders.texts(prompts, [negative] * len(prompts))
         denoise = guided(
-            bind(model, Context(self.encoders.embed(prompts), rates, told), self.model),
-            bind(model, Context(self.encoders.embed([negative] * len(prompts)), rates, told), self.model),
+            bind(model, Context(text, rates, told), self.model),
+            bind(model, Context(negative_text, rates, told), self.model),
             self.guide_scale if guidance is None else guidance,
             self.guidance_rescale if guidance_rescale is None else guidance_rescale,
         )
@@ -108,6 +109,3 @@ class Generation(Task):
                 model, captions, seeds, frames=bucket.frames, size=size, fps=bucket.fps
             )
         return {"captions": captions} | {name: to_pixels(c.to(self.device)) for name, c in clips.items()}
-
-    def release(self) -> None:
-        self.encoders.park()

@@ -144,7 +144,7 @@ class DiffusionTask(Generation):
         x = torch.empty(batch_size, *latent_shape(self.auto_encoder, bucket), device=self.device)
         ones = torch.ones(batch_size, device=self.device)
         context = Context(
-            self.encoders.embed([""] * batch_size), ones, {} if self.conditioning.chosen else None
+            self.encoders.example_text(batch_size), ones, {} if self.conditioning.chosen else None
         )
         return (x, ones.long()), context.arguments(type(self.model))
 
@@ -157,3 +157,6 @@ class DiffusionTask(Generation):
     def encode(self, items: Iterable[Mapping[str, Any]]) -> None:
         assert self.encoders.writer is not None
         self.encoders.writer.store(items)
+
+    def cache_texts(self, texts: Iterable[str]) -> None:
+        self.encoders.store_texts(texts)
