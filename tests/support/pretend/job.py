@@ -3,6 +3,7 @@
 import pickle
 import tempfile
 import traceback
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -36,17 +37,13 @@ class Result(jobs.Result):
     value: Any = None  # of `call`, with its tensors on the CPU
 
 
-def run(*arguments, memory_gb=MEMORY_GB, waits_per_update=1, **options):
-    """Run `cineloom ARGUMENTS` on a card of this size. `options` are those of `jobs.run`.
+def run(*arguments, **options):
+    """Run `cineloom ARGUMENTS`. `options` are those of `jobs.run`, and two more.
 
-    It fails if an update waits for the device more often than allowed. None allows any number.
+    `memory_gb` is the size of the card. The job fails if an update waits for the device more often than
+    `waits_per_update`, which is 1. None allows any number.
     """
-    result = _on_a_card(_command, arguments, memory_gb, options)
-    for number, update in enumerate(result.updates if waits_per_update is not None else (), 1):
-        assert len(update.waits) <= waits_per_update, "\n".join(
-            [f"update {number} waited for the device {len(update.waits)} times:", *update.waits]
-        )
-    return result
+    return _on_a_card(_command, arguments, **options)
 
 
 def train(run_dir, data, *overrides, **options):
@@ -54,22 +51,27 @@ def train(run_dir, data, *overrides, **options):
     return run("train", *runs.train_arguments(run_dir, data, "device=cuda", *overrides), **options)
 
 
-def call(function, *arguments, memory_gb=MEMORY_GB, **options):
-    """Call a function from a module's top level. What it raises is raised here."""
-    result = _on_a_card(partial(_call, function), arguments, memory_gb, options)
-    if isinstance(result.value, _Raised):
-        raise result.value.error
-    return result
+def call(function, *arguments, **options):
+    """Call a function of a module's top level, with the `options` of `run`. What it raises is raised here."""
+    return _on_a_card(partial(_call, function), arguments, **options)
 
 
-def _on_a_card(action, arguments, memory_gb, options):
+def _on_a_card(action, arguments, memory_gb=MEMORY_GB, waits_per_update=1, **options):
     shim.compiled()
     with tempfile.TemporaryDirectory() as folder:
         # As bytes, since multiprocessing would move the arguments' tensors to shared memory.
         main = partial(_main, pickle.dumps((action, arguments)), round(memory_gb * 1e9), Path(folder))
         ended = jobs.run(main=main, **options)
         reports = [pickle.loads(path.read_bytes()) for path in sorted(Path(folder).iterdir())]
-    return Result(**vars(ended), **reports[0] if reports else {})
+    results = [Result(**vars(ended), **report) for report in reports or [{}]]
+    for result in results:
+        if isinstance(result.value, _Raised):
+            raise result.value.error
+        for number, update in enumerate(result.updates if waits_per_update is not None else (), 1):
+            sites = "".join(f"\n{count} x {wait}" for wait, count in Counter(update.waits).items())
+            count = len(update.waits)
+            assert count <= waits_per_update, f"update {number} waited for the device {count} times:{sites}"
+    return results[0]
 
 
 def _main(task, capacity, folder, _):

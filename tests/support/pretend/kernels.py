@@ -3,11 +3,12 @@
 import warnings
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from numbers import Number
 
 import torch
 from torch import Tensor
 
-from . import stand_ins, streams
+from . import shim, stand_ins, streams
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -15,7 +16,14 @@ CPU = torch.device("cpu")
 LIBRARIES = ("aten", "bitsandbytes", "fsdp", "torchvision")
 #: Composite operators, which would look for cuDNN or the driver by themselves.
 COMPOSITES = ("aten::copy_", "aten::convolution", "aten::convolution_backward")
-IN_THE_SHIM = ("aten::empty.memory_format", "aten::empty_strided")
+#: The shim has the first two, and the commonest views have one kernel for all devices.
+KEPT = (
+    "aten::empty.memory_format",
+    "aten::empty_strided",
+    "aten::view",
+    "aten::as_strided",
+    "aten::_reshape_alias",
+)
 #: These touch no values, and their CPU kernels serve any allocator.
 BOOKKEEPING = ("aten::resize_", "aten::set_", "aten::is_set_to")
 INDEXING = (aten.index.Tensor, aten._index_put_impl_.default)
@@ -29,7 +37,7 @@ def install():
     libraries = {name: torch.library.Library(name, "IMPL") for name in LIBRARIES}
     _registrations.extend(libraries.values())
     with warnings.catch_warnings(action="ignore"):  # about replacing kernels
-        for name in {*on_cuda, *custom, *COMPOSITES}.difference(IN_THE_SHIM):
+        for name in {*on_cuda, *custom, *COMPOSITES}.difference(KEPT):
             if library := libraries.get(name.partition("::")[0]):
                 library.m.impl(name, "CUDA", partial(_dispatch, name), False)
         for key in ("AutogradCUDA", "CUDA"):
@@ -54,22 +62,7 @@ def _kernel(name):
 
 
 def on_host(tensor):
-    """A CPU tensor on the same memory. It does not keep that memory alive."""
-    if not tensor.is_cuda:
-        return tensor
-    storage = tensor.untyped_storage()
-    if tensor.numel() and not storage.nbytes():
-        raise RuntimeError(f"a tensor of {tuple(tensor.shape)} is used after its storage was freed")
-    memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
-    alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
-    alias.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
-    return alias.conj() if tensor.is_conj() else alias
-
-
-def _on_card(tensor):
-    copy = torch.empty_like(tensor, device="cuda")
-    on_host(copy).copy_(tensor)
-    return copy
+    return shim.operator("on_host")(tensor)
 
 
 def _copy(target, source, non_blocking=False):
@@ -92,13 +85,19 @@ class Kernel:
         arguments = op._schema.arguments
         self.names = [argument.name for argument in arguments]
         self.written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+        self.takes_tensors = [argument.name for argument in arguments if str(argument.type) == "Tensor"]
         self.draws = torch.Tag.nondeterministic_seeded in op.tags
+        self.reads_values = torch.Tag.data_dependent_output in op.tags
+        self.reads_values |= torch.Tag.dynamic_output_shape in op.tags
 
     def __call__(self, *args, **kwargs):
         named = dict(zip(self.names, args, strict=False)) | kwargs
         written = _tensors([named.get(name) for name in self.written])
         given = _tensors(list(named.values()))
         self._check_devices(named, given, written)
+        # A number that torch wrapped in a tensor arrives unwrapped, and so needs another overload.
+        has_number = any(isinstance(named[name], Number) for name in self.takes_tensors)
+        compute = self.op.overloadpacket if has_number else self.compute
 
         # The CPU kernel gives an empty `out` its size, which it cannot do to an alias.
         aliases = {id(t): on_host(t) if t.numel() else torch.empty_like(t, device=CPU) for t in given}
@@ -114,10 +113,10 @@ class Kernel:
         def lift(value):
             if not isinstance(value, Tensor):
                 return value
-            return originals[id(value)] if id(value) in originals else _on_card(value)
+            return originals[id(value)] if id(value) in originals else shim.operator("on_card")(value)
 
         with _drawing_from(named.get("generator")) if self.draws else nullcontext():
-            result = self.compute(*_map(lower, args), **{key: _map(lower, v) for key, v in kwargs.items()})
+            result = compute(*_map(lower, args), **{key: _map(lower, v) for key, v in kwargs.items()})
         for tensor in written:
             if (alias := aliases[id(tensor)]).shape != tensor.shape:
                 on_host(tensor.resize_(alias.shape)).copy_(alias)
@@ -146,8 +145,7 @@ class Kernel:
             if is_fill and len(masks) == len(indices) == 1:  # it becomes masked_fill_
                 return not masks[0].is_cuda
             return is_fill or bool(masks) or not all(index.is_cuda for index in indices)
-        depends = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(self.op.tags)
-        return bool(depends) and named.get("output_size") is None
+        return self.reads_values and named.get("output_size") is None
 
 
 @contextmanager

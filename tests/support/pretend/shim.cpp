@@ -97,7 +97,7 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
 };
 
 using std::optional;
-const c10::DispatchKeySet on_card(c10::DispatchKey::CUDA);
+const c10::DispatchKeySet card_keys(c10::DispatchKey::CUDA);
 
 void check_card(optional<c10::Device> device) {
   TORCH_CHECK(!device || !device->has_index() || *device == card, "this process has ", card, ", not ", *device);
@@ -107,17 +107,41 @@ at::Tensor empty(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optiona
                  optional<c10::Device> device, optional<bool> pinned, optional<c10::MemoryFormat> format) {
   check_card(device);
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
-  return at::detail::empty_generic(size, &device_pool, on_card, c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(size, &device_pool, card_keys, c10::dtype_or_default(dtype), format);
 }
 
 at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, optional<c10::ScalarType> dtype,
                          optional<c10::Layout>, optional<c10::Device> device, optional<bool> pinned) {
   check_card(device);
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
-  return at::detail::empty_strided_generic(size, stride, &device_pool, on_card, c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(size, stride, &device_pool, card_keys, c10::dtype_or_default(dtype));
+}
+
+// A CPU tensor on the same memory. It does not keep that memory alive.
+at::Tensor on_host(const at::Tensor& tensor) {
+  if (!tensor.is_cuda()) return tensor;
+  const c10::Storage& own = tensor.storage();
+  TORCH_CHECK(own.nbytes() || !tensor.numel(), "a tensor of ", tensor.sizes(), " is used after its storage was freed");
+  c10::Storage memory(c10::Storage::use_byte_size_t(), own.nbytes(), {own.mutable_data(), c10::kCPU});
+  auto alias = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(memory), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
+  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  alias._set_conj(tensor.is_conj());
+  alias._set_neg(tensor.is_neg());
+  return alias;
+}
+
+// A CPU tensor's values, in new memory of the card.
+at::Tensor on_card(const at::Tensor& tensor) {
+  const auto dense = tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
+  auto copy = empty_strided(dense.sizes(), dense.strides(), dense.scalar_type(), {}, {}, {});
+  if (dense.numel()) std::memcpy(copy.mutable_data_ptr(), dense.const_data_ptr(), dense.nbytes());
+  return copy;
 }
 
 }  // namespace
+
+TORCH_LIBRARY(pretend, library) { library.def("on_host", on_host).def("on_card", on_card); }
 
 extern "C" {
 

@@ -43,6 +43,12 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+@cache
+def operator(name: str):
+    library()
+    return getattr(torch.ops.pretend, name).default
+
+
 def device_usage() -> Usage:
     return library().device_usage().contents
 

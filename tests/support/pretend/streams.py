@@ -8,9 +8,9 @@ import sys
 import threading
 import time
 import traceback
-import weakref
 from collections import defaultdict
 from contextlib import contextmanager
+from operator import mul
 from pathlib import Path
 
 import torch
@@ -150,26 +150,22 @@ class History:
     """The kernels that used one storage."""
 
     def __init__(self, owner):
-        self.owner = owner  # the stream whose pool the memory returns to
+        self.owner = owner  # the stream whose pool the memory returns to; pinned memory's waits by itself
         self.recorded = {owner}  # the streams that the allocator knows to wait for
         self.uses = defaultdict(dict)  # stream -> (first byte, last byte, is a write) -> its last kernel
 
-    def release(self):
-        if unknown := self.uses.keys() - self.recorded:
-            self.owner.freed += [(stream, max(self.uses[stream].values())) for stream in unknown]
-        self.uses.clear()
-
-
-_histories = weakref.WeakKeyDictionary()
+    def __del__(self):
+        if self.owner is not None:
+            others = self.uses.keys() - self.recorded
+            self.owner.freed += [(stream, max(self.uses[stream].values())) for stream in others]
 
 
 def _history(tensor):
-    storage = tensor.untyped_storage()
-    if (history := _histories.get(storage)) is None:
-        history = _histories[storage] = History(current_stream())
-        if tensor.is_cuda:  # the allocator of pinned memory waits for all copies by itself
-            weakref.finalize(storage, history.release)
-    return history
+    """It is kept on the storage, and so dies with it."""
+    kept = vars(tensor.untyped_storage())
+    if "history" not in kept:
+        kept["history"] = History(current_stream() if tensor.is_cuda else None)
+    return kept["history"]
 
 
 def record_stream(tensor, stream):
@@ -178,8 +174,7 @@ def record_stream(tensor, stream):
 
 def forget(storage):
     """The storage has been given other memory."""
-    if history := _histories.pop(storage, None):
-        history.release()
+    vars(storage).pop("history", None)
 
 
 def launch(name, read, written):
@@ -201,7 +196,7 @@ def launch(name, read, written):
 
 def _use(name, own, tensor, writes):
     uses, size = _history(tensor).uses, tensor.element_size()
-    reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    reach = sum(map(mul, tensor.shape, strides := tensor.stride())) - sum(strides)
     first = tensor.storage_offset() * size
     last = first + (reach + 1) * size - 1
     for other in uses.keys() - {own}:
