@@ -113,6 +113,10 @@ class Model(Portable, nn.Module):
         """
         return _blocks_within(self)
 
+    def float32_parts(self) -> Sequence[nn.Module]:
+        """The modules whose weights stay float32, where others are stored or gathered in less precision."""
+        return ()
+
 
 def _blocks_within(module: nn.Module) -> list[nn.Module]:
     parts: Any = module.children()
