@@ -19,11 +19,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...utils.config.specs import promises
 from ...utils.errors import UserError
+from ..precision import DTYPES
 from ..setup.initialise import materialise
 from ..setup.networks import Network
 from .blocks import repeated_blocks
 from .lockstep import Lockstep, zero_of
 from .mesh import Mesh
+from .rounding import gather_rounded, rounded_slots
 from .world import World
 
 log = logging.getLogger(__name__)
@@ -33,7 +35,13 @@ class Parallel:
     """Puts networks on their device and spreads them over the ranks. Build the optimizers after this."""
 
     def __init__(
-        self, networks: Mapping[str, Network], mesh: Mesh, world: World, seed: int, task_class: type
+        self,
+        networks: Mapping[str, Network],
+        mesh: Mesh,
+        world: World,
+        seed: int,
+        task_class: type,
+        precision: str = "fp32",
     ) -> None:
         self.networks, self.mesh, self.world = networks, mesh, world
         self.device_mesh = mesh.connect(world)
@@ -52,7 +60,7 @@ class Parallel:
         self._lockstep: Lockstep | None = None
         if sharded:
             is_regular = all(promises(kind, "fixed_calls") for kind in (task_class, *map(type, self._root)))
-            self._shard(sharded, seed, is_regular)
+            self._shard(sharded, seed, is_regular, DTYPES[precision])
         elif world.size > 1:
             self._root = _replicate(self._root)
         # A batch may meet only frozen weights, and its loss must still have a gradient.
@@ -64,7 +72,7 @@ class Parallel:
             if name in stored
         ]
 
-    def _shard(self, networks: list[Network], seed: int, is_regular: bool) -> None:
+    def _shard(self, networks: list[Network], seed: int, is_regular: bool, dtype: torch.dtype) -> None:
         assert self.device_mesh is not None
         self._lockstep = Lockstep(self.world, is_regular)
         for network in networks:
@@ -77,9 +85,11 @@ class Parallel:
                 log.warning(
                     "%s has no repeated_blocks() with weights of their own, so it is gathered whole", kind
                 )
+            rounded = rounded_slots(module) if dtype != torch.float32 else {}
             for block in blocks:  # only one is whole at any time
                 materialise(block, names[block], seed, network.copied)
                 self._lockstep.shard(block, self.device_mesh)
+                gather_rounded(block, rounded.get(block, ()), dtype)
             materialise(module, "", seed, network.copied)
             module.forward = partial(self._root.gathered, module.forward)
         fully_shard(self._root, mesh=self.device_mesh)

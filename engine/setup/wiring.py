@@ -95,7 +95,7 @@ def _build_updater(stage: Stage, world: World, parts: Parts, beginning: Beginnin
     shapes = len(all_buckets(stage.data)), parts.task.fixed_shapes
     for network in networks.values():
         wrap_blocks(network.module, train.activation_checkpointing, train.compile, *shapes)
-    parallel = Parallel(networks, stage.mesh, world, stage.seed, type(parts.task))
+    parallel = Parallel(networks, stage.mesh, world, stage.seed, type(parts.task), train.precision)
     while beginning.weights:  # or each rank would keep whole weights to the end
         name, weights = beginning.weights.popitem()
         assign_weights(networks[name].module, weights)
