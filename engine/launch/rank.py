@@ -16,12 +16,18 @@ from ...utils.files import no_space_cause
 from ...utils.logs import console_logging
 from ...utils.plugins import load_plugins
 from ..distributed.world import World, choose_device
-from ..precision import cuda_kernels
+from ..precision import cuda_kernels, warn_if_emulated
+from ..profiling.out_of_memory import advising_on_memory
 from .allocator import keep_freed_memory
 from .failure import find_cause, leaving_with_the_others
 from .rendezvous import meet, meets_on_loopback
 
 Job = Callable[[Config, World], object]
+
+TO_SAVE_MEMORY = (
+    "Set a lower train.memory_gb, for a plan that saves more, or lower data.batch_sizes, data.frame_lens "
+    "or data.resolution. Another program may also hold a part of the memory"
+)
 
 
 class Placement(NamedTuple):
@@ -61,8 +67,9 @@ def run_rank(job: Job, cfg: Config, placement: Placement) -> None:
 
 
 def _run(job: Job, cfg: Config, world: World) -> None:
+    warn_if_emulated(cfg.train.precision, world.device)
     try:
-        with cuda_kernels(cfg, world.device):
+        with cuda_kernels(cfg, world.device), advising_on_memory(TO_SAVE_MEMORY):
             job(cfg, world)
     except Exception as error:
         if isinstance(error, RunError) or (cause := no_space_cause(error)) is None:

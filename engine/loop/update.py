@@ -110,12 +110,17 @@ class Updater:
             applied, rescaled, metrics, totals, [value for name, _, value in mine if name == "loss"]
         )
 
-    def rehearse(self, micro: MicroBatch) -> None:
-        """Make the passes for `micro`, and leave the networks as they were. A collective."""
+    def rehearse(self, micro: MicroBatch, exchange: bool = True) -> None:
+        """Make the passes for `micro`, and leave the networks as they were, even if they fail. A collective.
+
+        Without `exchange`, replicas keep their gradients, and so one may fail while the others go on.
+        """
         buffers = [buffer.clone() for buffer in self.parallel.buffers()]
-        self._accumulate([micro], 0, 1.0)
-        self._tidy(buffers)
-        self.flops.take()
+        try:
+            self._accumulate([micro], 0, 1.0, exchange)
+        finally:
+            self._tidy(buffers)
+            self.flops.take()
 
     def _tidy(self, buffers: Sequence[Tensor] | None) -> None:
         """Drop all gradients, and put these values back into the buffers."""
@@ -124,7 +129,9 @@ class Updater:
         for own in self.optimizations.values():
             self.parallel.clear(own.parameters)
 
-    def _accumulate(self, micro_batches: Sequence[MicroBatch], step: int, scale: float) -> list[Term]:
+    def _accumulate(
+        self, micro_batches: Sequence[MicroBatch], step: int, scale: float, exchange: bool = True
+    ) -> list[Term]:
         device, terms = self.world.device, list[Term]()
         turns = tuple(own.has_turn(step) for own in self.optimizations.values())
 
@@ -139,7 +146,9 @@ class Updater:
         for micro, share in zip(micro_batches, self._shares(micro_batches), strict=True):
             seed_globally(derive_seed(self._seed, "loss", micro.number), device)
             factor = share * self.world.size * scale  # the ranks' gradients are averaged
-            self.parallel.passes(partial(forward, micro, share), factor, last=micro is micro_batches[-1])
+            self.parallel.passes(
+                partial(forward, micro, share), factor, last=exchange and micro is micro_batches[-1]
+            )
         return terms
 
     def _shares(self, micro_batches: Sequence[MicroBatch]) -> list[float]:

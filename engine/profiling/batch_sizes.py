@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .out_of_memory import advising_on_memory
 from .trials import Trials
 
 log = logging.getLogger(__name__)
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 LONG_ENOUGH = 2.0  # seconds of a micro-batch at which an update's fixed costs no longer matter
 BALANCED = 0.03  # the spread of times, as a share of the longest, that ends the search
 CORRECTIONS, ROUNDS = 3, 5
+TO_FIT = "That was a trial of data.batch_sizes=auto. Lower data.max_batch_size or train.memory_gb"
 
 
 class Curve(NamedTuple):
@@ -48,7 +50,7 @@ def choose_batch_sizes(trials: Trials, largest: int) -> dict[str, int]:
     log.info("Measuring batch sizes")
     # Each size would be compiled, and tuned by cuDNN, for one use.
     is_tuned, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    with torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance("force_eager"), advising_on_memory(TO_FIT):
         curves = {frames: _measure(trials, frames, largest) for frames in trials.frame_counts}
         sizes, times = _corrected(trials, curves, plan(curves))
     torch.backends.cudnn.benchmark = is_tuned
@@ -83,10 +85,9 @@ def _lead(curves: Mapping[int, Curve]) -> int:
 
 
 def _measure(trials: Trials, frames: int, cap: int) -> Curve:
-    """Double the batch while it is expected to fit. Ranks could not recover from running out together."""
-    sizes, seconds, peaks = [1], [], []
+    """Double the batch while it is expected to fit. If one does not after all, the one before is the most."""
+    sizes, seconds, peaks = [1], [], [trials.memory(frames, 1)]
     while True:
-        peaks.append(trials.memory(frames, sizes[-1]))
         seconds.append(trials.times({frames: sizes[-1]}, rounds=2)[frames])
         # Until two sizes tell them apart, the gradients count as if each sample had its own.
         each = max(peaks[-1] - peaks[-2], 1) / (sizes[-1] - sizes[-2]) if len(sizes) > 1 else peaks[-1]
@@ -94,7 +95,13 @@ def _measure(trials: Trials, frames: int, cap: int) -> Curve:
         most = max(1, min(cap, sizes[-1] + room))
         if most <= sizes[-1] or (seconds[-1] >= LONG_ENOUGH and len(sizes) > 1):
             break
-        sizes.append(min(most, 2 * sizes[-1]))
+        size = min(most, 2 * sizes[-1])
+        if (peak := trials.memory(frames, size)) == math.inf:
+            log.info("%d samples of %d frames do not fit in memory", size, frames)
+            most = sizes[-1]
+            break
+        sizes.append(size)
+        peaks.append(peak)
     if room < 0 and len(sizes) == 1:
         log.warning(
             "One sample of %d frames may not fit in memory; try train.activation_checkpointing=full", frames
@@ -109,6 +116,7 @@ def _corrected(
     lead = _lead(curves)
     tried: list[tuple[dict[int, int], dict[int, float]]] = []
     while len(tried) < CORRECTIONS and sizes not in [earlier for earlier, _ in tried]:
+        sizes = {frames: _fitting(trials, frames, size, curves[frames]) for frames, size in sizes.items()}
         times = trials.times(sizes, ROUNDS if len(sizes) > 1 else 1)
         tried.append((sizes, times))
         if spread(times) <= BALANCED:
@@ -121,3 +129,9 @@ def _corrected(
             for frames, curve in curves.items()
         }
     return min(tried, key=lambda attempt: spread(attempt[1]))
+
+
+def _fitting(trials: Trials, frames: int, size: int, curve: Curve) -> int:
+    """`size`, or the largest that was measured if it lies beyond that and runs out of memory."""
+    fits = size <= curve.sizes[-1] or trials.memory(frames, size) < math.inf
+    return size if fits else curve.sizes[-1]

@@ -1,6 +1,8 @@
 """Trial passes at any batch size, for their time and memory. All ranks make the same, and agree."""
 
+import gc
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,6 +22,7 @@ from ..distributed.shards import local
 from ..loop.update import Updater
 from ..optim.optimizers import state_share
 from ..setup.plan import Stage
+from .out_of_memory import is_out_of_memory
 from .speed import quieten_profiler
 
 DISTINCT_ROWS = 8  # a larger trial batch repeats them
@@ -56,12 +59,20 @@ class Trials:
         gradients = trained * (self._stage.accumulation > 1 and not is_replicated)
         return min(self._world.gather(USABLE_MEMORY * free - moments - gradients))
 
-    def memory(self, frames: int, size: int) -> int:
-        """The most bytes that the passes add."""
-        micro = self._batch(frames, size)
-        return max(
-            self._world.gather(added_memory(lambda: self._updater.rehearse(micro), self._world.device))
-        )
+    def memory(self, frames: int, size: int) -> float:
+        """The most bytes that the passes add. It is infinite if any rank runs out of memory."""
+        # Shards need each other for every block, so they cannot go on when one of them fails.
+        is_sharded = self._stage.mesh.shard > 1
+        passes = partial(self._updater.rehearse, self._batch(frames, size), exchange=is_sharded)
+        try:
+            added: float = added_memory(passes, self._world.device)
+        except RuntimeError as error:
+            if is_sharded or size == 1 or not is_out_of_memory(error):
+                raise
+            added = math.inf
+        if added == math.inf:
+            gc.collect()  # the failed passes' tensors may lie in cycles
+        return max(self._world.gather(added))
 
     def times(self, sizes: Mapping[int, int], rounds: int) -> dict[int, float]:
         """Seconds for each frame count. Loading counts where no workers do it meanwhile."""
