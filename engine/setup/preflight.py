@@ -93,9 +93,21 @@ def check_best(stage: Stage, task: Task, metrics: Mapping[str, Metric]) -> None:
 
 
 def check_compiler(stage: Stage, device: torch.device) -> None:
-    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-    if stage.train.compile and device.type == "cpu" and not shutil.which(compiler):
-        raise UserError(f"train.compile: needs the C++ compiler {compiler}. Install it, or name one in CXX")
+    """torch compiles C++ for the CPU. For CUDA it uses Triton, which builds its launchers from C."""
+    if not stage.train.compile or device.type not in ("cpu", "cuda"):
+        return
+    if device.type == "cpu":
+        language, variable, usual = "C++", "CXX", ["clang++" if sys.platform == "darwin" else "g++"]
+    else:
+        language, variable, usual = "C", "CC", ["gcc", "clang"]
+        if not find_spec("triton"):
+            raise UserError("train.compile: on CUDA it needs a package. Run: pip install triton")
+    compilers = [os.environ[variable]] if variable in os.environ else usual
+    if not any(map(shutil.which, compilers)):
+        raise UserError(
+            f"train.compile: needs the {language} compiler {' or '.join(compilers)}. "
+            f"Install it, or name one in {variable}"
+        )
 
 
 def check_hooks(specs: Sequence[Config]) -> None:
