@@ -1,7 +1,8 @@
 """The convolutional layers of the 3D UNet.
 
-All take `[batch * frames, channels, height, width]` with channels last in memory. In that layout a clip
-is also an image of `frames x pixels` and a sequence of tokens, so no layer has to copy its input.
+All take `[batch * frames, channels, height, width]`. With channels last in memory, a clip is also an image
+of `frames x pixels` and a sequence of tokens, so on the CPU no layer has to copy its input. CUDA's group norm
+takes channels first alone, so there a norm copies an input of another layout, and gives channels first.
 """
 
 from collections import OrderedDict
@@ -40,6 +41,9 @@ class GroupNorm(nn.GroupNorm):
         super().__init__(NORM_GROUPS, channels, eps)
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda and torch.is_autocast_enabled("cuda"):
+            # One copy, where autocast would make one in float32 and the norm another with channels first.
+            x = x.to(torch.float32, memory_format=torch.contiguous_format)
         # F.group_norm refuses a lone 1x1 frame with one channel per group, though a batch of two passes.
         return torch.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
