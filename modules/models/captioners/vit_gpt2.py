@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
@@ -49,7 +50,12 @@ class ViTGPT2Captioner(PublishedCaptioner):
 
     def forward(self, pictures: Tensor, written: Tensor) -> Tensor:
         seen = self._see(pictures)
-        logits: Tensor = self.decoder(written, encoder_hidden_states=seen, use_cache=False).logits
+        # Without a mask, transformers waits for the device to learn whether the rows hold several texts.
+        count, length = written.shape
+        causal = torch.full((length, length), -torch.inf, device=written.device).triu(1)
+        mask = causal.expand(count, 1, -1, -1)
+        output = self.decoder(written, attention_mask=mask, encoder_hidden_states=seen, use_cache=False)
+        logits: Tensor = output.logits
         return logits
 
     def caption(self, pictures: Tensor, beams: int, max_tokens: int, length_penalty: float) -> list[str]:

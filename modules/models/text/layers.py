@@ -15,7 +15,10 @@ class Packing:
 
     def __init__(self, real: Tensor | None = None) -> None:
         """`real` is bool `[batch, length]`. Without it, nothing is packed."""
-        self._places = None if real is None else (real.flatten().nonzero()[:, 0], real.shape)
+        self._places = None
+        # On a GPU the host would have to wait for the number of tokens, and padding costs little there.
+        if real is not None and real.device.type == "cpu":
+            self._places = real.flatten().nonzero()[:, 0], real.shape
 
     def pack(self, x: Tensor) -> Tensor:
         """`[batch, length, dim]` to `[tokens, dim]`."""
