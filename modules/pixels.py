@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..utils.errors import UserError
+from ..utils.finite import note_unless
 from ..utils.interfaces.components import AutoEncoder, Denoiser
 from ..utils.interfaces.data import Bucket
 
@@ -17,6 +18,7 @@ def to_pixels(frames: Tensor) -> Tensor:
 
 def to_frames(pixels: Tensor, as_float: bool = False) -> Tensor:
     """The inverse of `to_pixels`, on the CPU. `as_float` gives values from 0 to 1, not rounded."""
+    note_unless(pixels.isfinite(), "pixels")
     levels = ((pixels.float().nan_to_num() + 1) * 127.5).clamp(0, 255).permute(0, 2, 3, 4, 1)
     return (levels / 255 if as_float else levels.round().byte()).cpu()
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ....utils.errors import UserError
+from ....utils.finite import note_unless
 from ....utils.interfaces.components import Model
 from ....utils.weights import on_meta
 from ...pretrained.hub import Published, library_class
@@ -61,8 +62,13 @@ class PublishedCaptioner(Model):
             pad_token_id=end,
             **({"length_penalty": length_penalty} if beams > 1 else {}),
         )
+        watching = library_class("transformers", "LogitsProcessorList")([_noting_overflow])
         found = decoder.generate(
-            input_ids=prompt, attention_mask=torch.ones_like(prompt), generation_config=config, **pictures
+            input_ids=prompt,
+            attention_mask=torch.ones_like(prompt),
+            generation_config=config,
+            logits_processor=watching,
+            **pictures,
         )
         rows = [[*row, end] for row in found[:, 1:].tolist()]
         return [self.text(row[: row.index(end)]) for row in rows]
@@ -73,6 +79,11 @@ class PublishedCaptioner(Model):
         if type(self._tokenizer.model).__name__ == "WordPiece":  # it splits at all punctuation
             return re.sub(r"(?<=\w) (['-]) (?=\w)", r"\1", text)
         return text
+
+
+def _noting_overflow(written: Tensor, scores: Tensor) -> Tensor:
+    note_unless(scores < torch.inf, "scores")  # minus infinity is a token that is ruled out
+    return scores
 
 
 def _tokens(source: Published, vocab_size: int, start: int | None) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ....utils.finite import note_unless
+
 #: Given the tokens so far, `[rows, length]`, and for each row the row of the last call that it continues
 #: (at first, its item), the log-probabilities of the next token: `[rows, vocabulary]`.
 Step = Callable[[Tensor, Tensor], Tensor]
@@ -28,6 +30,7 @@ def beam_search(
     for length in range(1, max_length + 1):
         width, scale = scores.shape[1], length**length_penalty
         totals = scores[..., None] + step(tokens, parents).float().unflatten(0, scores.shape)
+        note_unless(~totals.isnan(), "scores")
         kept = min(beams, totals[0].numel())
         first_rows = width * torch.arange(len(items), device=start.device)
 
