@@ -11,7 +11,7 @@ import torch
 from ..utils.config import Config
 from ..utils.errors import RunError, UserError
 from ..utils.finite import watching_outputs
-from .distributed.world import World
+from ..utils.interfaces.training import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def refusing_overflow(precision: str) -> Iterator[None]:
 
 
 @contextmanager
-def reporting_overflow(results: str, precision: str, world: World) -> Iterator[list[str]]:
+def reporting_overflow(results: str, precision: str, world: Ranks) -> Iterator[list[str]]:
     """Only warns, and on all ranks leaves in the list what was not finite on any. A collective."""
     with watching_outputs() as found:
         yield found

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from ..engine.checkpoint.locate import open_stored, read_weights
 from ..engine.checkpoint.snapshot import load_own_state
 from ..engine.checkpoint.stored import MODEL, Stored, Weights
 from ..engine.distributed.world import choose_device
-from ..engine.precision import autocast, cuda_kernels
+from ..engine.precision import autocast, cuda_kernels, refusing_overflow, warn_if_emulated
+from ..engine.profiling.out_of_memory import advising_on_memory
 from ..engine.setup.assembly import assemble
 from ..engine.setup.initialise import allocate
 from ..engine.setup.lora import DOWN, UP, merge_adapters
@@ -50,6 +52,7 @@ class Pipeline:
         self.device = choose_device(self.cfg.device)
         with keeping_generators():
             parts = assemble(self.cfg, self.device, stored)
+        self._is_unused = True
         self.task: Any = parts.task
         self.model, self.frozen, self.diffusion = parts.task.model, parts.encoders, parts.diffusion
         self.networks = {name: network.module for name, network in parts.networks.items()}
@@ -136,7 +139,7 @@ class Pipeline:
             seeds = [derive_seed(seed, "prompt", start + index) for index in range(len(batch))]
             with torch.no_grad(), keeping_generators(), cuda_kernels(self.cfg, self.device):
                 seed_globally(seeds[0], self.device)  # for a task that draws from the global generators
-                with autocast(self.cfg.train.precision, self.device):
+                with self._computing():
                     made = task.generate(self.model, batch, *[seeds] * takes_seeds, **options)
             if (clips := torch.as_tensor(made).cpu().numpy()).ndim != 5 or len(clips) != len(batch):
                 found = list(clips.shape)
@@ -144,6 +147,15 @@ class Pipeline:
                     f"task: generate should give [prompts, frames, height, width, 3], not {found}"
                 )
             yield from ((clip, bucket.fps) for clip in clips)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        precision, advice = self.cfg.train.precision, "Ask for less at once, or set a lower train.memory_gb"
+        if self._is_unused:
+            self._is_unused = False
+            warn_if_emulated(precision, self.device)
+        with advising_on_memory(advice), refusing_overflow(precision), autocast(precision, self.device):
+            yield
 
     def _taken(self, options: dict[str, Any], bucket: Bucket) -> tuple[bool, dict[str, Any]]:
         """Whether the task's `generate` takes seeds, and its options. Unset ones keep its own defaults."""
@@ -198,7 +210,7 @@ class Pipeline:
             raise UserError(f"beams: should be 1 or more, got {options['beams']}")
         outputs = iter(task.predict(self.model, inputs, **options))
         while True:
-            with torch.no_grad(), autocast(self.cfg.train.precision, self.device):  # not across the `yield`
+            with torch.no_grad(), self._computing():  # not across the `yield`
                 output = next(outputs, None)
             if output is None:
                 return

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -17,7 +18,7 @@ from ..data.order import SampleOrder, shuffled_rows
 from ..data.rejects import Rejects
 from ..distributed.world import World
 from ..loop.loss import Loss
-from ..precision import autocast
+from ..precision import autocast, reporting_overflow
 from ..run_folder import SCORES, append_json_lines, keep_json_lines
 from ..setup.plan import Stage
 from .scoring import Score, Scoring
@@ -76,7 +77,9 @@ class Evaluation(Hook):
         with autocast(self._stage.train.precision, world.device):
             mine = [self._losses(task, model, micro, step) for micro in self._batches()]
             batches = (micro.on(world.device) for micro in self._batches())
-            own = dict(task.evaluate(model, batches, world))
+            with reporting_overflow("The task's scores", self._stage.train.precision, world) as spoiled:
+                own = dict(task.evaluate(model, batches, world))
+        own = dict.fromkeys(own, math.nan) if spoiled else own
         self._rejects.publish()
         losses = sorted(item for found in world.gather(mine) for item in found)
         if not losses:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from ...utils.seeding import derive_seed, seed_globally
 from ..data.loader import usable_samples
 from ..data.order import shuffled_rows
 from ..distributed.world import World
-from ..precision import autocast
+from ..precision import autocast, reporting_overflow
 from ..setup.plan import Stage
 
 log = logging.getLogger(__name__)
@@ -88,10 +89,12 @@ class Scoring:
         networks = nn.ModuleList(m for m in self._metrics.values() if isinstance(m, nn.Module))
         networks.to(self._world.device)
         numbers = range(self._world.rank, len(self._plan), self._world.size)
-        mine = {number: self._rows(task, model, *self._plan[number]) for number in numbers}
+        with reporting_overflow("eval.metrics", self._stage.train.precision, self._world) as spoiled:
+            mine = {number: self._rows(task, model, *self._plan[number]) for number in numbers}
         networks.cpu()
         everyone = {number: rows for found in self._world.gather(mine) for number, rows in found.items()}
-        return self._world.on_main(lambda: self._summarise([everyone[number] for number in sorted(everyone)]))
+        scores = self._world.on_main(lambda: self._summarise([everyone[n] for n in sorted(everyone)]))
+        return {name: s._replace(value=math.nan) for name, s in scores.items()} if spoiled else scores
 
     def _make_plan(self) -> list[tuple[Bucket, list[int]]]:
         """Rows that cannot be used are passed over here. The held-out loss names the unreadable ones."""

@@ -14,7 +14,7 @@ from ...utils.pictures import captioned, contact_sheet
 from ...utils.seeding import derive_seed, seed_globally
 from ..data.loader import MicroBatches
 from ..data.order import SampleOrder
-from ..precision import autocast
+from ..precision import autocast, reporting_overflow
 from ..run_folder import CAPTIONS, preview_folder
 from ..setup.plan import Stage
 from ..signals import stop_requested
@@ -43,7 +43,8 @@ class Previews(Hook):
         if not (training.step == 1 or training.due(self._every)) or any(world.gather(stop_requested())):
             return
         mine = {}
-        with training.inference_task() as model, autocast(self._precision, world.device):
+        watching = reporting_overflow(f"The previews of step {training.step}", self._precision, world)
+        with watching, training.inference_task() as model, autocast(self._precision, world.device):
             for index in range(world.rank, len(self._visual), world.size):
                 seed_globally(derive_seed(self._seed, "preview", index), world.device)
                 mine[index] = Picture(*self._visual.render(model, index))
