@@ -41,6 +41,12 @@ def rounded_slots(model: Model) -> dict[nn.Module, Slots]:
     }
 
 
+def rounded_names(model: Model) -> set[str]:
+    """The same parameters, by their names in `model`."""
+    rounded = {layer.get_parameter(name) for slots in rounded_slots(model).values() for layer, name in slots}
+    return {name for name, parameter in model.named_parameters() if parameter in rounded}
+
+
 def _sets_autocast(kind: type) -> bool:
     """Whether one of its methods names `autocast`, or is decorated by it, as a float32 router's would."""
     members = (member for base in kind.__mro__ for member in vars(base).values())

@@ -21,7 +21,7 @@ from ..checkpoint.stored import MODEL
 from ..data.loader import MicroBatch, MicroBatches
 from ..data.rejects import Rejects
 from ..data.workers import Workers
-from ..distributed.inference import Replacements, WholeCopies
+from ..distributed.inference import Copies, Replacements
 from ..distributed.world import World
 from ..profiling.speed import rank_costs, speed_metrics
 from ..setup.plan import Stage
@@ -39,7 +39,7 @@ class Trainer:
         stage: Stage,
         updater: Updater,
         state: RunState,
-        copies: WholeCopies,
+        copies: Copies,
         source: MicroBatches,
         rejects: Rejects,
     ) -> None:
@@ -99,7 +99,7 @@ class Trainer:
     @contextmanager
     def inference_model(self) -> Iterator[nn.Module]:
         with torch.no_grad():
-            yield self._copies.of(MODEL, self._averages())
+            yield self._copies.whole(MODEL, self._averages())
 
     def inference_task(self) -> AbstractContextManager[nn.Module]:
         return self._copies.in_task(self._averages())

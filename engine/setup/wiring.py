@@ -15,7 +15,7 @@ from ..data.loader import MicroBatches
 from ..data.order import SampleOrder
 from ..data.rejects import Rejects
 from ..distributed.blocks import wrap_blocks
-from ..distributed.inference import WholeCopies
+from ..distributed.inference import Copies
 from ..distributed.parallel import Parallel
 from ..distributed.shards import assign_weights
 from ..distributed.world import World
@@ -50,7 +50,7 @@ def build_trainer(
 ) -> Trainer:
     """`cached` are the `datasets` as the loss reads them, if that is through a cache."""
     beginning, read = beginning or Beginning({}), cached or datasets
-    copies = WholeCopies(parts.task, {name: n.module for name, n in parts.networks.items() if n.is_spread})
+    copies = Copies(parts.task, {name: n.module for name, n in parts.networks.items() if n.is_spread})
     updater = _build_updater(stage, world, parts, beginning)
     if stage.data.batch_sizes == "auto":
         sizes = choose_batch_sizes(Trials(updater, read["train"], stage), stage.data.max_batch_size)

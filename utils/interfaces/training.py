@@ -218,7 +218,10 @@ class Training(Protocol):
         """A whole, unwrapped copy of the model in eval mode, with the EMA weights. All ranks enter."""
 
     def inference_task(self) -> AbstractContextManager[nn.Module]:
-        """The same. Meanwhile the task's attributes lead to such copies of all its networks."""
+        """Such a copy, whose blocks are gathered as they are called, and which ends with the context.
+
+        Meanwhile the task's attributes lead to such copies of all its networks.
+        """
 
 
 class Hook(Stateful):
