@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor, nn
 
+from ..devices import to_device
 from .base import Portable, lacking
 
 #: A denoiser with its conditioning bound: `(x_t, t [batch]) -> prediction`, shaped like `x_t`.
@@ -68,7 +69,7 @@ class TextEmbedding(_Text):
         return TextEmbedding(**{name: function(*(each[name] for each in fields)) for name in names})
 
     def to(self, device: torch.device) -> "TextEmbedding":
-        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+        return self.map(lambda tensor: to_device(tensor, device))
 
     def row(self, index: int) -> "TextEmbedding":
         """One text, as a batch of one."""
@@ -225,6 +226,9 @@ class AutoEncoder(Encoder, nn.Module, metaclass=_AnyOrder):
     spatial_compression: int = 1
     temporal_compression: int = 1
     per_frame = False  # no frame's latent depends on another frame
+    #: Encoding a clip's first frames gives its first latent frames, to the bit, so the cache shares those.
+    #: A subclass must repeat this promise.
+    is_causal: ClassVar[bool] = False
     chunk_size: int = 16  # the frames that are encoded at a time for the cache
     #: If it can work in tiles, their side is a multiple of this many pixels.
     tile_multiple: int | None = None

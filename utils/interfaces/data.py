@@ -1,5 +1,6 @@
 """The base class of data sets, and the buckets that their samples fill."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,6 +119,7 @@ class CacheStore(Protocol):
     folder: Path
     limit: int  # in bytes
     is_full: bool  # this rank has had to refuse an entry
+    not_finite: Counter[str]  # how many of each encoder's outputs this rank has refused for that
 
     def read(self, key: str) -> list[bytes] | None: ...
 

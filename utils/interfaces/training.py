@@ -148,7 +148,7 @@ class Task(Stateful):
         raise lacking(self, "cached(dataset, store)")
 
     def encode(self, items: Iterable[Any]) -> None:
-        """Add to the cache what that data set found lacking."""
+        """Add to the cache what that data set found lacking. A run ends with a call that has no items."""
         raise lacking(self, "encode(items)")
 
     def cache_texts(self, texts: Iterable[str]) -> None:
