@@ -143,7 +143,7 @@ def make_plan(cfg: Config, mesh: Mesh, world: World) -> Plan:
 
 
 def _continuing(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
-    """With an unset `train.grad_accum` and `auto` batch sizes as they keep a resumed run the same."""
+    """With an unset `train.grad_accum` and `auto` data settings as they keep a resumed run the same."""
     ranks = stage.mesh.data_size
     before = checkpoint.info["micro_batches_per_update"] if checkpoint else ranks
     accumulation = stage.train.grad_accum or max(1, round(before / ranks))
@@ -154,6 +154,9 @@ def _continuing(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
             "so this run will differ from an unbroken one",
             *(before, stage.per_update, ranks, accumulation),
         )
+    if checkpoint and (dataset := stage.recipe.data.dataset).get("window_stride") == "auto":
+        stride = checkpoint.config["data"]["dataset"].get("window_stride", 1)  # the first release had none
+        stage = stage.changed(data={"dataset": dataset | {"window_stride": stride}})
     if not checkpoint or stage.data.batch_sizes != "auto":
         return stage
     sizes = checkpoint.info["batch_sizes"]  # measured again, they would change the order of the samples

@@ -82,7 +82,7 @@ def open_run(cfg: Config, world: World) -> Iterator[Run]:
         plan = make_plan(cfg, mesh, world)
         stage, stored = plan.training, plan.training.resumed or plan.origin.stored
 
-        datasets = stack.enter_context(open_splits(cfg.data, stage.folder, stage.seed, world, "val"))
+        datasets = stack.enter_context(open_splits(stage.record.data, stage.folder, stage.seed, world, "val"))
         order = SampleOrder(datasets["train"], stage.slots, stage.seed)
         world.on_main(lambda: require_fillable(datasets["train"], order))
         preflight.check_validation(stage, datasets)
