@@ -6,7 +6,8 @@ data:
   frame_lens: [33] # 4k+1; Wan itself makes up to 81
   sample_fps: [16]
   batch_sizes: 1
-  cache: auto # the captions' embeddings, so that UMT5 can leave the GPU
+  dataset: {type: MediaDataset, window_stride: auto} # windows start a second apart, so the cache warms
+  cache: auto # latents and text, so that neither encoder is needed once it is full
 
 model:
   type: WanTransformer

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import Counter
 from typing import Any
 
 from ..utils.config import Config
@@ -37,11 +38,9 @@ def train(cfg: Any, world: World) -> None:
             if not _ready_encoders(run):
                 log.info("Stopped while fitting the autoencoder. The same command continues")
                 return
-            cached = None
-            if plan.cache:
-                caching = Caching(plan.cache, stage, parts, run.datasets, world)
+            if caching := Caching(plan.cache, stage, parts, run.datasets, world) if plan.cache else None:
                 caching.embed_ahead()
-                cached = caching.datasets
+            cached = caching.datasets if caching else None
             held_out = run.datasets.get("val")
             scoring = Scoring(run.metrics, held_out, stage, world) if run.metrics and held_out else None
             trainer = build_trainer(
@@ -49,6 +48,8 @@ def train(cfg: Any, world: World) -> None:
             )
             first_step = trainer.step
             trainer.run()
+            if caching:
+                caching.finish()
             if trainer.step == first_step >= trainer.total_steps:
                 log.info("Nothing to train: %s is finished, at step %d", stage.folder, trainer.step)
             elif trainer.step < trainer.total_steps:
@@ -78,6 +79,12 @@ def cache(cfg: Any, world: World) -> None:
                 )
             if world.is_main:
                 print(f"encoded {encoded}, reused {reused}", flush=True)
+            if refused := sum(world.gather(caching.store.not_finite), Counter[str]()):
+                ((name, count),) = refused.most_common(1)
+                raise UserError(
+                    f"{name}: {count} of its outputs are not finite, and were not cached. "
+                    f"Check its weights, and whether it works in train.precision={cfg.train.precision}"
+                )
 
 
 def _ready_encoders(run: Run) -> bool:

@@ -81,6 +81,11 @@ class Caching:
                     yield from dataset.texts(row)
                     bar.update()
 
+    def finish(self) -> None:
+        """Have the task write what is still on its way from the device."""
+        if implements(self._task.encode):  # a task may only read the cache
+            self._task.encode(iter(()))
+
     def fill(self, rejects: Rejects) -> tuple[int, int]:
         """Encode what the cache lacks, the ranks sharing the rows. Returns the samples encoded and reused."""
         world, complete = self._world, Counter[str]()

@@ -12,6 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ...utils.devices import to_device
 from ...utils.errors import UserError
 from ...utils.registry import AUTO_ENCODER
 from ...utils.weights import SUFFIXES, match_state, on_meta, read_state
@@ -114,7 +115,7 @@ class AutoencoderKL(DiffusersAutoEncoder):
         return _each_frame(lambda x: self.network.encode(x).latent_dist.parameters, pixels, self.chunk_size)
 
     def sample_latents(self, encoded: Tensor) -> Tensor:
-        shift, scale = (t.to(encoded.device, non_blocking=True) for t in (self.shift, self.scale))
+        shift, scale = (to_device(t, encoded.device) for t in (self.shift, self.scale))
         return (self.posterior_of(encoded).sample() - shift) * scale
 
     def decode(self, latents: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Data sets that decode a clip or a picture only when the cache lacks it."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,9 +20,9 @@ from ..datasets.video.captions import by_key
 from ..datasets.video.clips import Window
 from ..datasets.video.media import MediaDataset
 from .encodings import Encodings, Facts
+from .layouts import ByFrame, Place
 from .store import BLOCK, on_disk
 
-FILL_FRAMES = 64  # frames decoded at a time by `cineloom cache`
 ESTIMATE_FILES = 16  # the estimate opens this many files
 ESTIMATE_ROWS = 4096  # and counts this many rows' texts
 
@@ -31,8 +32,7 @@ class Entry:
     """How one sample of a batch stands with the cache. The rank writes what is new; workers only read."""
 
     has_clip: bool = False
-    clip_key: str = ""
-    first_frame: int = 0
+    place: Place | None = None
     new_facts: Facts | None = None
     has_text: bool = False
 
@@ -76,16 +76,16 @@ class CachedRows(CachedDataset):
         return next(self._missing_windows(row), None) is None
 
     def missing(self, row: int) -> Iterator[Mapping[str, Any]]:
-        for key, window in self._missing_windows(row):
-            yield {"clip": (key, window.first, self.dataset.decode(window))}
+        for place, window in self._missing_windows(row):
+            yield {"clip": (place, self.dataset.decode(window))}
 
     def _sample(self, window: Window, caption: str) -> dict[str, Any]:
         """With the clip as `encoded` if the cache has it, and else with its frames as `video`."""
         entry, encoded = Entry(), None
         if not self.cache.obstacle:
-            key, new_facts = self._key(window)
-            encoded = self.cache.read_clip(key, window.first, window.bucket.frames)
-            entry = Entry(encoded is not None, key, window.first, new_facts)
+            place, new_facts = self._place(window)
+            encoded = self.cache.read_clip(place)
+            entry = Entry(encoded is not None, place, new_facts)
         clip = {"video": self.dataset.read(window)} if encoded is None else {"encoded": encoded}
         return {"cached": entry, "caption": caption, **clip}
 
@@ -93,23 +93,22 @@ class CachedRows(CachedDataset):
         """Windows that cover every frame of this row which training may ask of the cache."""
         raise NotImplementedError
 
-    def _missing_windows(self, row: int) -> Iterator[tuple[str, Window]]:
+    def _missing_windows(self, row: int) -> Iterator[tuple[Place, Window]]:
         file, signature = self.dataset.locate(row)
         for window in self._windows(row, file, signature, self._info(file, signature)):
-            key, _ = self._key(window)
-            if self.cache.read_clip(key, window.first, window.bucket.frames) is None:
-                yield key, window
+            place, _ = self._place(window)
+            if self.cache.read_clip(place) is None:
+                yield place, window
 
     def _info(self, file: MediaFile, signature: str) -> MediaInfo:
         stored = self.cache.read_facts(signature)
         return stored.info if stored else self.dataset.info(file, signature)
 
-    def _key(self, window: Window) -> tuple[str, Facts | None]:
-        """The entry's key, and the file's facts if the cache lacks those."""
+    def _place(self, window: Window) -> tuple[Place, Facts | None]:
+        """Its place in the cache, and the file's facts if the cache lacks those."""
         stored = self.cache.read_facts(window.signature)
         facts = stored or self._new_facts(window.file, window.signature)
-        key = self.cache.clip_key(facts, window.bucket, window.crop, self.dataset.backend)
-        return key, None if stored else facts
+        return self.cache.place(facts, window, self.dataset.backend), None if stored else facts
 
     def _new_facts(self, file: MediaFile, signature: str) -> Facts:
         if (facts := self._facts.get(signature)) is None:
@@ -136,9 +135,10 @@ class CachedFeatures(CachedRows):
 
 @dataclass(eq=False)
 class CachedMedia(CachedRows):
-    """Posteriors and texts, as a `ClipBatch`. `entry_bytes` gives the size of a frame's and of a text's."""
+    """Posteriors and texts, as a `ClipBatch`. `entry_bytes` gives a latent frame's size, and any text's."""
 
     with_frames: bool  # for conditions that are computed from pixels
+    with_video: bool = False  # for a task that may read `video` even where the latents are cached
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
         window, caption = self.dataset.draw(row, bucket, rng, self._info)
@@ -147,6 +147,8 @@ class CachedMedia(CachedRows):
             sample["text"], sample["cached"].has_text = text, True
         if self.with_frames and not self.cache.obstacle:
             sample["frames"] = self.dataset.read(window)
+        if self.with_video and "video" not in sample:
+            sample["video"] = self.dataset.read(window)
         return sample
 
     def texts(self, row: int) -> Sequence[str]:
@@ -162,13 +164,18 @@ class CachedMedia(CachedRows):
     def describe(self) -> str:
         kept = f"text alone, since {self.cache.obstacle}" if self.cache.obstacle else "latents and text"
         flips = ", each clip as it is and flipped" if self.dataset.flip and not self.cache.obstacle else ""
-        return f"it keeps {kept}{flips}; about {_amount(self._estimate())} when full"
+        size = f"about {_amount(self._estimate())} when full"
+        by_window = not (self.cache.obstacle or isinstance(self.cache.layout, ByFrame))
+        if by_window and self.dataset.window_stride == 1:
+            size += ", since a window may start at any frame (data.dataset.window_stride has fewer)"
+        return f"it keeps {kept}{flips}; {size}"
 
     def _estimate(self) -> float:
         """The full cache's size in bytes, from a sample of the rows."""
         frame_bytes, text_bytes = self.entry_bytes()
         rows = np.random.default_rng(0).choice(len(self), min(len(self), ESTIMATE_ROWS), False).tolist()
-        texts = len({caption for row in rows for caption in self.dataset.captions(row)}) / len(rows)
+        captions = {caption for row in rows for caption in self.dataset.captions(row)}
+        texts = sum(on_disk(text_bytes(caption)) for caption in captions) / len(rows)
         pixels = math.prod(self.dataset.sizes[0])
         total, tried, present = 0.0, 0, 0
         while tried < len(rows) and present < ESTIMATE_FILES:
@@ -177,10 +184,14 @@ class CachedMedia(CachedRows):
                 file, signature = self.dataset.locate(row)
                 present += 1
                 info = self._info(file, signature)
-                for _, _, (_, fps, *size), first, _ in self._windows(row, file, signature, info):
-                    if first == 0:  # one entry holds all the windows of a grid
-                        total += on_disk(info.windows(1, fps) * frame_bytes * math.prod(size) // pixels)
-                total += BLOCK * (not self.cache.obstacle) + texts * on_disk(text_bytes)
+                entries: Counter[str] = Counter()
+                for window in self._windows(row, file, signature, info):
+                    frames, _, *size = window.bucket
+                    key = self.cache.place(Facts(signature, "", info), window, "").key
+                    entries[key] += (
+                        self.cache.layout.latent_frames(frames) * frame_bytes * math.prod(size) // pixels
+                    )
+                total += sum(map(on_disk, entries.values())) + BLOCK * (not self.cache.obstacle) + texts
         return total / tried * len(self)
 
     def _missing_captions(self, row: int) -> list[str]:
@@ -188,12 +199,9 @@ class CachedMedia(CachedRows):
 
     def _windows(self, row: int, file: MediaFile, signature: str, info: MediaInfo) -> Iterator[Window]:
         buckets = self.dataset.buckets_for(row, info)
-        grids = {b._replace(frames=1, fps=b.fps if info.duration else 1.0) for b in buckets}
-        for grid in sorted(grids) if not self.cache.obstacle else ():
-            total = info.windows(1, grid.fps)
-            for crop, first in product(self.dataset.fixed_crops(), range(0, total, FILL_FRAMES)):
-                bucket = grid._replace(frames=min(FILL_FRAMES, total - first))
-                yield Window(file, signature, bucket, first, crop)
+        windows = () if self.cache.obstacle else self.cache.layout.cover(buckets, info, self.dataset.starts)
+        for crop, (bucket, first) in product(self.dataset.fixed_crops(), windows):
+            yield Window(file, signature, bucket, first, crop)
 
 
 def _amount(size: float) -> str:

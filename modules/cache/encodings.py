@@ -1,8 +1,9 @@
-"""What the cache holds, under which keys: posteriors frame by frame, embeddings, and facts on files."""
+"""What the cache holds, under which keys: posteriors, embeddings, and facts on files."""
 
 import json
+import logging
 import struct
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,9 +13,13 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from ...utils.interfaces.components import TextEmbedding
-from ...utils.interfaces.data import Bucket
-from ...utils.media.types import Crop, MediaInfo
+from ...utils.media.types import MediaInfo
+from ..datasets.video.clips import Window
+from .layouts import ByWindow, Place
+from .padding import with_padding, without_padding
 from .store import FileStore
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -38,13 +43,18 @@ class Facts(NamedTuple):
 
 
 class Encodings:
-    """Clips are those of `encoder`. `obstacle` says why none can be kept, if so. Texts always are."""
+    """Clips are those of `encoder`. `obstacle` says why none can be kept, if so. Texts always are.
 
-    def __init__(self, store: FileStore, encoder: str, obstacle: str | None = None) -> None:
-        self.store, self.encoder, self.obstacle = store, encoder, obstacle
+    What is not finite is neither written nor, from an older cache, read.
+    """
+
+    def __init__(self, store: FileStore, encoder: str, layout: ByWindow, obstacle: str | None = None) -> None:
+        self.store, self.encoder, self.layout, self.obstacle = store, encoder, layout, obstacle
         self._recent: LRUCache[Hashable, tuple[Any, int]] = LRUCache(REMEMBERED_BYTES, itemgetter(1))
 
-    def _read(self, key: str, parse: Callable[[list[bytes]], T], first: int = 0, count: int = 1) -> T | None:
+    def _read(
+        self, key: str, parse: Callable[[list[bytes]], T | None], first: int = 0, count: int = 1
+    ) -> T | None:
         """An entry never changes, so the small ones are remembered. The caller must not change them."""
         found: T | None = self._recent.get((key, first, count), (None, 0))[0]
         if found is None and (records := self.store.read(key, first, count)) is not None:
@@ -65,43 +75,72 @@ class Encodings:
             record = json.dumps([facts.digest, facts.info]).encode().ljust(_FACTS_BYTES)
             self.store.write(f"facts/{PREPROCESSING_VERSION}/{facts.signature}", [record])
 
-    def clip_key(self, facts: Facts, bucket: Bucket, crop: Crop, backend: str) -> str:
-        """Buckets that differ only in their frame count share an entry, as do all of an image's."""
+    def place(self, facts: Facts, window: Window, backend: str) -> Place:
+        """All of an image's buckets of one size share an entry."""
+        bucket, crop = window.bucket, window.crop
         fps = bucket.fps if facts.info.duration else 0
         reading = f"{backend}/{fps}/{bucket.width}x{bucket.height}/{crop.mode}/{crop.flip}"
-        return f"clip/{self.store.encoders[self.encoder]}/{PREPROCESSING_VERSION}/{reading}/{facts.digest}"
+        key = f"clip/{self.store.encoders[self.encoder]}/{PREPROCESSING_VERSION}/{reading}/{facts.digest}"
+        return self.layout.place(key, window.first, bucket.frames)
 
-    def read_clip(self, key: str, first: int, frames: int) -> Tensor | None:
+    def read_clip(self, place: Place) -> Tensor | None:
         """The posterior's parameters, `[channels, frames, height, width]`."""
-        return self._read(key, _parse_clip, first, frames)
+        if place.records is not None:
+            return self._read(place.key, _parse_frames, place.first, place.records)
+        tensors = self._read(place.key, _parse_tensors)
+        return tensors["encoded"] if tensors else None
 
-    def write_clip(self, key: str, first: int, encoded: Tensor) -> None:
-        frames = encoded.transpose(0, 1).cpu().contiguous()
+    def write_clip(self, place: Place, encoded: Tensor) -> None:
+        """`encoded` is on the CPU."""
+        if not self._may_keep(self.encoder, [encoded]):
+            return
+        if place.records is None:
+            self.store.write(place.key, [safetensors.torch.save({"encoded": encoded.contiguous()})])
+            return
+        frames = encoded.transpose(0, 1).contiguous()
         header = _FRAME_HEADER.pack(_DTYPES.index(frames.dtype), *frames.shape[1:])
-        rows = frames.view(len(frames), -1).view(torch.uint8).numpy()
-        self.store.write(key, [header + row.tobytes() for row in rows], first)
+        records = [header + row.tobytes() for row in frames.view(len(frames), -1).view(torch.uint8).numpy()]
+        self.store.write(place.key, records, place.first, lambda old: _parse_frames([old]) is not None)
 
     def read_text(self, text: str) -> TextEmbedding | None:
         """A batch of one."""
-        return self._read(
-            self._text_key(text), lambda found: TextEmbedding(**safetensors.torch.load(found[0]))
-        )
+        found = next(filter(None, (self._read(key, _parse_tensors) for key in self._text_keys(text))), None)
+        return with_padding(found) if found else None
 
     def has_text(self, text: str) -> bool:
-        """Whether it was written. Only reading it shows that it is whole."""
-        return self.store.has(self._text_key(text))
+        """Whether it was written. Only reading shows whether it is still whole."""
+        return self.store.has(self._text_keys(text)[0]) or self.read_text(text) is not None
 
     def write_text(self, text: str, embedded: TextEmbedding) -> None:
-        # Copies, since safetensors refuses a tensor that is a view of another, as a pooled token is.
-        copies = embedded.map(lambda tensor: tensor.to("cpu", copy=True).contiguous())
-        tensors = {name: tensor for name, tensor in copies._asdict().items() if tensor is not None}
-        self.store.write(self._text_key(text), [safetensors.torch.save(tensors)])
+        """`embedded` is on the CPU."""
+        tensors = without_padding(embedded)
+        if self._may_keep("embedder", tensors.values()):
+            self.store.write(self._text_keys(text)[0], [safetensors.torch.save(tensors)])
 
-    def _text_key(self, text: str) -> str:
-        return f"text/{self.store.encoders['embedder']}/{text}"
+    def _text_keys(self, text: str) -> list[str]:
+        """The first release kept the padding. It may share the folder, so it keeps its key to itself."""
+        return [f"{kind}/{self.store.encoders['embedder']}/{text}" for kind in ("unpadded text", "text")]
+
+    def _may_keep(self, encoder: str, tensors: Iterable[Tensor]) -> bool:
+        if all(map(_is_finite, tensors)):
+            return True
+        if not self.store.not_finite[encoder]:
+            log.warning("The %s gives values that are not finite, and those are not cached", encoder)
+        self.store.not_finite[encoder] += 1
+        return False
 
 
-def _parse_clip(records: list[bytes]) -> Tensor:
+def _parse_frames(records: list[bytes]) -> Tensor | None:
     kind, *shape = _FRAME_HEADER.unpack_from(records[0])
     values = bytearray().join(memoryview(record)[_FRAME_HEADER.size :] for record in records)
-    return torch.frombuffer(values, dtype=_DTYPES[kind]).view(len(records), *shape).transpose(0, 1)
+    frames = torch.frombuffer(values, dtype=_DTYPES[kind]).view(len(records), *shape)
+    return frames.transpose(0, 1) if _is_finite(frames) else None
+
+
+def _parse_tensors(records: list[bytes]) -> dict[str, Tensor] | None:
+    tensors = safetensors.torch.load(records[0])
+    return tensors if all(map(_is_finite, tensors.values())) else None
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(tensor.isfinite().all())

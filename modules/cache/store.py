@@ -11,7 +11,8 @@ import logging
 import os
 import uuid
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from ...utils.files import make_folder
@@ -31,6 +32,7 @@ class FileStore:
     def __init__(self, folder: Path, limit: int, encoders: Mapping[str, str], world: Ranks) -> None:
         self.folder, self.limit = folder, limit
         self.is_full = False
+        self.not_finite: Counter[str] = Counter()
         #: For each frozen encoder, a token that changes whenever its output may.
         self.encoders = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in encoders.items()}
         self._root = folder / f"v{FORMAT_VERSION}"
@@ -65,8 +67,10 @@ class FileStore:
             os.close(descriptor)
         return None if None in records else [record for record in records if record is not None]
 
-    def write(self, key: str, payloads: Sequence[bytes], start: int = 0) -> None:
-        """Add records of equal size, from `start` on. Those already there stay as they are."""
+    def write(
+        self, key: str, payloads: Sequence[bytes], start: int = 0, is_sound: Callable[[bytes], bool] = bool
+    ) -> None:
+        """Add records of equal size, from `start` on. Sound ones that are already there stay as they are."""
         path, size = self._path(key), CHECKSUM + len(payloads[0])
         before = path.stat().st_size if path.exists() else 0
         growth = max(0, on_disk(HEADER + (start + len(payloads)) * size) - on_disk(before))
@@ -83,7 +87,7 @@ class FileStore:
             present = _read_records(file.fileno(), key, start, len(payloads))
             file.write(size.to_bytes(HEADER, "little"))
             for number, (payload, old) in enumerate(zip(payloads, present, strict=True), start):
-                if old is None:
+                if old is None or not is_sound(old):
                     file.seek(HEADER + number * size)
                     file.write(_checksum(key, number, payload) + payload)
 

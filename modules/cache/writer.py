@@ -2,22 +2,26 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...utils.devices import to_device
 from ...utils.interfaces.components import TextEmbedding
 from ...utils.interfaces.data import ClipBatch
 from ..pixels import pad_to_multiple
 from .encodings import Encodings
+from .layouts import ByFrame, Place
+from .outbox import Outbox
 
 FILL_CHUNKS = 4  # `store` gathers this many chunks of frames, so that padding wastes little
 
 
 @dataclass
 class ClipWriter:
-    """Every value is computed at one fixed shape.
+    """Every value is computed at one fixed shape: frames a chunk at a time, and windows and texts alone.
 
     Kernels round differently at other shapes, and a run must not depend on which batch filled an entry.
     """
@@ -28,51 +32,58 @@ class ClipWriter:
     device: torch.device
     embed: Callable[[Sequence[str]], TextEmbedding] | None = None  # where texts are kept too
 
+    def __post_init__(self) -> None:
+        self._outbox = Outbox(self.device)
+
     @torch.no_grad()
     def store(self, items: Iterable[Mapping[str, Any]]) -> None:
-        """Cache what the data set's `examine` and `missing` give."""
-        waiting: dict[torch.Size, list[tuple[str, int, Tensor]]] = {}
+        """Cache what the data set's `examine` and `missing` give, and all that is still on its way."""
+        waiting: dict[torch.Size, list[tuple[Place, Tensor]]] = {}
 
         def flush(shape: torch.Size) -> None:
-            keys, firsts, clips = zip(*waiting.pop(shape), strict=True)
-            for key, first, encoded in zip(keys, firsts, self._encode_in_chunks(clips), strict=True):
-                self.cache.write_clip(key, first, encoded)
+            self._encode(*zip(*waiting.pop(shape), strict=True))
+            self._outbox.deliver(wait=True)
 
         for item in items:
             self.cache.write_facts(item.get("facts"))
             for caption in item.get("captions", ()):
                 self.text(caption)
             if "clip" in item:
-                key, first, clip = item["clip"]
+                place, clip = item["clip"]
                 # A tensor from a worker holds a file descriptor, and its copy does not.
-                waiting.setdefault(shape := clip.shape[1:], []).append((key, first, clip.clone()))
-                if sum(len(frames) for *_, frames in waiting[shape]) >= FILL_CHUNKS * self.chunk_size:
+                waiting.setdefault(shape := clip.shape[1:], []).append((place, clip.clone()))
+                if sum(len(frames) for _, frames in waiting[shape]) >= FILL_CHUNKS * self.chunk_size:
                     flush(shape)
         for shape in list(waiting):
             flush(shape)
+        self._outbox.deliver(wait=True)
 
     @torch.no_grad()
     def store_texts(self, texts: Iterable[str]) -> None:
         for text in texts:
             if not self.cache.has_text(text):
                 self.text(text)
+                self._outbox.deliver(wait=True)
 
     def clips(self, batch: ClipBatch) -> Tensor:
         """The posteriors of all of a batch's samples."""
         entries = batch["cached"]
+        self._outbox.deliver()
         if self.cache.obstacle:
             return self.encode_clips(batch["video"])
         for entry in entries:
             self.cache.write_facts(entry.new_facts)
-        if "video" not in batch:
-            return batch["encoded"].to(self.device).contiguous()
-        found = iter(batch["encoded"].to(self.device) if "encoded" in batch else ())
-        made = iter(self._encode_in_chunks(batch["video"].unbind()))
-        encoded = [next(found if entry.has_clip else made) for entry in entries]
-        for entry, clip in zip(entries, encoded, strict=True):
-            if not entry.has_clip:
-                self.cache.write_clip(entry.clip_key, entry.first_frame, clip)
-        return torch.stack(encoded).contiguous()
+        found = to_device(batch["encoded"], self.device) if "encoded" in batch else None
+        if found is not None and len(found) == len(entries):
+            return found.contiguous()
+        lacking, clips = [entry for entry in entries if not entry.has_clip], list(batch["video"])
+        if len(clips) > len(lacking):  # the task wants every sample's frames
+            clips = [clip for clip, entry in zip(clips, entries, strict=True) if not entry.has_clip]
+        kept, made = (
+            iter(() if found is None else found),
+            iter(self._encode([e.place for e in lacking], clips)),
+        )
+        return torch.stack([next(kept if entry.has_clip else made) for entry in entries]).contiguous()
 
     def texts(self, batch: ClipBatch) -> TextEmbedding:
         """The embeddings of all of its captions."""
@@ -90,12 +101,22 @@ class ClipWriter:
     def text(self, text: str) -> TextEmbedding:
         """A batch of one."""
         assert self.embed is not None
+        self._outbox.deliver()
         if (embedded := self.cache.read_text(text)) is None:
-            self.cache.write_text(text, embedded := self.embed([text]))
+            self._outbox.send(embedded := self.embed([text]), partial(self.cache.write_text, text))
         return embedded.to(self.device)
 
+    def _encode(self, places: Sequence[Place], clips: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Each uint8 `[frames, height, width, 3]` to its posterior, which is also sent to its place."""
+        if isinstance(self.cache.layout, ByFrame):
+            posteriors = self._encode_in_chunks(clips)
+        else:
+            posteriors = [self.encode_clips(clip[None])[0] for clip in clips]
+        for place, encoded in zip(places, posteriors, strict=True):
+            self._outbox.send(encoded, partial(self.cache.write_clip, place))
+        return posteriors
+
     def _encode_in_chunks(self, clips: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Each uint8 `[frames, height, width, 3]` to its posterior, `[channels, frames, height, width]`."""
         frames = torch.cat(list(clips))[:, None]
         chunks = pad_to_multiple(frames, self.chunk_size).split(self.chunk_size)
         encoded = torch.cat([self.encode_clips(chunk) for chunk in chunks])[: len(frames), :, 0]

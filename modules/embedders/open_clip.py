@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ...utils.devices import to_device
 from ...utils.errors import UserError, suggest
 from ...utils.interfaces.components import Embedder, TextEmbedding
 from ...utils.registry import EMBEDDER
@@ -103,7 +104,7 @@ class FrozenOpenCLIPEmbedder(PublishedEncoder, Embedder):
 
     def _token_ids(self, texts: Sequence[str]) -> Tensor:
         ids: Tensor = self.tokenizer(list(texts))
-        return ids.to(self.clip.positional_embedding.device, non_blocking=True)
+        return to_device(ids, self.clip.positional_embedding.device)
 
     def _features(self, ids: Tensor) -> Tensor:
         x = self.clip.token_embedding(ids) + self.clip.positional_embedding

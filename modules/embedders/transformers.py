@@ -4,6 +4,7 @@ import html
 import json
 from collections.abc import Sequence
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -11,6 +12,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from ...utils.devices import to_device
 from ...utils.errors import NoCounterpart, UserError
 from ...utils.interfaces.components import Embedder, TextEmbedding
 from ...utils.registry import EMBEDDER
@@ -23,6 +25,8 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HEAD_DIM = 64  # of every published T5 v1.1 and CLIP
+# Older releases of transformers give UMT5 a plain mask only.
+TAKES_BIAS = tuple(map(int, version("transformers").split(".")[:2])) >= (5, 17)
 
 
 class TransformersEmbedder(PublishedEncoder, Embedder):
@@ -30,6 +34,7 @@ class TransformersEmbedder(PublishedEncoder, Embedder):
 
     #: transformers' encoder class for each `model_type` that is accepted.
     encoders: ClassVar[dict[str, str]]
+    looks_back: ClassVar[bool] = False  # a token attends only to earlier ones
     adjustable = ("dim",)
 
     def __init__(self, pretrained: str, max_length: int, dtype: Precision, dim: int | None) -> None:
@@ -67,10 +72,18 @@ class TransformersEmbedder(PublishedEncoder, Embedder):
         texts = [text.encode(errors="replace").decode() for text in texts]  # tokenizers refuse surrogates
         tokens = self.tokenizer(
             texts, padding="max_length", max_length=self.max_length, truncation=True, return_tensors="pt"
-        ).to(device, non_blocking=True)
+        )
+        ids, mask = (to_device(tensor, device) for tensor in (tokens.input_ids, tokens.attention_mask))
+        hidden = (self._attention_bias(mask.bool()) if TAKES_BIAS else mask) if hide_padding else None
         with torch.autocast(device.type, enabled=False):  # `dtype` decides; T5 overflows under float16
-            output = self.network(tokens.input_ids, tokens.attention_mask if hide_padding else None)
-        return output.last_hidden_state.float(), tokens.attention_mask.bool()
+            output = self.network(ids, hidden)
+        return output.last_hidden_state.float(), mask.bool()
+
+    def _attention_bias(self, mask: Tensor) -> Tensor:
+        """`[batch, 1, length, length]`. Given a plain mask, transformers waits for the device to read it."""
+        seen = mask[:, None, None].expand(-1, 1, mask.shape[1], -1)
+        bias = torch.zeros_like(seen, dtype=self.network.dtype)
+        return bias.masked_fill(~(seen.tril() if self.looks_back else seen), torch.finfo(bias.dtype).min)
 
     def save_weights(self, folder: Path) -> Path:
         self.loaded_network().save_pretrained(folder)
@@ -133,6 +146,7 @@ class CLIPEmbedder(TransformersEmbedder):
     """
 
     encoders: ClassVar[dict[str, str]] = {"clip_text_model": "CLIPTextModel", "clip": "CLIPTextModel"}
+    looks_back = True
 
     def __init__(
         self, pretrained: str, mask: bool = False, dtype: Precision = "fp32", dim: PositiveInt | None = None

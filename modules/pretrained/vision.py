@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...utils.devices import to_device
 from .hub import Published, find, library_class, optional_json
 
 HALF = (0.5, 0.5, 0.5)
@@ -99,7 +100,9 @@ def image_size(config: Mapping[str, Any]) -> Any:
 
 def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """`[..., 3, height, width]` in [0, 1], standardised by channel."""
-    shift, scale = (torch.tensor(v).view(-1, 1, 1).to(pixels, non_blocking=True) for v in (mean, std))
+    shift, scale = (
+        to_device(torch.tensor(v, dtype=pixels.dtype).view(-1, 1, 1), pixels.device) for v in (mean, std)
+    )
     return (pixels - shift) / scale
 
 

@@ -13,6 +13,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from ...utils.arguments import named_parameters
+from ...utils.devices import to_device
 from ...utils.errors import Unusable, UserError
 from ...utils.interfaces.components import Embedder
 from ...utils.interfaces.data import Bucket
@@ -24,6 +25,7 @@ from ...utils.registry import TASK
 from ...utils.resident import Resident
 from ..cache.datasets import CachedFeatures
 from ..cache.encodings import Encodings
+from ..cache.layouts import ByFrame
 from ..cache.store import FileStore
 from ..cache.writer import ClipWriter
 from ..datasets.listing.source import media_files
@@ -138,7 +140,7 @@ class CaptioningTask(Task):
 
     @torch.no_grad()
     def _embed(self, pixels: Tensor) -> Tensor:
-        pixels = pixels.to(self.device, non_blocking=True)
+        pixels = to_device(pixels, self.device)
         if self._embedder is None:
             return pixels
         with self._embedder.working() as embedder:
@@ -150,7 +152,7 @@ class CaptioningTask(Task):
 
     def cached(self, dataset: CaptionDataset, store: FileStore) -> CachedFeatures:
         assert self._embedder is not None
-        cache, example = Encodings(store, "embedder"), self._embedder.example
+        cache, example = Encodings(store, "embedder", ByFrame()), self._embedder.example
         self._writer = ClipWriter(cache, lambda clip: self._embed(clip[:, 0])[:, None, None], 1, self.device)
         blank = torch.zeros(1, self._bucket.height, self._bucket.width, 3, dtype=torch.uint8)
         return CachedFeatures(dataset, cache, lambda: example(blank.to(self.device)).nbytes)

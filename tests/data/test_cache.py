@@ -151,11 +151,8 @@ def test_with_a_full_cache_no_video_and_no_encoder_is_touched_between_previews(c
     assert runs.metrics(cached) == [pytest.approx(line, abs=1e-4) for line in runs.metrics(uncached)]
 
 
-@pytest.mark.parametrize(
-    ("override", "cause"),
-    [("data.dataset.crop=random", "random crop"), ("auto_encoder.per_frame=false", "where a clip starts")],
-)
-def test_where_latents_cannot_be_kept_the_text_is(cold, override, cause):
+def test_where_latents_cannot_be_kept_the_text_is(cold):
+    override, cause = "data.dataset.crop=random", "random crop"
     assert cold.fill(override) == "encoded 12, reused 0"
     assert re.search(f"keeps text alone, since .*{cause}", cold.result.err) and not of_kind(
         "encode", cold.did

@@ -50,3 +50,9 @@ def test_an_export_opens_with_its_own_copy_of_the_plugins(work):
         file.unlink()
     printed = RECORDED["repeated"]["own_task"]["printed"]["predict runs/own_task face --beams 2"]
     assert jobs.run("predict", "exports/own_task", "face", "--beams", 2, cwd=work).out == printed
+
+
+def test_a_task_that_only_reads_the_cache_needs_no_encode(work):
+    plugin = work / "own_task.py"
+    plugin.write_text(plugin.read_text().replace("def encode(self, items)", "def unused(self, items)"))
+    assert "Finished at step 1" in jobs.run("train", "--cfg", "own_task.yaml", "train.steps=1", cwd=work).err

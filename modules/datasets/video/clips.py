@@ -38,6 +38,8 @@ class Window(NamedTuple):
 class Clips(Dataset):
     """A sample is `video` (uint8 `[frames, height, width, 3]`), `caption` and `fps`."""
 
+    window_stride: int | Literal["auto"] = 1
+
     def __init__(self, rows: Rows, data: Any, crop: CropMode, flip: bool) -> None:
         self.rows, self.crop, self.flip, self.backend = rows, crop, flip, data.backend
         self.buckets = all_buckets(data)
@@ -114,12 +116,18 @@ class Clips(Dataset):
         """Choose the time window, the crop, the flip and the caption."""
         file, signature = self.locate(row)
         info = probe(file, signature)
-        if not (starts := info.windows(bucket.frames, bucket.fps)):
+        if not (starts := self.starts(bucket, info)):
             raise too_short(info, bucket)
         when, x, y, mirror, which = rng.random(5).tolist()
         crop = Crop(x=x, y=y) if self.crop == "random" else self.fixed_crops()[0]
         crop, captions = replace(crop, flip=self.flip and mirror < 0.5), self.captions(row)
-        return Window(file, signature, bucket, int(when * starts), crop), captions[int(which * len(captions))]
+        first, caption = starts[int(when * len(starts))], captions[int(which * len(captions))]
+        return Window(file, signature, bucket, first, crop), caption
+
+    def starts(self, bucket: Bucket, info: MediaInfo) -> range:
+        """The frames of the file's 1/fps grid at which a window may start."""
+        stride = max(1, round(bucket.fps)) if self.window_stride == "auto" else self.window_stride
+        return range(0, info.windows(bucket.frames, bucket.fps), stride)
 
     def fixed_crops(self) -> list[Crop]:
         """Every way in which a clip is framed, unless the crop is random."""

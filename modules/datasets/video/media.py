@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from pydantic import PositiveInt
 
 from ....utils.errors import UserError
 from ....utils.interfaces.data import Bucket, Pool
@@ -30,6 +31,8 @@ class MediaDataset(Clips):
         crop: scale to cover and cut at the centre or at random, or stretch to the size.
         flip: mirror half of the samples.
         sample_set: what to write into the run folder and train on, if there is no `data.path`.
+        window_stride: a window starts at a multiple of this many frames, so that fewer need caching.
+            `auto` is one second, or what a resumed run had.
     """
 
     scored_rows = 0  # how many validation rows its task's score needs to mean something
@@ -42,7 +45,9 @@ class MediaDataset(Clips):
         crop: CropMode = "center",
         flip: bool = False,
         sample_set: SampleSet | None = None,
+        window_stride: PositiveInt | Literal["auto"] = 1,
     ) -> None:
+        self.window_stride = window_stride
         self._data, self._run_dir, self._world = data, run_dir, world
         if (paths := data.path) is None:
             if sample_set is None:

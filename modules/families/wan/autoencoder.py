@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ....utils.devices import to_device
 from ....utils.errors import UserError
 from ....utils.registry import AUTO_ENCODER
 from ...autoencoders.variational import TILE_PARTS, DiffusersAutoEncoder
@@ -25,6 +26,7 @@ class AutoencoderKLWan(DiffusersAutoEncoder):
     """
 
     temporal_compression = 4
+    is_causal = True
 
     mean: Tensor
     deviation: Tensor
@@ -53,10 +55,11 @@ class AutoencoderKLWan(DiffusersAutoEncoder):
         if (frames := pixels.shape[2]) % self.temporal_compression != 1:  # the network would drop the rest
             raise UserError(f"Wan's autoencoder takes 4k+1 frames, which {frames} is not")
         self._set_tiles(self.network.config.patch_size or 1)  # diffusers measures these ones in patches
-        return _each_clip(lambda clip: self.network.encode(clip).latent_dist.parameters, pixels)
+        with self.network.quant_conv.register_forward_hook(_frame_by_frame):
+            return _each_clip(lambda clip: self.network.encode(clip).latent_dist.parameters, pixels)
 
     def sample_latents(self, encoded: Tensor) -> Tensor:
-        mean, deviation = (t.to(encoded.device, non_blocking=True) for t in (self.mean, self.deviation))
+        mean, deviation = (to_device(t, encoded.device) for t in (self.mean, self.deviation))
         return (self.posterior_of(encoded).sample() - mean) / deviation
 
     def decode(self, latents: Tensor) -> Tensor:
@@ -70,6 +73,12 @@ class AutoencoderKLWan(DiffusersAutoEncoder):
             self.network.enable_tiling(side, side, *[side - side // TILE_PARTS] * 2)
             # diffusers takes this from a config key that need not agree with the architecture.
             self.network.spatial_compression_ratio = self.spatial_compression
+
+
+def _frame_by_frame(layer: nn.Module, inputs: tuple[Tensor, ...], whole: Tensor) -> Tensor:
+    """Only this small layer takes all frames at once, and its rounding would depend on their number."""
+    frames = (frame.clone(memory_format=torch.contiguous_format) for frame in inputs[0].split(1, dim=2))
+    return torch.cat([layer.forward(frame) for frame in frames], dim=2)
 
 
 def _each_clip(function: Callable[[Tensor], Tensor], clips: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Runs the frozen autoencoder and embedder, for whatever the cache did not supply."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....utils.devices import to_device
 from ....utils.interfaces.components import AutoEncoder, Embedder, TextEmbedding
 from ....utils.interfaces.data import ClipBatch
 from ....utils.resident import Resident
 from ...cache.datasets import CachedMedia
 from ...cache.encodings import Encodings
+from ...cache.layouts import layout_for
+from ...cache.padding import estimated_bytes, without_padding
 from ...cache.store import FileStore
 from ...cache.writer import ClipWriter
 from ...datasets.video.media import MediaDataset
@@ -43,7 +46,7 @@ class Encoders:
 
     def encode_clips(self, frames: Tensor) -> Tensor:
         with self.auto_encoder.working() as auto_encoder:
-            encoded: Tensor = auto_encoder.encode(to_pixels(frames.to(self._device)))
+            encoded: Tensor = auto_encoder.encode(to_pixels(to_device(frames, self._device)))
         return encoded.contiguous()  # as from the cache: later kernels and noise depend on the layout
 
     def latents(self, frames: Tensor) -> Tensor:
@@ -84,20 +87,21 @@ class Encoders:
         with self.embedder.staying():
             self.writer.store_texts(chain([self._null_text], texts))
 
-    def cached(self, dataset: MediaDataset, store: FileStore, with_frames: bool) -> CachedMedia:
+    def cached(
+        self, dataset: MediaDataset, store: FileStore, with_frames: bool, with_video: bool = False
+    ) -> CachedMedia:
         auto_encoder, obstacle = self.auto_encoder.encoder, None
         if isinstance(auto_encoder, NoAutoEncoder):
             obstacle = "the model trains on pixels"
-        elif not auto_encoder.per_frame:
-            obstacle = "this autoencoder's latents depend on where a clip starts"
         elif dataset.crop == "random":
             obstacle = "each random crop has other latents"
-        cache = Encodings(store, "auto_encoder", obstacle)
+        cache = Encodings(store, "auto_encoder", layout_for(auto_encoder), obstacle)
         self.writer = ClipWriter(cache, self.encode_clips, auto_encoder.chunk_size, self._device, self.embed)
         latents = math.prod(latent_shape(auto_encoder, dataset.buckets[0]._replace(frames=1)))
-        return CachedMedia(dataset, cache, partial(self._entry_bytes, latents), with_frames)
+        return CachedMedia(dataset, cache, partial(self._entry_bytes, latents), with_frames, with_video)
 
-    def _entry_bytes(self, latents: int) -> tuple[int, int]:
-        """About the size of one frame's posterior (a mean and a variance per latent), and of one text."""
-        value_bytes, text = 2 if torch.is_autocast_enabled(self._device.type) else 4, self.null_text
-        return 2 * latents * value_bytes, sum(part.nbytes for part in (text.tokens, *text.extras.values()))
+    def _entry_bytes(self, latents: int) -> tuple[int, Callable[[str], int]]:
+        """About the size of a latent frame's posterior (a mean and a variance per latent), and of a text."""
+        is_half = torch.is_autocast_enabled(self._device.type) and self.auto_encoder.encoder.per_frame
+        short_text = without_padding(self.null_text.map(Tensor.cpu))
+        return 2 * latents * (2 if is_half else 4), partial(estimated_bytes, short_text)

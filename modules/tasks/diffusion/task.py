@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
 from ....utils.arguments import named_parameters
+from ....utils.config.specs import is_built_in
 from ....utils.errors import UserError
 from ....utils.interfaces.base import implements
 from ....utils.interfaces.components import AutoEncoder, Denoise, Denoiser, Diffusion, Embedder, TextEmbedding
@@ -152,7 +153,9 @@ class DiffusionTask(Generation):
         return isinstance(dataset, MediaDataset)
 
     def cached(self, dataset: MediaDataset, store: Any) -> CachedDataset:
-        return self.encoders.cached(dataset, store, self.conditioning.need_frames)
+        # The first release cached no windows, and a plugin that was written for it may count on their frames.
+        with_video = not (is_built_in(type(self)) or self.auto_encoder.per_frame)
+        return self.encoders.cached(dataset, store, self.conditioning.need_frames, with_video)
 
     def encode(self, items: Iterable[Mapping[str, Any]]) -> None:
         assert self.encoders.writer is not None
