@@ -207,7 +207,7 @@ class Train(Section):
     offload_encoders: Literal["auto"] | bool = "auto"
     """Have the autoencoder and the embedder on the device only while they work."""
     tile_size: Annotated[Literal["auto"] | Size | None, _switch(on=True, off=None)] = "auto"
-    """Encode and decode in tiles of this many pixels a side, whose seams are blended. `null` does not tile."""
+    """Encode and decode in tiles of this many pixels a side, and blend the seams. `null` does not tile."""
     compile: bool = False
     """Run each block through `torch.compile`."""
     tf32: bool = True
