@@ -2,6 +2,7 @@
 
 `run` and `start` fork them from a server that has imported the libraries already, which saves seconds per
 rank and leaves nothing behind in the test's process. Several ranks get torchrun's variables.
+A fork cannot use a GPU that a library's import has opened, so forks see none, and `device=cuda` starts anew.
 `start_script` goes the whole way, for tests of the launcher itself.
 """
 
@@ -21,8 +22,10 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import torch
 
 ROOT = Path(__file__).resolve().parents[2]
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 TIMEOUT = 300
 
 
@@ -102,7 +105,7 @@ def _server():
     context.set_forkserver_preload(["support.preload"])
     # The server does not get `sys.path`, and says nothing when it cannot find a module.
     paths = filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
-    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
+    with mock.patch.dict(os.environ, NO_GPU, PYTHONPATH=os.pathsep.join(paths)):
         multiprocessing.forkserver.ensure_running()
     return context, _hub_settings(os.environ)
 
@@ -114,12 +117,14 @@ def start(*arguments, ranks=1, env=None, cwd=None, decoders=True, fork_ranks=Fal
     are forked, and do not import everything anew. `main` runs in place of the command line's.
     """
     (context, hub_settings), job, port = _server(), Job(), free_port()
+    needs_gpu = "device=cuda" in arguments and torch.cuda.is_available()
     for rank in range(ranks):
         variables = os.environ | (env or {})
         if ranks > 1:
             variables |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        if _hub_settings(variables) == hub_settings:
+        if _hub_settings(variables) == hub_settings and not needs_gpu:
+            variables |= NO_GPU
             setup = (variables, cwd or Path.cwd(), [file.name for file in job._files], decoders, fork_ranks)
             process = context.Process(target=_main, args=(main, arguments, *setup))
             process.start()
