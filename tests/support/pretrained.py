@@ -155,12 +155,12 @@ def unet3d(**options):
     return shaken(UNet3DConditionModel(**architecture | options))
 
 
-def write_modelscope(folder):
+def write_modelscope(folder, **unet_options):
     """A pipeline in the layout of ModelScope's text-to-video model."""
     from diffusers import DDIMScheduler, TextToVideoSDPipeline
 
     scheduler = DDIMScheduler(**BETAS, clip_sample=False, set_alpha_to_one=False, steps_offset=1)
-    TextToVideoSDPipeline(vae(), *clip(), unet3d(), scheduler).save_pretrained(folder)
+    TextToVideoSDPipeline(vae(), *clip(), unet3d(**unet_options), scheduler).save_pretrained(folder)
     return folder
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from . import kernels, shim, streams
+from . import collectives, kernels, shim, streams
 
 NAME = "Pretend card"
 
@@ -21,6 +21,7 @@ def install(capacity):
     shim.library().install(index, count)
     shim.device_usage().capacity = capacity
     kernels.install()
+    collectives.install()
     _patch_cuda(index, count)
     _patch_storages()
     torch.Tensor.record_stream = streams.record_stream
@@ -30,6 +31,10 @@ def install(capacity):
 
 def _patch_cuda(index, count):
     usage = shim.device_usage()
+    total = usage.capacity
+
+    def limit(fraction, device=None):
+        usage.capacity = int(fraction * total)
 
     def reset_peak(device=None):
         usage.torch_peak = usage.live
@@ -40,7 +45,7 @@ def _patch_cuda(index, count):
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
         "get_device_properties": SimpleNamespace(
-            name=NAME, major=8, minor=0, multi_processor_count=1, total_memory=usage.capacity
+            name=NAME, major=8, minor=0, multi_processor_count=1, total_memory=total
         ),
         "device_count": count,
         "current_device": index,
@@ -51,12 +56,13 @@ def _patch_cuda(index, count):
         "_lazy_init": None,
     }
     functions = {name: lambda *_, _value=value, **__: _value for name, value in constants.items()} | {
-        "mem_get_info": lambda device=None: (usage.capacity - usage.live, usage.capacity),
+        "mem_get_info": lambda device=None: (total - usage.live, total),
         "memory_allocated": lambda device=None: usage.live,
         "memory_reserved": lambda device=None: usage.live,
         "max_memory_allocated": lambda device=None: usage.torch_peak,
         "max_memory_reserved": lambda device=None: usage.torch_peak,
         "reset_peak_memory_stats": reset_peak,
+        "set_per_process_memory_fraction": limit,
         "Stream": streams.Stream,
         "Event": streams.Event,
         "stream": streams.stream,

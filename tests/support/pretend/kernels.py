@@ -4,6 +4,7 @@ import warnings
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from numbers import Number
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from . import shim, stand_ins, streams
 aten = torch.ops.aten
 CPU = torch.device("cpu")
 
-LIBRARIES = ("aten", "bitsandbytes", "fsdp", "torchvision")
+LIBRARIES = ("aten", "bitsandbytes", "torchvision")
 #: Composite operators, which would look for cuDNN or the driver by themselves.
 COMPOSITES = ("aten::copy_", "aten::convolution", "aten::convolution_backward")
 #: The shim has the first two, and the commonest views have one kernel for all devices.
@@ -28,20 +29,34 @@ KEPT = (
 BOOKKEEPING = ("aten::resize_", "aten::set_", "aten::is_set_to")
 INDEXING = (aten.index.Tensor, aten._index_put_impl_.default)
 
-_registrations = []  # a library's kernels last as long as it does
-
 
 def install():
-    on_cuda = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
-    custom = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("bitsandbytes::")]
-    libraries = {name: torch.library.Library(name, "IMPL") for name in LIBRARIES}
-    _registrations.extend(libraries.values())
-    with warnings.catch_warnings(action="ignore"):  # about replacing kernels
-        for name in {*on_cuda, *custom, *COMPOSITES}.difference(KEPT):
-            if library := libraries.get(name.partition("::")[0]):
-                library.m.impl(name, "CUDA", partial(_dispatch, name), False)
+    for namespace in LIBRARIES:
+        replace(namespace, _dispatch)
+    with warnings.catch_warnings(action="ignore"):
         for key in ("AutogradCUDA", "CUDA"):
-            libraries["aten"].impl("scaled_dot_product_attention", stand_ins.attention, key)
+            _library("aten").impl("scaled_dot_product_attention", stand_ins.attention, key)
+
+
+def replace(namespace, kernel):
+    """Make `kernel(name, *arguments)` the CUDA kernel of a library's operators."""
+    if namespace == "bitsandbytes":  # it has registered none, having seen no device
+        names = torch._C._dispatch_get_all_op_names()
+    else:
+        names = [*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *COMPOSITES]
+    with warnings.catch_warnings(action="ignore"):  # about replacing kernels
+        for name in {name for name in names if name.startswith(f"{namespace}::")}.difference(KEPT):
+            _library(namespace).m.impl(name, "CUDA", partial(kernel, name), False)
+
+
+@cache  # a library's kernels last as long as it does
+def _library(namespace):
+    return torch.library.Library(namespace, "IMPL")
+
+
+def operator(name):
+    path = name.replace("::", ".")
+    return attrgetter(path if "." in name else f"{path}.default")(torch.ops)
 
 
 def _dispatch(name, *args, **kwargs):
@@ -50,13 +65,10 @@ def _dispatch(name, *args, **kwargs):
 
 @cache
 def _kernel(name):
-    """Looking up all 1,300 operators would take longer than a small job."""
-    packet, _, overload = name.partition(".")
-    op = getattr(
-        getattr(getattr(torch.ops, packet.split("::")[0]), packet.split("::")[1]), overload or "default"
-    )
+    """Made on first use, since looking up all 1,300 operators would take longer than a small job."""
+    op = operator(name)
     is_view = op.is_view or torch.Tag.inplace_view in op.tags
-    if is_view or packet in BOOKKEEPING:
+    if is_view or name.partition(".")[0] in BOOKKEEPING:
         return partial(op.redispatch, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
     return _copy if op is aten.copy_.default else Kernel(op)
 

@@ -6,6 +6,7 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 
 #include <cstring>
@@ -96,6 +97,11 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   void block(void*, const c10::Stream&) const override {}
 };
 
+// DDP times its first updates, and would do that with real events.
+struct Timer final : c10d::Timer {
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+
 using std::optional;
 const c10::DispatchKeySet card_keys(c10::DispatchKey::CUDA);
 
@@ -155,6 +161,8 @@ void install(int index, int count) {
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks();
   c10::impl::device_guard_impl_registry[int(c10::kCUDA)].store(new Guard());
   c10::SetAllocator(c10::kCUDA, &device_pool, UINT8_MAX);
+  c10d::TimerRegistry()->Register(
+      c10::kCUDA, [](c10::Device) { return std::make_unique<Timer>(); }, c10::REGISTRY_PREFERRED);
 
   c10::WarningHandler* shown = c10::WarningUtils::get_warning_handler();
   struct : c10::WarningHandler {
