@@ -144,6 +144,10 @@ class _Root(nn.ModuleList):
 
 def _replicate(module: nn.Module) -> DistributedDataParallel:
     """DDP whose first update rounds exactly like every later one, which a resumed run depends on."""
+    # Each rank has loaded a LoRA's base by itself, in any type and on any device. Checkpoints omit it.
+    stored, parameters = module.state_dict().keys(), module.named_parameters()
+    base = [name for name, parameter in parameters if not parameter.requires_grad and name not in stored]
+    vars(module)["_ddp_params_and_buffers_to_ignore"] = base
     # Searching for unused parameters also keeps the buckets from being rearranged after that update.
     wrapped = DistributedDataParallel(module, find_unused_parameters=True, gradient_as_bucket_view=True)
     # Without a hook, the first update multiplies by 1 / ranks and the later ones divide by ranks.

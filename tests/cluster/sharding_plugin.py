@@ -15,7 +15,7 @@ from cineloom import HOOK, MODEL, TASK, Task
 from cineloom.utils.errors import UserError
 
 WIDE = 256
-KEPT = []
+KEPT, BROADCAST = [], []
 
 
 class Router(nn.Module):
@@ -165,9 +165,18 @@ class Heavy(nn.Module):
         return self.last(self.blocks(self.first(x)))
 
 
+def counting(group, tensors, *arguments, send=dist._broadcast_coalesced):
+    BROADCAST.extend(tensor.nbytes for tensor in tensors)
+    return send(group, tensors, *arguments)
+
+
+dist._broadcast_coalesced = counting  # by which DDP begins
+
+
 def live_bytes():
     tensors = (found for found in gc.get_objects() if type(found) in (torch.Tensor, nn.Parameter))
-    storages = (tensor.untyped_storage() for tensor in tensors if not tensor.is_meta)
+    # Gloo's thread lets go of the bytes that it has sent in its own time.
+    storages = (t.untyped_storage() for t in tensors if not t.is_meta and t.dtype != torch.uint8)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
@@ -176,6 +185,8 @@ class Weighing:
     """The bytes that a copy of `Heavy` adds while its last block runs, and those that it leaves behind."""
 
     def after_step(self, training):
+        training.metrics["broadcast"] = sum(BROADCAST)
+
         def weigh(*_):
             training.metrics["added"] = live_bytes() - before
 

@@ -53,11 +53,12 @@ def test_a_sharded_model_is_whole_one_block_at_a_time_with_its_averaged_weights(
     assert found["output"] != pytest.approx(unaveraged["output"], rel=1e-3)
 
 
-def test_the_copy_of_a_lora_shares_the_frozen_base(tmp_path, base):
+def test_a_loras_base_is_neither_copied_nor_broadcast(tmp_path, base):
     lora = ["lora.rank=1", f"init_from={base[0]}"]
     one, ddp, fsdp = (
         weigh(tmp_path / f"{strategy}{ranks}", strategy, ranks, *lora)
         for strategy, ranks in [("ddp", 1), ("ddp", 2), ("fsdp", 2)]
     )
     assert max(one["added"], ddp["added"]) < BLOCK / 20 and fsdp["added"] < 1.1 * BLOCK
+    assert 0 < ddp["broadcast"] < BLOCK / 10  # the adapters
     assert [ddp["output"], fsdp["output"]] == pytest.approx([one["output"]] * 2, rel=1e-5)
