@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_map_only
 
 from ...utils.weights import match_state
-from ..distributed.shards import as_sharded, beside, whole
+from ..distributed.shards import as_sharded, beside, is_cut_by_rows, whole
 from ..optim.optimization import Optimization
 from .stored import Checkpoint, network_prefix
 from .tensors import read_tensors
@@ -48,7 +48,7 @@ def collect_state(
     for name, parameter in parameters.items():
         for key, value in own.optimizer.state.get(parameter, {}).items():
             if isinstance(value, Tensor) and value.ndim > 0:
-                alike = value.shape == parameter.shape
+                alike = value.shape == parameter.shape or is_cut_by_rows(value)
                 tensors[f"{prefix}optimizer/{name}/{key}"] = (
                     as_sharded(value, mesh) if alike else whole(value)
                 )

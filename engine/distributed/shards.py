@@ -21,6 +21,13 @@ def whole(tensor: Tensor) -> Tensor:
         return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
+def is_cut_by_rows(tensor: Tensor) -> bool:
+    """Whether it is sharded as FSDP shards a parameter."""
+    if not isinstance(tensor, DTensor):
+        return False
+    return tensor.placements[-1].is_shard(0) and all(kind.is_replicate() for kind in tensor.placements[:-1])
+
+
 def gather_together(shards: Sequence[DTensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
     """The whole tensors in these types, from one collective."""
     received, sizes = gather_bytes(shards, dtypes)

@@ -197,3 +197,15 @@ class Weighing:
             training.metrics["output"] = model(torch.ones(1, 5), True).sum().item()
         del model
         training.metrics["left"] = live_bytes() - before
+
+
+@MODEL.register_class()
+class Ragged(nn.Module):
+    """Its rows fill the 8-bit optimizer's blocks or do not, and are too few for three ranks or uneven."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*map(nn.Linear, (5, WIDE, 19, 2100, 2), (WIDE, 19, 2100, 2, 5)))
+
+    def forward(self, x, is_video):
+        return self.layers(x)
