@@ -37,6 +37,5 @@ train:
   steps: 2000
   precision: bf16
   clip_norm: 1
-  activation_checkpointing: full
 checkpoint: {every: 250}
 preview: {every: 500}

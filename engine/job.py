@@ -31,9 +31,9 @@ def train(cfg: Any, world: World) -> None:
     """Train `task`, or continue to."""
     with open_run(Config(cfg), world) as run:
         plan, parts, stage = run.plan, run.parts, run.plan.training
-        beginning = begin(parts.networks, plan.origin, stage.recipe.lora, stage.resumed)
+        run.memory.require_fit("Training")
+        beginning = begin(parts.networks, plan.origin, stage, world.device)
         check_gradient_hooks(stage, parts)
-        parts.encoders.check_tiles(stage.train.tile_size)
         with run.logging():
             if not _ready_encoders(run):
                 log.info("Stopped while fitting the autoencoder. The same command continues")
@@ -66,7 +66,6 @@ def cache(cfg: Any, world: World) -> None:
     with open_run(Config(cfg), world) as run:
         if not run.plan.cache:
             raise UserError("data.cache: this task and data set have nothing to cache")
-        run.parts.encoders.check_tiles(run.plan.training.train.tile_size)
         with run.logging():
             if is_ready := _ready_encoders(run):
                 caching = Caching(run.plan.cache, run.plan.training, run.parts, run.datasets, world)

@@ -1,6 +1,5 @@
 """A trained model with its encoders, ready to sample or to predict."""
 
-import copy
 import inspect
 import logging
 import math
@@ -14,27 +13,28 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import modules  # noqa: F401  (registers the built-in components)
 from ..engine.checkpoint.locate import open_stored, read_weights
-from ..engine.checkpoint.snapshot import load_own_state
 from ..engine.checkpoint.stored import MODEL, Stored, Weights
-from ..engine.distributed.world import choose_device
+from ..engine.memory.budget import Budget
+from ..engine.memory.estimate import Load
+from ..engine.memory.frozen import narrow
+from ..engine.memory.sampling import Sampling
+from ..engine.memory.savings import Savings
+from ..engine.memory.sketch import total_bytes
 from ..engine.precision import autocast, cuda_kernels, refusing_overflow, warn_if_emulated
 from ..engine.profiling.out_of_memory import advising_on_memory
-from ..engine.setup.assembly import assemble
-from ..engine.setup.initialise import allocate
-from ..engine.setup.lora import DOWN, UP, merge_adapters
-from ..engine.setup.plan import Origin
-from ..engine.setup.starting_weights import build_base
-from ..utils.config import Config, Overrides, resolve_config
-from ..utils.config.merge import override
-from ..utils.config.specs import frozen_section
+from ..engine.setup.initialise import initialise, materialise, supplied_state, supply
+from ..engine.setup.lora import add_adapters, merged_state
+from ..engine.setup.placing import place
+from ..engine.setup.starting_weights import supply_stored
+from ..utils.config import Overrides
+from ..utils.config.schema import Train
 from ..utils.errors import Unusable, UserError
 from ..utils.interfaces.base import implements
 from ..utils.interfaces.data import Bucket, all_buckets, bucket_to_sample
 from ..utils.interfaces.training import Input
 from ..utils.seeding import derive_seed, keeping_generators, seed_globally
-from ..utils.weights import match_state
+from .opened import Opened
 
 log = logging.getLogger(__name__)
 
@@ -43,44 +43,53 @@ PIXELS_PER_BATCH = 2**20  # small clips are sampled many at a time, and large on
 Source = str | os.PathLike[str]
 
 
-class Pipeline:
+Shape = tuple[int | None, tuple[int, int] | None, float | None]  # frames, size and rate, where given
+
+
+class Pipeline(Opened):
     """What `load` returns. `model` is the trained module, and `cfg` the config that it was built from."""
 
-    def __init__(self, stored: Stored, weights: Weights | None, overrides: Overrides) -> None:
-        self.stored, self.weights = stored, weights or stored.kinds[0]
-        self.cfg = _config_of(stored, overrides)
-        self.device = choose_device(self.cfg.device)
+    def __init__(
+        self, stored: Stored, weights: Weights | None, overrides: Overrides, shape: Shape = (None, None, None)
+    ) -> None:
+        """The memory settings are chosen for clips of `shape`."""
+        super().__init__(stored, weights, overrides)
+        train = Train.model_construct(**self.cfg.train)
+        budget, adapters = Budget.of(train.memory_gb, self.device), total_bytes(self.adapters.values())
+        self._memory = Sampling(self.parts, train, budget, self.base_dtype, adapters)
+        plan = self._memory.plan(Load(self._bucket_for(shape)))
+        plan.require_fit("Sampling", "Ask for a smaller size or fewer frames, or raise train.memory_gb")
+        if chosen := plan.savings():
+            log.info("Saving memory with %s", chosen)
+        self._train, self._is_unused = plan.train, True
         with keeping_generators():
-            parts = assemble(self.cfg, self.device, stored)
-        self._is_unused = True
-        self.task: Any = parts.task
-        self.model, self.frozen, self.diffusion = parts.task.model, parts.encoders, parts.diffusion
-        self.networks = {name: network.module for name, network in parts.networks.items()}
-        self.frozen.restore(stored)
-        self.adapters: dict[str, torch.Tensor] = {}  # of a LoRA checkpoint; `model` has them merged in
-        for name, network in self.networks.items():
-            if name == MODEL and stored.info.get("lora_base"):
-                self._merge_adapters(weights)
-            elif name in stored.networks:
-                _assign(network, stored.trained_weights(weights, name), str(stored.folder))
-            elif parts.networks[name].is_trained or any(p.is_meta for p in network.parameters()):
-                raise UserError(f"{stored.folder}: has no weights for the task's network '{name}'")
-        if "task" in stored.state:
-            load_own_state(self.task, stored.state["task"])
-        for network in self.networks.values():
-            network.to(self.device).eval().requires_grad_(False)
-        self.frozen.place(self.cfg.train, self.device)
+            self._place(plan.train)
 
-    def _merge_adapters(self, weights: Weights | None) -> None:
-        """Build the base of a LoRA checkpoint again, as its run did."""
-        if self.cfg.lora is None:
-            raise UserError(f"lora: cannot be switched off, since {self.stored.folder} holds adapters")
-        with keeping_generators():
-            build_base(self.model, Origin.of(self.cfg), self.stored)
-        state = self.stored.trained_weights(weights)
-        self.model.load_state_dict(state, strict=False)  # the buffers, such as running statistics
-        merge_adapters(self.model, state, self.cfg.lora.alpha)
-        self.adapters = {name: tensor for name, tensor in state.items() if name.endswith((DOWN, UP))}
+    def _place(self, train: Train) -> None:
+        savings, kind, seed = Savings(train, self.device), train.frozen_dtype, self.cfg.seed
+        for name, network in self.networks.items():
+            initialise(network, seed)
+            if name == MODEL and self.adapters and kind in ("fp32", train.precision):
+                supply(network, merged_state(supplied_state(network), self.adapters, self.cfg.lora.alpha))
+            elif name == MODEL and self.adapters:  # merged, they would be rounded away with the base
+                add_adapters(network, self.cfg.lora, seed)
+                supply(network, self.adapters)
+            narrow(network, kind, self.device)
+            savings.offload(network)
+            place(network, self.device, seed, {})
+            savings.wrap_for_inference(network.eval().requires_grad_(False))
+        self.frozen.place(train, self.device)
+        if train.offload_encoders:
+            self.frozen.drop("embedder")
+
+    def _bucket_for(self, shape: Shape) -> Bucket:
+        return self.task.bucket_for(*shape) or bucket_to_sample(all_buckets(self.cfg.data), *shape)
+
+    def _require_room(self, bucket: Bucket) -> None:
+        if (plan := self._memory.plan(Load(bucket), self._train)).excess > 1:
+            other = self._memory.plan(Load(bucket))
+            advice = "Ask for less" + f", or load it with {other.savings()}" * (other.excess <= 1)
+            plan.require_fit(f"A clip of {bucket}", advice)
 
     def generate(
         self,
@@ -125,9 +134,8 @@ class Pipeline:
         if not implements(task.generate):
             advice = "; use predict" * implements(task.predict)
             raise UserError(f"the task '{self.cfg.task.type}' does not generate clips{advice}")
-        _check_options(prompts, options)
-        shape = options["frames"], options["size"], options["fps"]
-        bucket = task.bucket_for(*shape) or bucket_to_sample(all_buckets(self.cfg.data), *shape)
+        check_options(prompts, options)
+        self._require_room(bucket := self._bucket_for((options["frames"], options["size"], options["fps"])))
         if named := options.pop("conditions", None):
             with keeping_generators(), autocast(self.cfg.train.precision, self.device):
                 seed_globally(derive_seed(seed, "conditions"), self.device)
@@ -226,7 +234,9 @@ def load(
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Load a weights file, or a run's default weights, into `model`. Every tensor must fit."""
-    _assign(model, read_weights(Path(path)), str(path))
+    supply_stored(model, read_weights(Path(path)), str(path))
+    with keeping_generators():
+        materialise(model, "", 0)
 
 
 def with_first_frame(conditions: Mapping[str, Any], first_frame: Any) -> dict[str, Any]:
@@ -235,33 +245,7 @@ def with_first_frame(conditions: Mapping[str, Any], first_frame: Any) -> dict[st
     return {**conditions, **({} if first_frame is None else {"first_frame": first_frame})}
 
 
-def _assign(model: nn.Module, state: dict[str, torch.Tensor], source: str) -> None:
-    state = match_state(model, state, source)
-    for part in model.modules():
-        allocate(part)
-    model.load_state_dict(state)
-
-
-def _config_of(stored: Stored, overrides: Overrides) -> Config:
-    """The stored config, for this machine, and for wherever the folder lies now."""
-    content: dict[str, Any] = copy.deepcopy(stored.config) | {"device": "auto"}
-    for name, relative in stored.info.get("pretrained", {}).items():
-        frozen_section(content, name)["pretrained"] = str(stored.folder.absolute() / relative)
-    copies = {
-        name: str(stored.folder.absolute() / place) for name, place in stored.info.get("plugins", {}).items()
-    }
-    content["imports"] = [
-        name if Path(name).exists() else copies.get(name, name) for name in content["imports"]
-    ]
-    if override({}, overrides)["imports"]:
-        content["imports"] = []  # the plugins have moved, and the caller says where to
-    content = override(content, overrides)
-    if content["imports"]:
-        log.info("Importing the run's plugins: %s", ", ".join(content["imports"]))
-    return resolve_config(content)
-
-
-def _check_options(prompts: Sequence[str], options: dict[str, Any]) -> None:
+def check_options(prompts: Sequence[str], options: dict[str, Any]) -> None:
     if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
         raise UserError("prompts: should be a text, or a list of texts that is not empty")
     for name in ("frames", "fps", "steps", "size"):

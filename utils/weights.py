@@ -4,16 +4,19 @@ import hashlib
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from .deferred import Deferred, loaded, raw_bytes
 from .errors import UserError, first_sentence
 from .interfaces.components import Model
 from .vgen.names import vgen_spelling
@@ -24,6 +27,7 @@ T = TypeVar("T")
 TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
 SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
 NAMES_SHOWN = 4
+HASHED_AT_ONCE = 2**20  # values
 
 _deferring = ContextVar("deferring", default=False)
 
@@ -52,9 +56,26 @@ def read_state(path: Path) -> dict[str, Tensor]:
 
     One of VGen's per-rank EMA files stands for its whole set, and a diffusers folder for its network.
     """
+    return _state(path, partial(_read_tensors, load_file))
+
+
+def open_state(path: Path) -> dict[str, Tensor]:
+    """The same, but a tensor of a safetensors file takes memory only while it is used."""
+    return _state(path, partial(_read_tensors, _deferred_tensors))
+
+
+def _state(path: Path, read: Callable[[Path], dict[str, Tensor]]) -> dict[str, Tensor]:
     if files := diffusers_files(path):
-        return {name: tensor for file in files for name, tensor in _read_tensors(file).items()}
-    return RankSet(path, _read_tensors) if is_rank_file(path) else _read_tensors(path)
+        return {name: tensor for file in files for name, tensor in read(file).items()}
+    return RankSet(path, read) if is_rank_file(path) else read(path)
+
+
+def _deferred_tensors(path: Path) -> dict[str, Tensor]:
+    def read(name: str) -> Tensor:
+        with safe_open(path, "pt") as file:  # each has its own mapping, whose pages go when the tensor does
+            return file.get_tensor(name)  # type: ignore[no-any-return]
+
+    return {name: Deferred(t.shape, t.dtype, partial(read, name)) for name, t in load_file(path).items()}
 
 
 def diffusers_files(path: Path) -> list[Path]:
@@ -75,8 +96,8 @@ def variant_of(file: Path) -> str:
     return file.stem.partition(".")[2].partition("-")[0]
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    content = _read_file(path)
+def _read_tensors(read_safetensors: Callable[[Path], object], path: Path) -> dict[str, Tensor]:
+    content = _read_file(path, read_safetensors)
     if isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping):
         content = content["state_dict"]
     entries = content.items() if isinstance(content, Mapping) else ()
@@ -88,14 +109,14 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
     return state
 
 
-def _read_file(path: Path) -> object:
+def _read_file(path: Path, read_safetensors: Callable[[Path], object]) -> object:
     suffix = path.suffix.lower()
     if not path.exists():
         raise UserError(f"{path}: no such weights file")
     if not path.is_file() or suffix not in SUFFIXES:
         raise UserError(f"{path}: weights should be a file that ends in one of {', '.join(SUFFIXES)}")
     try:
-        return _read_torch(path) if suffix in TORCH_SUFFIXES else load_file(path)
+        return _read_torch(path) if suffix in TORCH_SUFFIXES else read_safetensors(path)
     except MemoryError:
         raise
     except PermissionError as error:
@@ -196,11 +217,11 @@ def first_few(items: Sequence[str]) -> str:
     return ", ".join(items[:NAMES_SHOWN]) + (", ..." if len(items) > NAMES_SHOWN else "")
 
 
-def state_digest(module: nn.Module) -> str:
-    """The SHA-256 of a module's state dict. Device and memory format do not change it."""
+def state_digest(module: nn.Module, values: Mapping[str, Tensor] | None = None) -> str:
+    """The SHA-256 of a module's state dict, as it is or with `values`. Device and layout do not change it."""
     digest = hashlib.sha256()
     for name, tensor in sorted(module.state_dict().items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        packed = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        digest.update(packed.view(-1).view(torch.uint8).numpy().data)
+        for piece in loaded((values or {}).get(name, tensor)).cpu().reshape(-1).split(HASHED_AT_ONCE):
+            digest.update(raw_bytes(piece.to(tensor.dtype)))
     return digest.hexdigest()

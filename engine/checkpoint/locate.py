@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ...utils.errors import UserError
-from ...utils.weights import diffusers_files, read_state
+from ...utils.weights import diffusers_files, open_state
 from ..run_folder import CONFIG
 from .stored import MANIFEST, Checkpoint, Export, Stored, checkpoint_folder, newest_whole, read_manifest
 
@@ -38,4 +38,4 @@ def open_stored(path: Path) -> Stored:
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """The default weights of a run, a checkpoint or an export, or those of a file or a diffusers folder."""
-    return open_stored(path).weights() if path.is_dir() and not diffusers_files(path) else read_state(path)
+    return open_stored(path).weights() if path.is_dir() and not diffusers_files(path) else open_state(path)

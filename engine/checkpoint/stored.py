@@ -19,11 +19,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...utils.config.parse import read_yaml
+from ...utils.config.schema import NO_SAVINGS
 from ...utils.errors import UserError
 from ...utils.files import sync, write_text
-from ...utils.weights import read_state
+from ...utils.weights import open_state
 from ..run_folder import CONFIG
-from .tensors import list_tensors, read_tensors
+from .tensors import list_tensors, open_tensors
 
 MANIFEST, INFO, STATE, EXPORTED_MODEL = "manifest.json", "info.json", "state.pt", "model.safetensors"
 
@@ -103,7 +104,8 @@ class Stored(ABC):
     @cached_property
     def config(self) -> dict[str, Any]:
         """The config as it was stored. Reading it loads no plugin."""
-        return read_yaml(self.folder / CONFIG)
+        config = read_yaml(self.folder / CONFIG)
+        return config | {"train": NO_SAVINGS | config["train"]}  # the first release had few of those keys
 
     @cached_property
     def state(self) -> dict[str, Any]:
@@ -134,7 +136,10 @@ class Stored(ABC):
         return self.trained_weights(kind)
 
     def trained_weights(self, kind: Weights | None = None, network: str = MODEL) -> dict[str, Tensor]:
-        """A network's whole state dict, or of a model with LoRA all but the base's parameters."""
+        """A network's whole state dict, or of a model with LoRA all but the base's parameters.
+
+        Its tensors are read when they are used.
+        """
         if kind is not None and kind not in self.kinds:
             raise UserError(f"{self.folder}: has no '{kind}' weights, only '{self.kinds[0]}'")
         return self._read_weights(kind or self.kinds[0], network_prefix(network))
@@ -165,10 +170,9 @@ class Checkpoint(Stored):
         keys = {name: f"{prefix}model/{name}" for name in self.listed(f"{prefix}model/")}
         if kind == "ema":  # frozen parameters and buffers have no average
             keys |= {name: f"{prefix}ema/{name}" for name in self.listed(f"{prefix}ema/") if name in keys}
-        loaded = {key: torch.empty_like(self.tensors[key], device="cpu") for key in keys.values()}
-        read_tensors(self.folder, loaded)
-        tied = {alias: loaded[keys[name]] for alias, name in self.info["tied"].items() if not prefix}
-        return {name: loaded[key] for name, key in keys.items()} | tied
+        found = open_tensors(self.folder)
+        tied = {alias: found[keys[name]] for alias, name in self.info["tied"].items() if not prefix}
+        return {name: found[key] for name, key in keys.items()} | tied
 
 
 class Export(Stored):
@@ -181,7 +185,7 @@ class Export(Stored):
         return [self.info["weights"]]
 
     def _read_weights(self, kind: Weights, prefix: str) -> dict[str, Tensor]:
-        return read_state(self.folder / prefix / EXPORTED_MODEL)
+        return open_state(self.folder / prefix / EXPORTED_MODEL)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

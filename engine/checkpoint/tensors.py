@@ -4,6 +4,7 @@ import pickle
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
+from ...utils.deferred import Deferred
 from ...utils.errors import UserError
 
 _PLAIN_DATA = {
@@ -47,6 +49,10 @@ class _Reader(dcp.FileSystemReader):
     """The stock reader unpickles its index without restriction."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self._index
+
+    @cached_property
+    def _index(self) -> Metadata:
         path = Path(self.path, ".metadata")
         try:
             with path.open("rb") as file:
@@ -66,13 +72,28 @@ def list_tensors(folder: Path) -> dict[str, Tensor]:
     return {key: torch.empty(e.size, dtype=e.properties.dtype, device="meta") for key, e in entries.items()}
 
 
+def open_tensors(folder: Path) -> dict[str, Tensor]:
+    """Each stored tensor, read whole when it is used."""
+    reader = _Reader(folder)
+
+    def read(key: str, like: Tensor) -> Tensor:
+        _read(reader, {key: (tensor := torch.empty_like(like, device="cpu"))})
+        return tensor
+
+    return {key: Deferred(t.shape, t.dtype, partial(read, key, t)) for key, t in list_tensors(folder).items()}
+
+
 def read_tensors(folder: Path, into: Mapping[str, Tensor]) -> None:
     """Fill whole or sharded tensors, however they were sharded when saved. Each rank reads by itself."""
+    _read(_Reader(folder), into)
+
+
+def _read(reader: _Reader, into: Mapping[str, Tensor]) -> None:
     try:
         with _plain_errors():
-            dcp.load(dict(into), storage_reader=_Reader(folder), no_dist=True)
+            dcp.load(dict(into), storage_reader=reader, no_dist=True)
     except pickle.UnpicklingError:
-        raise UserError(f"{folder}: a shard holds more than plain data, so it is not read") from None
+        raise UserError(f"{reader.path}: a shard holds more than plain data, so it is not read") from None
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor], group: dist.ProcessGroup | None) -> None:

@@ -3,13 +3,9 @@
 A copy shares each tensor that the rank has whole, such as a LoRA's base.
 """
 
-import copy
-import io
-import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,12 +15,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...utils.interfaces.base import attributes
 from ...utils.interfaces.components import Model
+from ..setup.copying import copy_as, without_memory
 from .blocks import repeated_blocks
 from .rounding import rounded_names
 from .shards import whole
 from .streaming import Block, Stream, Weight
-
-_UNCOPYABLE = (io.IOBase, ModuleType, type(threading.Lock()), type(threading.RLock()))
 
 Replacements = Mapping[str, Mapping[str, Tensor]]  # by network, some of its parameters
 
@@ -32,15 +27,12 @@ Replacements = Mapping[str, Mapping[str, Tensor]]  # by network, some of its par
 class Copies:
     """Make this before the networks are wrapped or sharded, as it keeps their plain structure."""
 
-    def __init__(
-        self, task: Any, modules: Mapping[str, Model], prepare: Callable[[Any], None] = lambda copy: None
-    ) -> None:
+    def __init__(self, task: Any, modules: Mapping[str, Model], prepare: Callable[[Model], None]) -> None:
         """`prepare` is applied to each copy, and may wrap the `forward` of its blocks."""
         self._task, self._modules, self._prepare = task, modules, prepare
         self._rounded = {name: rounded_names(module) for name, module in modules.items()}
-        self._skeletons: dict[str, Any] = {
-            name: self._copy_with(module, {key: t.to("meta") for key, t in _tensors(module).items()}).eval()
-            for name, module in modules.items()
+        self._skeletons = {
+            name: copy_as(module, without_memory, task).eval() for name, module in modules.items()
         }
 
     def whole(self, name: str, replacements: Replacements) -> nn.Module:
@@ -93,29 +85,11 @@ class Copies:
             value = new.get(key, parameter)
             stays = key in ungathered and isinstance(value, DTensor)
             tensors[key] = value.detach() if stays else whole(value).to(parameter.dtype)
-        network: Model = self._copy_with(self._skeletons[name], tensors)
+        skeleton = self._skeletons[name]
+        keys = {t: key for key, t in (*skeleton.named_parameters(), *skeleton.named_buffers())}
+        network: Model = copy_as(skeleton, lambda t: tensors[keys[t]], self._task)
         self._prepare(network)
         return network
-
-    def _copy_with(self, module: nn.Module, tensors: Mapping[str, Tensor]) -> Any:
-        """A copy of `module`'s structure around the given tensors. Tied weights stay tied."""
-        # A forward hook that leaves features with the task, or with a helper of it, must reach the real one.
-        helpers = [value for value in attributes(self._task).values() if not isinstance(value, nn.Module)]
-        memo: dict[int, Any] = {id(value): value for value in (self._task, *helpers)}
-        for name, old in _tensors(module).items():
-            memo[id(old)] = (
-                nn.Parameter(tensors[name], False) if isinstance(old, nn.Parameter) else tensors[name]
-            )
-        for value in (value for part in module.modules() for value in vars(part).values()):
-            if isinstance(value, Tensor) and not value.is_leaf:  # as `weight_norm` leaves behind
-                memo[id(value)] = value.detach()
-            elif isinstance(value, _UNCOPYABLE):
-                memo[id(value)] = value
-        return copy.deepcopy(module, memo)
-
-
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
 def block_parameters(model: Model) -> dict[nn.Module, list[str]]:

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...utils.errors import UserError
+from ..memory.offload import on_host
 from .world import World
 
 ANCHOR = "lockstep anchor"  # an input with a gradient, at which FSDP reduces the block's
@@ -43,7 +44,7 @@ class Lockstep:
         self._within.update(block.modules())
         block.register_forward_pre_hook(self._take_anchor, prepend=True, with_kwargs=True)
         block.register_forward_hook(self._use_all_parameters)
-        fully_shard(block, mesh=mesh)
+        fully_shard(block, mesh=mesh, ignored_params=on_host(block))
         block.register_forward_pre_hook(partial(self._wait, number), prepend=True, with_kwargs=True)
         block.register_forward_hook(lambda block, inputs, output: self._tie(output))
 

@@ -19,9 +19,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...utils.config.specs import promises
 from ...utils.errors import UserError
+from ..memory.offload import on_host
 from ..precision import DTYPES
-from ..setup.initialise import materialise
 from ..setup.networks import Network
+from ..setup.placing import arriving, place
 from .blocks import repeated_blocks
 from .lockstep import Lockstep, zero_of
 from .mesh import Mesh
@@ -49,8 +50,7 @@ class Parallel:
         sharded = [network for network in networks.values() if network.is_spread and mesh.shard > 1]
         for network in networks.values():
             if network not in sharded:
-                materialise(network.module, "", seed, network.copied)
-                network.module.to(world.device)
+                place(network.module, world.device, seed, network.copied)
             if network.is_trained and not any(p.requires_grad for p in network.module.parameters()):
                 raise UserError(
                     f"{network.name}: {type(network.module).__name__} has no trainable parameters"
@@ -77,7 +77,7 @@ class Parallel:
         self._lockstep = Lockstep(self.world, is_regular)
         for network in networks:
             module = network.module
-            kind, names = type(module).__name__, {part: name for name, part in module.named_modules()}
+            kind = type(module).__name__
             if scalars := [name for name, parameter in module.named_parameters() if parameter.ndim == 0]:
                 raise UserError(f"parallel.strategy: cannot shard {kind}.{scalars[0]}; give it the shape [1]")
             blocks = _untied(repeated_blocks(module), module)
@@ -86,13 +86,12 @@ class Parallel:
                     "%s has no repeated_blocks() with weights of their own, so it is gathered whole", kind
                 )
             rounded = rounded_slots(module) if dtype != torch.float32 else {}
-            for block in blocks:  # only one is whole at any time
-                materialise(block, names[block], seed, network.copied)
-                self._lockstep.shard(block, self.device_mesh)
-                gather_rounded(block, rounded.get(block, ()), dtype)
-            materialise(module, "", seed, network.copied)
+            for part in arriving(module, seed, network.copied):  # only one block is whole at any time
+                if part in blocks:
+                    self._lockstep.shard(part, self.device_mesh)
+                    gather_rounded(part, rounded.get(part, ()), dtype)
             module.forward = partial(self._root.gathered, module.forward)
-        fully_shard(self._root, mesh=self.device_mesh)
+        fully_shard(self._root, mesh=self.device_mesh, ignored_params=on_host(self._root))
 
     def buffers(self) -> list[Tensor]:
         """The buffers that checkpoints keep, such as running statistics. They are never sharded."""

@@ -1,10 +1,10 @@
 """One view of tensors under every strategy: each rank has a slice of the first dimension, or all of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
@@ -80,10 +80,3 @@ def beside(value: Tensor, target: Tensor) -> Tensor:
         return value.to(target.device)
     placements = target.placements if value.shape == target.shape else None
     return distribute_tensor(value, target.device_mesh, placements, src_data_rank=None)
-
-
-def assign_weights(model: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """Copy whole tensors, which every rank has, into a model that may be sharded."""
-    targets = model.state_dict()
-    for name, value in state.items():
-        local(targets[name]).copy_(local(beside(value, targets[name])))

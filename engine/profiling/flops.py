@@ -30,7 +30,9 @@ class _Counter(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if isinstance(result, Tensor) and torch.is_grad_enabled():  # the frozen encoders run without
+        # The frozen encoders run without gradients. So does the inside of a layer with its own backward pass.
+        is_within = function is F.linear and args and args[0].grad_fn is not None
+        if isinstance(result, Tensor) and (torch.is_grad_enabled() or is_within):
             self.flops += _flops(function, [*args, *(kwargs or {}).values()], result)
         return result
 
@@ -86,7 +88,8 @@ def counting_apart(plain: Callable[..., Any], compiled: Callable[..., Any]) -> C
     def run(*arguments: Any, **named: Any) -> Any:
         if _active.get() is None:
             return compiled(*arguments, **named)
-        with FakeTensorMode(allow_non_fake_inputs=True):
+        unsaved = torch.autograd.graph.saved_tensors_hooks(lambda t: None, lambda t: t)  # by a checkpoint
+        with FakeTensorMode(allow_non_fake_inputs=True), unsaved:
             plain(*arguments, **named)
         with torch.overrides._pop_mode_temporarily():
             return compiled(*arguments, **named)

@@ -6,9 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -20,6 +18,7 @@ from ..data.loader import PROBE_ROWS, MicroBatch, usable_samples
 from ..data.order import shuffled_rows
 from ..distributed.shards import local
 from ..loop.update import Updater
+from ..memory.budget import host_limit
 from ..optim.optimizers import state_share
 from ..setup.plan import Stage
 from .out_of_memory import is_out_of_memory
@@ -133,12 +132,5 @@ def added_memory(action: Callable[[], object], device: torch.device) -> int:
     return max(itertools.accumulate((size for _, size in sorted(changes)), initial=0))
 
 
-def _free_host_memory() -> int:
-    """Within a container's or a scheduler's limit, where there is one."""
-    free = psutil.virtual_memory().available
-    with suppress(FileNotFoundError):  # not Linux
-        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition(":")[2].strip())
-        for limit in (folder / "memory.max" for folder in (group, *group.parents)):
-            if limit.is_file() and (text := limit.read_text().strip()).isdecimal():
-                free = min(free, int(text) - psutil.Process().memory_info().rss)
-    return int(free)
+def _free_host_memory() -> float:
+    return min(psutil.virtual_memory().available, host_limit() - psutil.Process().memory_info().rss)

@@ -8,14 +8,19 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...utils.config import Config
+from ...utils.deferred import Deferred
 from ...utils.errors import UserError, suggest
+from ...utils.libraries import library
 from ...utils.seeding import derive_seed, keeping_generators
+from ...utils.weights import on_meta
+from .initialise import allocate
 
 ADAPTER = "default"  # peft's name for a model's only adapter
 DOWN, UP = f".lora_A.{ADAPTER}.weight", f".lora_B.{ADAPTER}.weight"
@@ -23,12 +28,18 @@ DEFAULT_TARGET = "*Attention*"
 LAYER_TYPES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-@torch.no_grad()
-def merge_adapters(base: nn.Module, adapters: Mapping[str, Tensor], alpha: float) -> None:
-    """Add `alpha / rank * B @ A` to the weight of each adapted layer."""
-    for layer in adapted_layers(adapters):
-        weight, down, up = base.get_parameter(f"{layer}.weight"), adapters[layer + DOWN], adapters[layer + UP]
-        weight.add_((up.flatten(1) @ down.flatten(1)).view(weight.shape), alpha=alpha / len(down))
+def merged_state(
+    base: Mapping[str, Tensor], adapters: Mapping[str, Tensor], alpha: float
+) -> dict[str, Tensor]:
+    """The weights of the adapted layers with `alpha / rank * B @ A` added, in float32, as they are used."""
+
+    def merged(layer: str) -> Tensor:
+        weight, down, up = base[f"{layer}.weight"], adapters[layer + DOWN], adapters[layer + UP]
+        change = (up.flatten(1) @ down.flatten(1)).view(weight.shape)
+        return weight.to(torch.float32, copy=True).add_(change, alpha=alpha / len(down))
+
+    shapes = {layer: base[f"{layer}.weight"].shape for layer in adapted_layers(adapters)}
+    return {f"{n}.weight": Deferred(shape, torch.float32, partial(merged, n)) for n, shape in shapes.items()}
 
 
 def adapted_layers(adapters: Mapping[str, Tensor]) -> list[str]:
@@ -37,19 +48,20 @@ def adapted_layers(adapters: Mapping[str, Tensor]) -> list[str]:
 
 def add_adapters(model: nn.Module, lora: Config, seed: int) -> None:
     """Freeze `model` and add adapters, which change no output yet. Its state dict then omits the base."""
-    with torch.device("cpu"):  # what a library makes while it is imported must not land on meta
-        from peft import LoraConfig, inject_adapter_in_model
-
-    layers = target_layers(model, lora.targets)
+    peft, layers = library("peft"), target_layers(model, lora.targets)
     exactly = "|".join(map(re.escape, layers))  # in a list, peft would take each name as an ending
-    settings = LoraConfig(
+    settings = peft.LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=exactly
     )
     with keeping_generators():
-        inject_adapter_in_model(settings, model, ADAPTER)
+        peft.inject_adapter_in_model(settings, model, ADAPTER)
         for name in layers:
+            layer: Any = model.get_submodule(name)
+            layer.cast_input_dtype_enabled = False  # or autocast would save a copy of the input per adapter
+            for adapter in () if on_meta() else (layer.lora_A[ADAPTER], layer.lora_B[ADAPTER]):
+                allocate(adapter)  # they follow a base that has no weights yet
             torch.default_generator.manual_seed(derive_seed(seed, "lora", name))
-            model.get_submodule(name).reset_lora_parameters(ADAPTER, True)  # type: ignore[operator]
+            layer.reset_lora_parameters(ADAPTER, True)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name.endswith((DOWN, UP)))
     model.register_state_dict_post_hook(_omit_base)

@@ -37,6 +37,10 @@ class Network:
     def is_trained(self) -> bool:
         return self.optimizer is not None
 
+    def is_frozen(self, lora: Config | None) -> bool:
+        """Whether it is frozen apart from any adapters, and so follows `train.frozen_dtype`."""
+        return not self.is_trained or (self.name == MODEL and lora is not None)
+
     @property
     def is_spread(self) -> bool:
         """Whether it follows `parallel.strategy`. A frozen one without blocks gains nothing from that."""

@@ -222,7 +222,7 @@ def _fit_stage(training: Stage, settings: Config) -> Stage:
     )
     mesh = Mesh(training.mesh.data_size, 1, training.mesh.sequence)
     fit = replace(training, folder=training.folder / FIT_FOLDER, mesh=mesh, recipe=recipe, eval=schema.Eval())
-    plain = {"precision": "fp32", "activation_checkpointing": "none", "compile": False, "clip_value": None}
+    plain = schema.NO_SAVINGS | {"precision": "fp32", "memory_gb": None, "compile": False, "clip_value": None}
     return fit.changed(
         train=plain | {"steps": settings.fit_steps, "epochs": None, "clip_norm": 1.0},
         checkpoint={"keep": 2, "best": None},

@@ -63,7 +63,7 @@ def check_task(stage: Stage, parts: Parts) -> None:
             raise UserError(f"{where} is lazy. Take in_dim or context_dim as an argument instead")
     has_blocks = any(network.module.repeated_blocks() for network in parts.networks.values())
     for key in () if has_blocks else ("activation_checkpointing", "compile"):
-        if stage.recipe.train[key] not in ("none", False):
+        if stage.recipe.train[key] not in ("auto", "none", False):
             raise UserError(f"train.{key}: {type(task.model).__name__} needs a repeated_blocks() method")
     if stage.recipe.lora and not parts.networks[MODEL].is_trained:
         raise UserError("lora: the task keeps its model frozen, so there is nothing to adapt")

@@ -25,6 +25,9 @@ from ..data.splits import open_splits
 from ..distributed.mesh import Mesh
 from ..distributed.world import World
 from ..evaluation.scoring import build_metrics
+from ..memory.budget import Budget
+from ..memory.planner import MemoryPlan
+from ..memory.training import plan_training
 from ..run_folder import lock_run
 from . import preflight
 from .assembly import Parts, assemble, rehearse
@@ -43,6 +46,7 @@ class Run:
     parts: Parts
     metrics: Mapping[str, Metric]
     rejects: Rejects
+    memory: MemoryPlan
 
     @contextmanager
     def logging(self) -> Iterator[None]:
@@ -53,6 +57,8 @@ class Run:
                 stack.enter_context(file_logging(stage.folder / "log.txt"))
             if description := self.datasets["train"].describe():
                 log.info("%s", description)
+            if summary := self.memory.describe():
+                log.info("%s", summary)
             if "val" in self.datasets and not (stage.resumed or stage.eval.every or stage.data.val_path):
                 held_out = self.datasets["val"]
                 self.rejects.note(self.world.on_main(lambda: preflight.unreadable_rows(stage, held_out)))
@@ -102,8 +108,18 @@ def open_run(cfg: Config, world: World) -> Iterator[Run]:
                 raise UserError(f"data.cache: {reason}; set data.cache=false")
             log.info("Nothing is cached, since %s", reason)
             plan = replace(plan, training=stage.changed(data={"cache": False}))
+        parts.encoders.check_tiles(stage.train.tile_size)
+        budget = min(world.gather(Budget.of(stage.train.memory_gb, world.device, world.local_size)))
+        memory = world.on_main(lambda: plan_training(plan.training, parts, budget))
+        rejects = Rejects(stage.folder, stage.data.max_failure_rate, world)
         yield Run(
-            plan, world, datasets, parts, metrics, Rejects(stage.folder, stage.data.max_failure_rate, world)
+            replace(plan, training=replace(plan.training, train=memory.train)),
+            world,
+            datasets,
+            parts,
+            metrics,
+            rejects,
+            memory,
         )
 
 

@@ -5,38 +5,38 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from ...utils.config import Config
 from ...utils.config.specs import build, is_rehearsable
 from ...utils.errors import UserError
+from ...utils.interfaces.components import Model
 from ...utils.interfaces.training import Start
 from ...utils.registry import PRETRAIN
 from ...utils.seeding import derive_seed, seed_globally
-from ...utils.weights import match_start, on_meta, state_digest
+from ...utils.weights import match_start, match_state, on_meta, state_digest
 from ..checkpoint.locate import read_weights
 from ..checkpoint.stored import MODEL, Stored
+from ..memory.frozen import narrow
+from ..memory.packing import unpacked_state
 from ..optim.param_groups import freeze_unrated
-from .initialise import materialise
+from .initialise import initialise, materialise, supplied_state, supply
 from .lora import add_adapters, trained_parameters
 from .networks import Network
-from .plan import Origin
+from .plan import Origin, Stage
 
 log = logging.getLogger(__name__)
 
 
 class Beginning(NamedTuple):
-    """What is left to do once the networks are sharded."""
-
-    weights: dict[str, Mapping[str, Tensor]]  # by network, some of its state dict
     gradient_factors: Mapping[str, float] = {}  # the model's
     lora_base: str | None = None  # the hash of what the adapters adapt
 
 
-def begin(
-    networks: Mapping[str, Network], origin: Origin, lora: Config | None, resumed: Stored | None
-) -> Beginning:
+def begin(networks: Mapping[str, Network], origin: Origin, stage: Stage, device: torch.device) -> Beginning:
+    """Weights that are in files stay there, until the networks are placed or sharded."""
     model, start, base = networks[MODEL].module, Start(), None
+    lora, resumed = stage.recipe.lora, stage.resumed
     if attached := networks[MODEL].attached:
         if lora and not resumed:
             raise UserError(
@@ -44,16 +44,24 @@ def begin(
                 "Keep it beside the model, and give it as Trained(module) in named_networks()"
             )
         model.optional_parts = [*model.optional_parts, *attached]
+    restored = networks.keys() & (resumed.networks if resumed else ())
     if lora:
         base = build_base(model, origin, resumed)
     else:
+        if resumed and (origin.pretrain or restored != networks.keys()):  # they may read the model's weights
+            supply_stored(model, resumed.trained_weights("raw"), str(resumed.folder))
+        elif resumed:
+            _leave_empty(model)
+        else:
+            supply_published(model)
         start = run_strategy(model, origin, has_weights=bool(resumed or origin.init_from))
-        if origin.init_from and not resumed:
-            start = start._replace(weights=_initial_weights(model, origin))
-    weights = {MODEL: start.weights}
+        supply(model, _initial_weights(model, origin) if origin.init_from and not resumed else start.weights)
     for name, network in networks.items():
-        if name != MODEL and not (resumed and name in resumed.networks):
-            weights[name] = _further_weights(network, model.state_dict() | dict(start.weights), origin.stored)
+        if name != MODEL and name in restored:
+            _leave_empty(network.module)
+        elif name != MODEL:
+            supply_published(network.module)
+            supply(network.module, _further_weights(network, supplied_state(model), origin.stored))
     if lora:
         if origin.last_word()[0] == "seed":
             log.warning(
@@ -62,13 +70,34 @@ def begin(
         add_adapters(model, lora, origin.seed)
         log.info("LoRA of rank %d trains %s parameters", lora.rank, f"{trained_parameters(model):,}")
     for network in networks.values():
+        if network.is_frozen(lora) and (stage.train.frozen_dtype != "fp32" or stage.train.offload_blocks):
+            initialise(network.module, origin.seed, network.copied)
+            narrow(network.module, stage.train.frozen_dtype, device)
         if network.optimizer:
             freeze_unrated(network.module, network.optimizer.lr_factors)
-    return Beginning(weights, start.gradient_factors, base)
+    return Beginning(start.gradient_factors, base)
+
+
+def supply_published(network: Model) -> None:
+    for part in network.modules():
+        # One that has memory was given other weights by its task.
+        if (part is network or isinstance(part, Model)) and any(p.is_meta for p in part.parameters()):
+            supply(part, part.published_weights())
+
+
+def supply_stored(network: nn.Module, state: Mapping[str, Tensor], source: str) -> None:
+    """Give it a whole state dict, which may have been stored quantised."""
+    supply(network, match_state(network, unpacked_state(network, state), source))
+
+
+def _leave_empty(network: nn.Module) -> None:
+    """A checkpoint fills it once it is sharded, and each rank reads only its part."""
+    supply(network, {name: tensor for name, tensor in network.state_dict().items() if tensor.is_meta})
 
 
 def _initial_weights(model: nn.Module, origin: Origin) -> dict[str, Tensor]:
-    return match_start(model, origin.initial_weights(), f"init_from: {origin.init_from}")
+    state = unpacked_state(model, origin.initial_weights())
+    return match_start(model, state, f"init_from: {origin.init_from}")
 
 
 def _further_weights(
@@ -90,12 +119,14 @@ def _further_weights(
     return {key: of_model[s] for key, s in sources.items() if s in of_model and not of_model[s].is_meta}
 
 
-def build_base(model: nn.Module, origin: Origin, adapters: Stored | None) -> str:
-    """Give a model that LoRA adapts all its weights, and return their hash. `adapters` must have the same."""
-    materialise(model, "", origin.seed)
+def build_base(model: Model, origin: Origin, adapters: Stored | None) -> str:
+    """Supply the weights that LoRA adapts, and return their hash. `adapters` must have the same."""
+    supply_published(model)
+    if origin.pretrain and not is_rehearsable(PRETRAIN.target(origin.pretrain)):
+        initialise(model, origin.seed)  # now, or it would disturb what the function draws
     seed_globally(derive_seed(origin.seed, "build", "pretrain"))
     start = run_strategy(model, origin, has_weights=origin.init_from is not None)
-    model.load_state_dict(start.weights, strict=False)
+    supply(model, start.weights)
     if start.gradient_factors:
         log.warning("pretrain scales no gradients under LoRA, which freezes the whole base")
     if origin.init_from is not None:
@@ -103,8 +134,9 @@ def build_base(model: nn.Module, origin: Origin, adapters: Stored | None) -> str
             raise UserError(
                 f"init_from: the adapters' base is no longer at {origin.init_from}; give its new place"
             )
-        model.load_state_dict(_initial_weights(model, origin), strict=False)
-    digest = state_digest(model)
+        supply(model, _initial_weights(model, origin))
+    initialise(model, origin.seed)
+    digest = state_digest(model, supplied_state(model))
     if adapters and adapters.info["lora_base"] != digest:
         key, source = origin.last_word()
         raise UserError(

@@ -14,10 +14,8 @@ from ..checkpoint.stored import MODEL
 from ..data.loader import MicroBatches
 from ..data.order import SampleOrder
 from ..data.rejects import Rejects
-from ..distributed.blocks import wrap_blocks
 from ..distributed.inference import Copies
 from ..distributed.parallel import Parallel
-from ..distributed.shards import assign_weights
 from ..distributed.world import World
 from ..evaluation.held_out import Evaluation
 from ..evaluation.scoring import Scoring
@@ -27,6 +25,7 @@ from ..hooks.profiler import Profiler
 from ..hooks.report import Report
 from ..loop.trainer import Trainer
 from ..loop.update import Updater
+from ..memory.savings import Savings
 from ..optim.optimization import Optimization
 from ..profiling.batch_sizes import choose_batch_sizes
 from ..profiling.trials import Trials
@@ -49,9 +48,14 @@ def build_trainer(
     scoring: Scoring | None = None,
 ) -> Trainer:
     """`cached` are the `datasets` as the loss reads them, if that is through a cache."""
-    beginning, read = beginning or Beginning({}), cached or datasets
-    copies = Copies(parts.task, {name: n.module for name, n in parts.networks.items() if n.is_spread})
-    updater = _build_updater(stage, world, parts, beginning)
+    beginning, read = beginning or Beginning(), cached or datasets
+    savings = Savings(stage.train, world.device)
+    for network in parts.networks.values():
+        if network.is_frozen(stage.recipe.lora):
+            savings.offload(network.module)
+    spread = {name: network.module for name, network in parts.networks.items() if network.is_spread}
+    copies = Copies(parts.task, spread, savings.wrap_for_inference)
+    updater = _build_updater(stage, world, parts, beginning, savings)
     if stage.data.batch_sizes == "auto":
         sizes = choose_batch_sizes(Trials(updater, read["train"], stage), stage.data.max_batch_size)
         stage = stage.changed(data={"batch_sizes": sizes})
@@ -90,15 +94,14 @@ def build_trainer(
     return trainer
 
 
-def _build_updater(stage: Stage, world: World, parts: Parts, beginning: Beginning) -> Updater:
+def _build_updater(
+    stage: Stage, world: World, parts: Parts, beginning: Beginning, savings: Savings
+) -> Updater:
     train, networks = stage.train, parts.networks
     shapes = len(all_buckets(stage.data)), parts.task.fixed_shapes
     for network in networks.values():
-        wrap_blocks(network.module, train.activation_checkpointing, train.compile, *shapes)
+        savings.wrap(network.module, *shapes)
     parallel = Parallel(networks, stage.mesh, world, stage.seed, type(parts.task), train.precision)
-    while beginning.weights:  # or each rank would keep whole weights to the end
-        name, weights = beginning.weights.popitem()
-        assign_weights(networks[name].module, weights)
     optimizations = {
         name: Optimization(network, parallel.device_mesh, beginning.gradient_factors if name == MODEL else {})
         for name, network in networks.items()

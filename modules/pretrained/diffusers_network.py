@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ...utils.errors import UserError
-from ...utils.weights import on_meta
+from ...utils.weights import on_meta, weights_are_deferred
 from ..models.denoiser import VideoDenoiser
 from .hub import Published, find, library_class
+from .weight_files import published_state
 
 
 class DiffusersNetwork(VideoDenoiser):
@@ -30,20 +33,41 @@ class DiffusersNetwork(VideoDenoiser):
         self, pretrained: str | None, network_config: Mapping[str, Any] | None, arguments: Mapping[str, Any]
     ) -> None:
         wanted = None if network_config else pretrained
-        if source := find("model.pretrained", wanted, self.subfolder) if wanted else None:
+        source = find("model.pretrained", wanted, self.subfolder) if wanted else None
+        self._is_deferred = bool(source or network_config) and weights_are_deferred() and not on_meta()
+        if source and not self._is_deferred:
             network = source.load_diffusers(self.network_class)
         else:
-            network_class = library_class("diffusers", self.network_class)
-            try:
-                network = network_class.from_config(dict(network_config or arguments))
-            except ValueError as error:
-                raise UserError(
-                    f"model: diffusers cannot build this {self.network_class}: {error}"
-                ) from error
+            network = self._build(source, network_config or arguments)
         super().__init__(network.config.in_channels, network.config[self.text_key], spatial_multiple=1)
         self.network, self.source = network, source
         config = json.loads(network.to_json_string())
         self.network_config = {key: value for key, value in config.items() if not key.startswith("_")}
+
+    def _build(self, source: Published | None, arguments: Mapping[str, Any]) -> Any:
+        from accelerate import init_empty_weights
+
+        if source and (found := source.config.get("_class_name", source.model_type)) != self.network_class:
+            raise UserError(
+                f"{source}: should hold diffusers' {self.network_class}, not {found or 'this config'}"
+            )
+        network_class = library_class("diffusers", self.network_class)
+        # Buffers, which the files may lack, are computed all the same.
+        with init_empty_weights(include_buffers=False) if self._is_deferred else nullcontext():
+            if source:
+                with source.reading():
+                    return network_class.from_config(source.config)
+            try:
+                return network_class.from_config(dict(arguments))
+            except ValueError as error:
+                raise UserError(
+                    f"model: diffusers cannot build this {self.network_class}: {error}"
+                ) from error
+
+    def published_weights(self) -> dict[str, Tensor]:
+        if self.source is None or not self._is_deferred:
+            return {}
+        return self.rename_foreign(published_state(self.source, self.network))
 
     def forward(
         self,
@@ -69,6 +93,12 @@ class DiffusersNetwork(VideoDenoiser):
 
     def to_diffusers(self) -> dict[str, Any]:
         return {self.subfolder: self.network}
+
+
+def in_float32(layer: nn.Module, x: Tensor, /, *arguments: Any, **named: Any) -> Any:
+    """The layer's own forward pass without autocast, as diffusers runs its `_keep_in_fp32_modules`."""
+    with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+        return type(layer).forward(layer, x.float(), *arguments, **named)
 
 
 def require_widths(

@@ -4,23 +4,23 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from ...utils.errors import UserError, first_sentence
+from ...utils.libraries import library
 from ...utils.weights import first_few, on_meta, published_files, variant_of
 
 CONFIG = "config.json"
 VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
-def library_class(library: str, name: str) -> Any:
+def library_class(package: str, name: str) -> Any:
     """A class of diffusers or transformers, which import their code only when it is asked for."""
-    with torch.device("cpu"):  # what a library makes while it is imported must not land on meta
-        return getattr(import_module(library), name)
+    with torch.device("cpu"):
+        return getattr(library(package), name)
 
 
 class Published(NamedTuple):

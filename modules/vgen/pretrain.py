@@ -12,7 +12,7 @@ from ...utils.errors import UserError
 from ...utils.interfaces.training import Start
 from ...utils.registry import PRETRAIN
 from ...utils.text import read_text
-from ...utils.weights import compare_state, first_few, list_misfits, on_meta, own_names, read_state
+from ...utils.weights import compare_state, first_few, list_misfits, on_meta, open_state, own_names
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def load_matching(
 
 
 def _matching_weights(model: nn.Module, path: Path) -> dict[str, Tensor]:
-    weights, misfits = compare_state(model, read_state(path))
+    weights, misfits = compare_state(model, open_state(path))
     if not weights:
         problem = f"no tensor of {path} fits {type(model).__name__}"
         raise UserError(f"pretrain.resume_checkpoint: {problem}{list_misfits(misfits)}")

@@ -5,7 +5,7 @@ import torch
 from support.pretrained import shaken
 from torch import nn
 
-from cineloom.engine.setup.lora import DOWN, UP, add_adapters, merge_adapters, target_layers
+from cineloom.engine.setup.lora import DOWN, UP, add_adapters, merged_state, target_layers
 from cineloom.modules.models.dit.video_dit import VideoDiT
 from cineloom.modules.models.unet3d.unet import UNet3D
 from cineloom.utils.config import Config
@@ -91,7 +91,7 @@ def test_adapters_start_without_effect_and_merge_without_changing_the_output(mak
     for tensor in state.values():
         tensor.normal_(std=0.1)
     assert (adapted(*inputs) - base(*inputs)).abs().max() > 0.05
-    merge_adapters(base, state, alpha=3)
+    base.load_state_dict(merged_state(base.state_dict(), state, alpha=3), strict=False)
     torch.testing.assert_close(base(*inputs), adapted(*inputs), atol=1e-4, rtol=0)
 
 

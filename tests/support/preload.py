@@ -7,6 +7,7 @@ import traceback
 from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 MODULES = [
     "cineloom.tools.api",
@@ -23,11 +24,11 @@ MODULES = [
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # after the usual check, a fork cannot use CUDA
 gc.disable()  # it finds next to no garbage, and would take a third of the time
 for name in MODULES:
-    import_module(name)
+    import_module("cineloom.utils.libraries").library(name)
 
-# This makes what the libraries make on first use, and unlike training it starts no thread.
+# This makes what the libraries make on first use. After a backward pass, a fork could not make one.
 try:
-    with redirect_stdout(io.StringIO()):
+    with redirect_stdout(io.StringIO()), mock.patch("torch.autograd.backward"):
         recipe = Path(__file__).with_name("tiny.yaml")
         import_module("cineloom.tools.cli").main(["train", f"--cfg={recipe}", "--dry-run"])
 except Exception:  # a broken dry run should fail its own tests, and not all

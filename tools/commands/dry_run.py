@@ -1,18 +1,22 @@
 """`cineloom train --dry-run`: the plan that training would use, without data and without weights."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
 from ... import modules  # noqa: F401  (registers the built-in components)
+from ...engine.checkpoint.stored import MODEL
 from ...engine.distributed.mesh import Mesh
 from ...engine.distributed.world import World, choose_device
 from ...engine.launch import planned_layout
-from ...engine.profiling.memory import activation_bytes, estimate_memory
-from ...engine.profiling.speed import peak_memory
+from ...engine.memory.budget import Budget
+from ...engine.memory.planner import MemoryPlan
+from ...engine.memory.training import Training, plan_training
 from ...engine.setup.assembly import Parts, assemble
-from ...engine.setup.lora import add_adapters, trained_parameters
+from ...engine.setup.lora import trained_parameters
 from ...engine.setup.plan import Origin, Plan, Stage, make_plan
 from ...utils.config import dump_config, load_config
 from ...utils.errors import UserError
@@ -37,19 +41,36 @@ def dry_run(cfg: str, overrides: Sequence[str]) -> None:
     try:
         with torch.device("meta"):
             parts = assemble(config, torch.device("meta"), stage.resumed)
-            if config.lora:
-                add_adapters(parts.task.model, config.lora, config.seed)
     except RuntimeError as error:
         if "meta tensor" not in str(error):
             raise
         raise UserError(f"--dry-run builds on the meta device, where a component failed: {error}") from error
+    parts.encoders.check_tiles(stage.train.tile_size)
+    memory = plan_training(stage, parts, _budget(stage, local_size))
+    stage = replace(stage, train=memory.train)
+    estimator = Training(stage, parts, memory.budget.on_cuda, traces_plugins=True)
+    model = estimator.sketches[MODEL].stored_as("fp32")
 
     print(dump_config(stage.record))
-    for lines in (_stages(plan, parts), _slots(stage), _memory(stage, parts)):
+    for lines in (_stages(plan, parts), _slots(stage), _memory(stage, memory, estimator)):
         print(*lines, "", sep="\n")
     if config.lora:
-        print(f"trained by LoRA: {trained_parameters(parts.task.model)}")
-    print(f"parameters: {sum(p.numel() for p in parts.task.model.parameters())}")
+        print(f"trained by LoRA: {trained_parameters(model)}")
+    print(f"parameters: {sum(p.numel() for p in model.parameters())}")
+    if memory.budget.is_named:
+        memory.require_fit("Training")
+    elif memory.excess > 1:
+        log.warning("On this machine, training %s. %s", memory.shortfall(), memory.advice)
+
+
+def _budget(stage: Stage, local_size: int) -> Budget:
+    """`device=cuda`, or a `train.memory_gb` without a device, plans for a card even where there is none."""
+    name, memory_gb = stage.recipe.device, stage.train.memory_gb
+    if (name == "cuda" or (name == "auto" and memory_gb)) and not torch.cuda.is_available():
+        return Budget.elsewhere(memory_gb)
+    return Budget.of(
+        memory_gb, choose_device(name) if name in ("auto", "cuda") else torch.device(name), local_size
+    )
 
 
 def _stages(plan: Plan, parts: Parts) -> Iterator[str]:
@@ -83,32 +104,23 @@ def _slots(stage: Stage) -> Iterator[str]:
         yield f"  {slot}: {bucket}, batch {batch}, {'in turn' if size % len(slots) else where}"
 
 
-def _memory(stage: Stage, parts: Parts) -> Iterator[str]:
-    own, cfg = peak_memory(torch.device("cpu")), stage.recipe
-    activations, caveat = _activations(stage, parts)
-    device, host = estimate_memory(stage, parts, activations)
-    host["Python and libraries"] = own
-    if (cfg.device if cfg.device != "auto" else choose_device("auto").type) != "cuda":
-        device, host = device | host, {}
-    yield f"Memory estimate per rank, with {cfg.parallel.strategy}{caveat}"
-    yield from (f"  {name:<26}{value / 1e9:8.2f} GB" for name, value in device.items() if value)
-    yield f"  {'peak':<26}{sum(device.values()) / 1e9:8.2f} GB"
+def _memory(stage: Stage, plan: MemoryPlan, estimator: Training) -> Iterator[str]:
+    if plan.estimate and not plan.caveats:
+        (device, host), caveats = plan.estimate, {}
+    else:  # nothing runs after this, so plugins are traced too
+        (device, host), caveats = estimator.estimate(stage.train), estimator.caveats
+    where = "a CUDA device" if plan.budget.on_cuda else "the host"
+    caveat = f" ({', '.join(caveats)})" * bool(caveats)
+    yield f"Memory estimate per rank, on {where}, with {stage.recipe.parallel.strategy}{caveat}"
+    yield from (f"  {name:<26}{_gigabytes(size):>8} GB" for name, size in device.items())
+    yield f"  {'peak':<26}{_gigabytes(sum(device.values())):>8} GB"
     if host:
-        yield f"  and {sum(host.values()) / 1e9:.2f} GB on the host, for {' and '.join(host)}"
+        shares = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in host.items())
+        yield f"  and {sum(host.values()) / 1e9:.2f} GB on the host, for {shares}"
+    if savings := plan.savings():
+        yield f"  with {savings}"
 
 
-def _activations(stage: Stage, parts: Parts) -> tuple[int, str]:
-    """The most that any slot needs, or why that is not known."""
-    slots, most = stage.slots, 0
-    try:
-        for shape in {
-            (b._replace(fps=1.0), n) for b, n in zip(slots.buckets, slots.batch_sizes, strict=True)
-        }:
-            if (inputs := parts.task.example_inputs(*shape)) is None:
-                return 0, " (without activations: the task has no example_inputs)"
-            most = max(most, activation_bytes(parts.task.model, inputs, stage.train))
-    except (RuntimeError, TypeError) as error:  # a plugin may need real values to run
-        return 0, f" (without activations, which need real tensors: {str(error).splitlines()[0]})"
-    caveats = ["for batches of one sample"] * (stage.data.batch_sizes == "auto")
-    caveats += ["with the activations of one call of the model"] * (len(parts.networks) > 1)
-    return most, f" ({', '.join(caveats)})" * bool(caveats)
+def _gigabytes(size: float) -> str:
+    """To three figures, for a model of any size."""
+    return f"{size / 1e9:.{max(2, 11 - math.floor(math.log10(size)))}f}"

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
+from ...engine.checkpoint.locate import open_stored
 from ...engine.checkpoint.stored import Weights
 from ...utils.errors import UserError
 from ...utils.files import make_folder, replacing
-from ..pipeline import load
+from ..opened import Opened
 
 
 def export(run: Path, out: Path, format: str, weights: Weights | None, overrides: Sequence[str]) -> None:
@@ -15,11 +16,11 @@ def export(run: Path, out: Path, format: str, weights: Weights | None, overrides
     out = out.resolve()
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise UserError(f"--out: {out} exists and is not an empty folder. Nothing is overwritten")
-    pipeline = load(run, weights=weights, overrides=["device=cpu", *overrides])
-    if pipeline.cfg.conditions and format != "native":
+    opened = Opened(open_stored(run), weights, ["device=cpu", *overrides])
+    if opened.cfg.conditions and format != "native":
         raise UserError(f"--format {format}: has no place for the model's conditions; export it as native")
     make_folder(out.parent, "--out")
     with replacing(out) as folder:
         folder.mkdir()
-        import_module(f"..exports.{format}", __package__).write(pipeline, folder)
+        import_module(f"..exports.{format}", __package__).write(opened, folder)
     print(out)

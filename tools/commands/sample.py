@@ -11,7 +11,7 @@ from ...utils.files import make_folder
 from ...utils.logs import print_result, progress_bar
 from ...utils.media.write import write_image, write_video
 from ...utils.text import read_text
-from ..pipeline import Pipeline, with_first_frame
+from ..pipeline import Pipeline, check_options, with_first_frame
 
 
 def sample(
@@ -34,7 +34,8 @@ def sample(
         raise UserError("give --prompt or --prompts, or a condition")
     texts = read_prompts(prompts) if prompts else list(prompt or ())
     _check_conditions(named, stored := open_stored(run))
-    pipeline = Pipeline(stored, weights, overrides)
+    check_options(texts or [""], options)
+    pipeline = Pipeline(stored, weights, overrides, (options["frames"], options["size"], options["fps"]))
     texts = texts or [pipeline.task.negative_prompt]  # what a dropped caption became
     make_folder(out, "--out")
     with progress_bar("sample", len(texts), "clip") as bar:

@@ -1,1 +1,1 @@
-"""One module per export format, each with `write(pipeline, folder)`."""
+"""One module per export format, each with `write(run, folder)`."""

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from ...engine.checkpoint.stored import (
     EXPORTED_MODEL,
@@ -16,44 +15,47 @@ from ...engine.checkpoint.stored import (
     Export,
     file_digest,
     files_in,
-    for_saving,
     network_prefix,
     write_held,
 )
 from ...engine.run_folder import write_config
 from ...utils.config import Config
+from ...utils.config.schema import NO_SAVINGS
+from ...utils.deferred import write_safetensors
 from ...utils.errors import UserError
 from ...utils.interfaces.base import attributes
-from ..pipeline import Pipeline
+from ..opened import Opened
 
 
-def write(pipeline: Pipeline, folder: Path) -> None:
-    stored = pipeline.stored
-    for name, network in pipeline.networks.items():
+def write(run: Opened, folder: Path) -> None:
+    stored = run.stored
+    for name in run.networks:
         (place := folder / network_prefix(name)).mkdir(parents=True, exist_ok=True)
-        save_file(for_saving(network.state_dict()), place / EXPORTED_MODEL)
-    write_config(Config(pipeline.cfg | {"lora": None}), folder)  # adapters are merged into the weights
+        write_safetensors(place / EXPORTED_MODEL, run.exported_state(name))
+    train = run.cfg.train | {key: stored.config["train"].get(key) for key in (*NO_SAVINGS, "memory_gb")}
+    write_config(Config(run.cfg | {"lora": None, "train": train}), folder)  # the adapters are merged
     torch.save({key: state for key, state in stored.state.items() if key == "task"}, folder / STATE)
-    write_held(pipeline.frozen.held_states(), folder)
+    write_held(run.frozen.held_states(), folder)
     info = {
-        "weights": pipeline.weights,
+        "weights": run.weights,
         "progress": stored.info["progress"],
-        "frozen": pipeline.frozen.digests,
-        "pretrained": _copy_pretrained(pipeline, folder),
-        "network_config": pipeline.model.network_config,
-        "networks": list(pipeline.networks),
+        "frozen": run.frozen.digests,
+        "pretrained": _copy_pretrained(run, folder),
+        "network_config": run.model.network_config,
+        "frozen_dtype": "fp32" if run.base_dtype == "fp32" else "bf16",  # the widest to sample it in
+        "networks": list(run.networks),
         "vocabulary": stored.info.get("vocabulary"),
-        "plugins": _copy_plugins(pipeline.cfg.imports, folder),
+        "plugins": _copy_plugins(run.cfg.imports, folder),
     }
     (folder / INFO).write_text(json.dumps(info, indent=1) + "\n")
     Export.seal(folder, {name: file_digest(folder / name) for name in files_in(folder)})
 
 
-def _copy_pretrained(pipeline: Pipeline, folder: Path) -> dict[str, str]:
+def _copy_pretrained(run: Opened, folder: Path) -> dict[str, str]:
     """Where each pretrained encoder now lies, within the export."""
     places = {}
-    for name, source in pipeline.frozen.pretrained.items():
-        module, place = pipeline.frozen.modules[name], folder / "frozen" / name
+    for name, source in run.frozen.pretrained.items():
+        module, place = run.frozen.modules[name], folder / "frozen" / name
         place.mkdir(parents=True)
         if saved := module.save_weights(place):
             place = saved

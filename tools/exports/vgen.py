@@ -7,16 +7,16 @@ import torch
 from ...engine.checkpoint.stored import for_saving
 from ...utils.config.specs import is_built_in
 from ...utils.errors import UserError
-from ..pipeline import Pipeline
+from ..opened import Opened
 
 
-def write(pipeline: Pipeline, folder: Path) -> None:
-    model = pipeline.model
+def write(run: Opened, folder: Path) -> None:
+    model = run.model
     rename = getattr(model, "rename_to_vgen", None)
     if rename is None and is_built_in(type(model)):  # a plugin's model has the same names in VGen
         raise UserError(f"--format vgen: VGen has no model like {type(model).__name__}; it takes UNet3D")
-    state = (rename or dict)(for_saving(model.state_dict()))
-    step = pipeline.stored.info["progress"]["step"]
+    state = (rename or dict)(for_saving(run.exported_state()))
+    step = run.stored.info["progress"]["step"]
     # VGen reads the step from the end of the file's name.
-    name = f"{'ema' if pipeline.weights == 'ema' else 'non_ema'}_{step:08d}.pth"
+    name = f"{'ema' if run.weights == 'ema' else 'non_ema'}_{step:08d}.pth"
     torch.save({"state_dict": state, "step": step}, folder / name)

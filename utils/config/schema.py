@@ -63,6 +63,10 @@ def _off_means(off: Any) -> BeforeValidator:
     return BeforeValidator(lambda value: off if value is False or value == "no" else value)
 
 
+def _auto_means(meaning: Any) -> BeforeValidator:
+    return BeforeValidator(lambda value: meaning if value == "auto" else value)
+
+
 def _switch(on: Any, off: Any) -> BeforeValidator:
     """For a key that takes more than true and false, but is also thought of as a switch."""
     return BeforeValidator(lambda v: on if v is True else off if v in (None, False, "none") else v)
@@ -193,19 +197,29 @@ class Train(Section):
     grad_accum: Size | None = None
     """Micro-batches per rank and update. Unset, it is 1, or what keeps a resumed run's update the same."""
     precision: Annotated[Literal["fp32", "fp16", "bf16"], _off_means("fp32")] = "fp32"
-    """The precision of the forward pass. Weights stay in float32."""
+    """The precision of the forward pass. Trained weights stay in float32."""
     clip_norm: Annotated[Positive | None, _switch(on=True, off=None)] = None
     """The largest norm of the whole gradient."""
     clip_value: Annotated[Positive | None, _switch(on=True, off=None)] = None
     """The largest size of one gradient value."""
+    memory_gb: Annotated[Positive | None, _switch(on=True, off=None), _auto_means(None)] = None
+    """The device memory that a rank may use, which settles the `auto` keys below. Unset, what it has."""
+    frozen_dtype: Literal["auto", "fp32", "bf16", "int8", "fp8", "nf4"] = "auto"
+    """How frozen networks, and the base of a LoRA, are stored."""
     activation_checkpointing: Annotated[
-        Literal["none", "selective", "full"],
+        Literal["auto", "none", "selective", "full"],
         _off_means("none"),
         BeforeValidator(lambda v: "full" if v is True else v),
-    ] = "none"
+    ] = "auto"
     """To save memory, `full` recomputes each block in the backward pass, and `selective` the cheap parts."""
+    offload_blocks: Annotated[Literal["auto", "all"] | Count, _switch(on="all", off=0)] = "auto"
+    """How many of a frozen network's blocks wait in host memory."""
+    offload_activations: Literal["auto"] | bool = "auto"
+    """Keep the blocks' inputs in host memory until the backward pass."""
     offload_encoders: Literal["auto"] | bool = "auto"
     """Have the autoencoder and the embedder on the device only while they work."""
+    feed_forward_chunks: Annotated[Literal["auto"] | Size, _switch(on=True, off=1)] = "auto"
+    """Run each feed-forward layer in this many chunks of tokens."""
     tile_size: Annotated[Literal["auto"] | Size | None, _switch(on=True, off=None)] = "auto"
     """Encode and decode in tiles of this many pixels a side, and blend the seams. `null` does not tile."""
     compile: bool = False
@@ -221,7 +235,23 @@ class Train(Section):
     def _has_one_length(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give either train.steps or train.epochs")
+        if self.activation_checkpointing in ("none", "selective"):
+            for key in ("offload_blocks", "offload_activations"):
+                if vars(self)[key] not in ("auto", 0):
+                    raise ValueError(f"train.{key}: needs train.activation_checkpointing=full")
         return self
+
+
+#: The keys of `train` that save memory, each with the value at which it does not.
+NO_SAVINGS: dict[str, Any] = {
+    "frozen_dtype": "fp32",
+    "activation_checkpointing": "none",
+    "offload_blocks": 0,
+    "offload_activations": False,
+    "offload_encoders": False,
+    "feed_forward_chunks": 1,
+    "tile_size": None,
+}
 
 
 class Parallel(Section):

@@ -107,6 +107,14 @@ class Model(Portable, nn.Module):
     optional_parts: Sequence[str] = ()  # the sub-modules that the weights of `init_from` may lack
     stock_pipeline: StockPipeline | None = None
 
+    def published_weights(self) -> Mapping[str, Tensor]:
+        """The weights that its constructor left in their files, if it was allowed to. They stream in."""
+        return {}
+
+    def tokenwise_layers(self) -> Sequence[nn.Module]:
+        """The layers that `train.feed_forward_chunks` splits. Each maps `[..., channels]` token by token."""
+        return ()
+
     def repeated_blocks(self) -> Sequence[nn.Module]:
         """The modules that are sharded, recomputed and compiled one by one. By default, those of its parts.
 

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from ....utils.errors import UserError
+from ....utils.libraries import library
 from ...autoencoders.kl import FILE_FORMATS, State
 
 PREFIX = "first_stage_model."
@@ -17,11 +18,10 @@ def read_autoencoder(state: State, source: str) -> tuple[dict[str, Any], State] 
     own = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
     if not any(map(_BLOCK.fullmatch, own)):
         return None
-    from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
-
+    convert = library("diffusers.loaders.single_file_utils").convert_ldm_vae_checkpoint
     architecture = _architecture(own, source)
     levels = architecture["block_out_channels"]  # the converter only counts them
-    converted = convert_ldm_vae_checkpoint(own, {"down_block_types": levels, "up_block_types": levels})
+    converted = convert(own, {"down_block_types": levels, "up_block_types": levels})
     return architecture, {name: tensor for name, tensor in converted.items() if tensor is not None}
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
@@ -11,7 +12,7 @@ from ....utils.errors import UserError
 from ....utils.interfaces.components import Diffusion, StockPipeline
 from ....utils.registry import MODEL
 from ...diffusion.gaussian import GaussianDiffusion
-from ...pretrained.diffusers_network import DiffusersNetwork, require_widths
+from ...pretrained.diffusers_network import DiffusersNetwork, in_float32, require_widths
 
 TEXT_LENGTH = 512  # the stock pipeline's default
 
@@ -76,6 +77,8 @@ class WanTransformer(DiffusersNetwork):
             raise UserError(f"{source}: has patches of {config.patch_size[0]} frames; only 1 is supported")
         require_widths(source, in_dim, context_dim, config, self.text_key)
         self.spatial_multiple = math.lcm(*config.patch_size[1:])
+        for part in self.float32_parts():
+            part.forward = partial(in_float32, part)
         self._needs_flow = bool(pretrained) and keep_schedule
 
     def check_diffusion(self, diffusion: Diffusion) -> None:
@@ -87,6 +90,16 @@ class WanTransformer(DiffusersNetwork):
 
     def repeated_blocks(self) -> list[nn.Module]:
         return list(self.network.blocks)
+
+    def float32_parts(self) -> list[nn.Module]:
+        return [self.network.condition_embedder.time_embedder]
+
+    def tokenwise_layers(self) -> list[nn.Module]:
+        # Autocast widens the norms of the queries and the keys, which would keep their float32 inputs.
+        blocks = self.network.blocks
+        return [
+            part for b in blocks for part in (b.ffn, b.attn1.norm_q, b.attn1.norm_k, b.attn2.norm_q) if part
+        ]
 
     def denoise(self, x: Tensor, t: Tensor, text: Tensor, mask: Tensor | None) -> Tensor:
         out: Tensor = self.network(x, t, text).sample  # Wan was trained to attend to its padding, as zeros

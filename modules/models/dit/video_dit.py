@@ -89,6 +89,9 @@ class VideoDiT(VideoDenoiser):
     def repeated_blocks(self) -> list[nn.Module]:
         return [*(self.text_encoder.blocks if self.text_encoder else ()), *self.blocks]
 
+    def tokenwise_layers(self) -> list[nn.Module]:
+        return [block.get_submodule("feed_forward") for block in self.blocks]
+
     def forward(
         self,
         x: Tensor,

@@ -70,7 +70,8 @@ class Encoders:
 
     def example_text(self, batch_size: int) -> TextEmbedding:
         """One of the right shapes, for which no weights are read."""
-        return self._as_embedding(self.embedder.example([""] * batch_size))
+        one = self._as_embedding(self.embedder.example([""]))
+        return one.map(lambda tensor: tensor.expand(batch_size, *tensor.shape[1:]))
 
     def _as_embedding(self, result: Any) -> TextEmbedding:
         return TextEmbedding(*([result] if isinstance(result, Tensor) else result)).to(self._device)

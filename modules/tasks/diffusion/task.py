@@ -142,7 +142,7 @@ class DiffusionTask(Generation):
         return parts
 
     def example_inputs(self, bucket: Bucket, batch_size: int) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
-        x = torch.empty(batch_size, *latent_shape(self.auto_encoder, bucket), device=self.device)
+        x = torch.empty(batch_size, *latent_shape(self.auto_encoder, bucket), device="meta")
         ones = torch.ones(batch_size, device=self.device)
         context = Context(
             self.encoders.example_text(batch_size), ones, {} if self.conditioning.chosen else None

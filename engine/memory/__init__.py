@@ -1,0 +1,1 @@
+"""Fitting a run into its device: the savings, their estimate, and the choice among them."""

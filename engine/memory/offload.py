@@ -1,0 +1,183 @@
+"""Keeps frozen blocks, and the inputs that recomputation saves, in host memory between their uses.
+
+What the next block needs is fetched while the present one runs, in the forward and in the backward pass.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.checkpoint import checkpoint
+
+from ...utils.interfaces.components import Model
+from ..distributed.blocks import repeated_blocks
+from ..setup.initialise import replace_parameter, source_of
+from .frozen import frozen_layers, stored_key, stored_weight
+from .link import PIECE, Link, Transfer
+
+ON_HOST = "_weight_is_on_host"  # marks a layer, also in a copy of its network
+
+
+def offloadable(network: Model) -> list[list[nn.Module]]:
+    """The frozen layers of each block that has any."""
+    frozen = set(frozen_layers(network))
+    found = ([layer for layer in block.modules() if layer in frozen] for block in repeated_blocks(network))
+    return list(filter(None, found))
+
+
+def spread_evenly(count: int, total: int) -> list[int]:
+    """Which blocks are offloaded. The others' work hides their transfers."""
+    count = min(count, total)
+    return [index * total // count for index in range(count)]
+
+
+@torch.no_grad()
+def move_to_host(network: Model, blocks: int, link: Link) -> None:
+    """Load the frozen layers of so many blocks into pinned memory, which is their place from now on."""
+    candidates = offloadable(network)
+    layers = [layer for index in spread_evenly(blocks, len(candidates)) for layer in candidates[index]]
+    places = link.host_tensors([stored_weight(layer) for layer in layers])
+    for layer, place in zip(layers, places, strict=True):
+        key = stored_key(layer)
+        value = stored_weight(layer) if (source := source_of(layer, key)) is None else source
+        replace_parameter(layer, key, key, place if value.is_meta else place.copy_(value), later=False)
+        vars(layer)[ON_HOST] = True
+
+
+def on_host(module: nn.Module) -> set[nn.Parameter]:
+    return {stored_weight(layer) for layer in _host_layers(module)}
+
+
+def _host_layers(module: nn.Module) -> list[nn.Module]:
+    return [layer for layer in module.modules() if ON_HOST in vars(layer)]
+
+
+def wrap_offloaded(network: Model, activations: bool, link: Link) -> None:
+    """Recompute each block in the backward pass, with its weights and its input fetched for that."""
+    blocks = repeated_blocks(network)
+    weights, inputs = _Weights(blocks, link), _Inputs(link) if activations else None
+    for block in blocks:
+        block.forward = partial(_run, block.forward, partial(weights.holding, block), inputs)
+
+
+def _run(
+    forward: Callable[..., Any], holding: Any, inputs: "_Inputs | None", /, *args: Any, **named: Any
+) -> Any:
+    leaves, structure = tree_flatten((args, named))  # checkpointing saves only positional tensors
+    direction = itertools.chain([1], itertools.repeat(-1))
+
+    def run(*leaves: Any) -> Any:
+        args, named = tree_unflatten(leaves, structure)
+        with holding(next(direction)):
+            return forward(*args, **named)
+
+    if not torch.is_grad_enabled():
+        return run(*leaves)
+    if inputs is None:
+        return checkpoint(run, *leaves, use_reentrant=False)
+    # The first tensor is what flows through the blocks. The others, such as the text, are shared by all.
+    with inputs.saving(id(next(filter(torch.is_tensor, leaves), None))):
+        return checkpoint(run, *leaves, use_reentrant=False)
+
+
+class _Weights:
+    def __init__(self, blocks: list[nn.Module], link: Link) -> None:
+        self._blocks = [block for block in blocks if _host_layers(block)]
+        self._layers, self._link = [_host_layers(block) for block in self._blocks], link
+        self._ahead: dict[int, tuple[list[Tensor], Transfer]] = {}
+
+    @contextmanager
+    def holding(self, block: nn.Module, direction: int) -> Iterator[None]:
+        """Within this, the block has its weights on the device."""
+        if block not in self._blocks:
+            yield
+            return
+        index = self._blocks.index(block)
+        fetched, transfer = self._ahead.get(index) or self._fetch(index)
+        self._ahead.clear()
+        if 0 <= index + direction < len(self._blocks):
+            self._ahead[index + direction] = self._fetch(index + direction)
+        transfer.wait()
+        own = self._swap(index, fetched)
+        try:
+            yield
+        finally:
+            self._swap(index, own)
+
+    def _fetch(self, index: int) -> tuple[list[Tensor], Transfer]:
+        own = [stored_weight(layer) for layer in self._layers[index]]
+        fetched = [torch.empty(w.shape, dtype=w.dtype, device=self._link.device) for w in own]
+        return fetched, self._link.copy(fetched, own)
+
+    def _swap(self, index: int, weights: list[Any]) -> list[Tensor]:
+        before = [stored_weight(layer) for layer in self._layers[index]]
+        for layer, weight in zip(self._layers[index], weights, strict=True):
+            layer._parameters[stored_key(layer)] = weight
+        return before
+
+
+class _Inputs:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._latest: Callable[[], _Saved | None] = lambda: None
+
+    def saving(self, identity: int) -> Any:
+        """A context in which the tensor of this `id` is saved on the host."""
+        return torch.autograd.graph.saved_tensors_hooks(partial(self._save, identity), _restore)
+
+    def _save(self, identity: int, tensor: Tensor) -> Any:
+        if id(tensor) != identity:
+            return tensor.detach()
+        if (earlier := self._latest()) is not None:
+            earlier.leave()
+        saved = _Saved(tensor.detach(), self._latest, self._link)
+        self._latest = weakref.ref(saved)
+        return saved
+
+
+def _restore(saved: Any) -> Tensor:
+    return saved.take() if isinstance(saved, _Saved) else saved
+
+
+class _Saved:
+    """One block's input. It leaves the device when the next block begins, so the last one never does."""
+
+    def __init__(self, tensor: Tensor, earlier: Callable[[], "_Saved | None"], link: Link) -> None:
+        self._earlier, self._link = earlier, link
+        self._layout = torch.empty_like(tensor, device="meta")  # dense, and with the same order in memory
+        is_dense = tensor.stride() == self._layout.stride()
+        self._tensor: Tensor | None = tensor if is_dense else self._empty().copy_(tensor)
+        pieces = _pieces(self._tensor)
+        self._host = [link.host_bytes(len(piece)) for piece in pieces]
+        self._transfer = link.copy(self._host, pieces)
+
+    def leave(self) -> None:
+        self._transfer.wait()
+        self._tensor = None
+
+    def fetch(self) -> Tensor:
+        if self._tensor is None:
+            self._tensor = self._empty()
+            self._transfer = self._link.copy(_pieces(self._tensor), self._host)
+        return self._tensor
+
+    def take(self) -> Tensor:
+        tensor = self.fetch()
+        if (earlier := self._earlier()) is not None:
+            earlier.fetch()
+        self.leave()
+        return tensor
+
+    def _empty(self) -> Tensor:
+        shape, strides = self._layout.shape, self._layout.stride()
+        return torch.empty_strided(shape, strides, dtype=self._layout.dtype, device=self._link.device)
+
+
+def _pieces(dense: Tensor) -> list[Tensor]:
+    return list(dense.as_strided([dense.numel()], [1]).view(torch.uint8).split(PIECE))

@@ -1,0 +1,131 @@
+"""Copies of a run's modules that have no memory, and what they would need under each setting."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...utils.config import Config
+from ...utils.config.schema import Train
+from ...utils.interfaces.components import Model
+from ..distributed.blocks import repeated_blocks
+from ..distributed.rounding import rounded_slots
+from ..optim.param_groups import freeze_unrated
+from ..precision import DTYPES
+from ..setup.copying import copy_as, without_memory
+from ..setup.lora import add_adapters
+from ..setup.networks import Network
+from .frozen import narrow, stored_weight
+from .offload import offloadable, spread_evenly
+from .repeats import skip_repeats
+from .savings import Savings
+from .tracing import CPU, Trace, TracedLink, tensors_in
+
+META = torch.device("meta")
+
+
+class Usage(NamedTuple):
+    """Bytes."""
+
+    device: int = 0
+    host: int = 0
+
+
+class Sketch:
+    """A network as it will be trained, before it has been given its adapters or its weights."""
+
+    def __init__(self, network: Network, task: object, lora: Config | None, is_frozen: bool) -> None:
+        self.network, self.is_frozen = network, is_frozen
+        self._copy = partial(copy_as, task=task)
+        plain: Model = self._copy(network.module, without_memory)
+        with META:
+            if is_frozen:
+                plain.requires_grad_(False)
+            if lora:
+                add_adapters(plain, lora, 0)
+        if network.optimizer and (lora or not is_frozen):
+            freeze_unrated(plain, network.optimizer.lr_factors)
+        self._stored = {"fp32": plain}
+
+    def stored_as(self, kind: str) -> Model:
+        """The network on the meta device, under this `train.frozen_dtype`."""
+        kind = kind if self.is_frozen else "fp32"
+        if kind not in self._stored:
+            self._stored[kind] = self._copy(self._stored["fp32"], without_memory)
+            narrow(self._stored[kind], kind, META)
+        return self._stored[kind]
+
+    def block_sizes(self, kind: str) -> list[int]:
+        """The bytes that offloading takes from each block."""
+        blocks = offloadable(self.stored_as(kind)) if self.is_frozen else []
+        return [total_bytes(map(stored_weight, layers)) for layers in blocks]
+
+    def passes(self, train: Train, inputs: Any, on_cuda: bool, *, backward: bool, **sharing: bool) -> Usage:
+        """What one call holds beside the weights.
+
+        With `sharded`, blocks compute in half precision. With `drop_gradients`, those do not count.
+        """
+        trace, source = Trace(train.precision, on_cuda), self.stored_as(train.frozen_dtype)
+        slots = rounded_slots(source).values() if sharing.get("sharded") else ()
+        rounded = {layer._parameters[name] for within in slots for layer, name in within}
+        module: Model = self._copy(
+            source, lambda t: trace.fake(t, DTYPES[train.precision] if t in rounded else None)
+        )
+        for part in (*repeated_blocks(module), *module.tokenwise_layers()):
+            part.forward = trace.on_device(part.forward)
+        plain = train.model_copy(update={"compile": False, "offload_blocks": 0})
+        savings = Savings(plain, CPU, TracedLink(trace.tally))
+        savings.wrap(module.train()) if backward else savings.wrap_for_inference(module.eval())
+        skip_repeats(repeated_blocks(module), trace.tally)
+        for parameter in module.parameters() if sharing.get("drop_gradients") else ():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+        with trace.counting(), torch.set_grad_enabled(backward):
+            outputs = [t for t in tensors_in(trace.call(module, *inputs)) if t.requires_grad]
+            losses = [output.float().square().mean() for output in outputs]
+            del outputs
+            torch.autograd.backward(losses)
+        return Usage(trace.tally.peak, trace.tally.host)
+
+
+def offloaded(sizes: list[int], blocks: int) -> Usage:
+    """Of blocks of these sizes, those on the host, and the two that are fetched at a time."""
+    chosen = sorted(sizes[index] for index in spread_evenly(blocks, len(sizes)))
+    return Usage(sum(chosen[-2:]), sum(chosen))
+
+
+def coding_bytes(auto_encoder: Any, train: Train, on_cuda: bool, shape: tuple[int, ...], decode: bool) -> int:
+    """What it holds beside its weights, to encode or decode `(batch, frames, height, width)` pixels."""
+    batch, frames, height, width = shape
+    step: int = auto_encoder.temporal_compression
+
+    if isinstance(tile := train.tile_size, int) and tile < max(height, width):
+        # One tile's work, beside the whole clip as it is given, in pieces, and joined.
+        one = 1, frames, min(height, tile), min(width, tile)
+        untiled = train.model_copy(update={"tile_size": None})
+        return coding_bytes(auto_encoder, untiled, on_cuda, one, decode) + (
+            4 if decode else 1
+        ) * 3 * 4 * math.prod(shape)
+
+    def traced(frames: int) -> int:
+        trace = Trace(train.precision, on_cuda)
+        module = copy_as(auto_encoder, trace.fake)
+        scale = module.spatial_compression
+        latents = module.latent_channels, 1 + (frames - 1) // step, height // scale, width // scale
+        given = torch.empty(batch, *(latents if decode else (3, frames, height, width)), device=META)
+        with trace.counting(), torch.no_grad():
+            trace.call(module.decode if decode else module.encode, [given], {})
+        return trace.tally.peak
+
+    if step == 1 or frames <= 1 + 5 * step:
+        return traced(frames)
+    # Such a network takes a few frames at a time or all at once, and either way its need is linear in them.
+    short, longer = traced(1 + 2 * step), traced(1 + 3 * step)
+    return short + max(0, longer - short) * (frames - 1 - 2 * step) // step
+
+
+def total_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)

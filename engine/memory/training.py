@@ -1,0 +1,176 @@
+"""The memory of training: its phases, and its plan."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from ...utils.config.schema import NO_SAVINGS, Train
+from ...utils.errors import UserError
+from ...utils.interfaces.data import all_buckets
+from ..checkpoint.stored import MODEL
+from ..distributed.footprint import inference_bytes, training_bytes
+from ..optim.optimizers import state_share
+from ..setup.assembly import Parts
+from ..setup.plan import Stage
+from .budget import Budget
+from .estimate import WORKER, Estimate, Estimator, Load, Rows
+from .options import options_for
+from .planner import MemoryPlan, plan_memory
+from .sketch import Sketch, total_bytes
+
+LOSSY = ("frozen_dtype", "tile_size")
+LEANEST = ("full", "nf4")  # the other keys' ends depend on the model
+
+
+class Training(Estimator):
+    has_backward = True
+
+    def __init__(self, stage: Stage, parts: Parts, on_cuda: bool, traces_plugins: bool) -> None:
+        sizes = {
+            bucket.frames: size
+            for bucket, size in zip(stage.slots.buckets, stage.slots.batch_sizes, strict=True)
+        }
+        loads = sorted(
+            {Load(bucket._replace(fps=1.0), sizes[bucket.frames]) for bucket in all_buckets(stage.data)}
+        )
+        super().__init__(parts, loads, on_cuda, traces_plugins)
+        self._stage, self.encodes_rarely = stage, bool(stage.data.cache)
+        if stage.data.batch_sizes == "auto":
+            self.caveats["for batches of one sample"] = None
+
+    @cached_property
+    def sketches(self) -> dict[str, Sketch]:
+        lora = self._stage.recipe.lora
+        return {
+            name: Sketch(network, self.parts.task, lora if name == MODEL else None, network.is_frozen(lora))
+            for name, network in self.parts.networks.items()
+        }
+
+    def _shards(self, sketch: Sketch) -> int:
+        return self._stage.mesh.shard if sketch.network.is_spread else 1
+
+    @cached_property
+    def _trained(self) -> Rows:
+        """What follows from the trained parameters. Even DDP's ranks share out the EMA and a checkpoint."""
+        mesh, rows = self._stage.mesh, dict.fromkeys(("gradients", "optimizer state", "EMA", "saved"), 0.0)
+        slices = mesh.shard if mesh.shard > 1 else mesh.size
+        for sketch in self.sketches.values():
+            network = sketch.network
+            trained = total_bytes(p for p in sketch.stored_as("fp32").parameters() if p.requires_grad)
+            moments = trained * state_share(network.optimizer) if network.optimizer else 0
+            average = trained * bool(network.ema_decay)
+            rows["gradients"] += trained / mesh.shard
+            rows["optimizer state"] += moments / mesh.shard
+            rows["EMA"] += average / slices
+            rows["saved"] += (moments + average) / slices
+        return rows
+
+    def _staying(self, train: Train) -> Estimate:
+        (device, host), mesh, data = super()._staying(train), self._stage.mesh, self._stage.data
+        device |= {name: self._trained[name] for name in ("optimizer state", "EMA")}
+        stored = self._once(("stored", train.frozen_dtype), lambda: self._stored(train.frozen_dtype))
+        host["copy of a checkpoint"] = self._trained["saved"] + stored / (
+            mesh.shard if mesh.shard > 1 else mesh.size
+        )
+        if self.on_cuda:
+            batches = data.prefetch_factor * 2 * 3 * max(load.pixels for load in self.loads)  # also pinned
+            host["loaders"] = data.num_workers * (WORKER + batches)
+        return Estimate(device, host)
+
+    def _stored(self, kind: str) -> int:
+        return sum(total_bytes(s.stored_as(kind).state_dict().values()) for s in self.sketches.values())
+
+    def _phases(self, train: Train) -> list[Estimate]:
+        stage, mesh = self._stage, self._stage.mesh
+        gradients, largest = self._trained["gradients"], max(self.loads, key=lambda load: load.pixels)
+        # Alone and without accumulation, a rank has its gradients only from the backward pass on.
+        always = gradients * (mesh.size > 1 and mesh.shard == 1)
+        earlier = gradients * (mesh.size > 1 or stage.accumulation > 1)
+        passes = self._passes(
+            train, self.loads, backward=True, sharded=mesh.shard > 1, drop_gradients=bool(earlier)
+        )
+        takes_clips = self.parts.task.takes_clips
+        frames = 3 * largest.pixels * (takes_clips and not stage.data.cache)
+        update = {
+            "gradients": gradients,
+            "activations": max(0, passes.device + frames - gradients + earlier),
+            "gathered blocks": self._sharding(training_bytes, train),
+            "fetched blocks": self._fetched(train),
+        }
+        phases = [Estimate(update, {"offloaded activations": passes.host})]
+        if takes_clips:
+            phases += [
+                Estimate({"gradients": earlier, "encoding": frames + self._coding(train, largest, False)}, {})
+            ]
+        if stage.recipe.preview.every or stage.eval.every:
+            needs = [self._evaluating(train, self.loads)] if stage.eval.every else []
+            if takes_clips and (stage.recipe.preview.every or stage.eval.metrics):
+                clip = Load(max((load.bucket for load in self.loads), key=lambda b: Load(b).pixels))
+                needs += [self._evaluating(train, [clip]), self._coding(train, clip, decode=True)]
+            previews = self._sharding(inference_bytes, train) + max(needs, default=0)
+            phases += [Estimate({"gradients": always, "previews and evaluation": previews}, {})]
+        return phases
+
+    def _evaluating(self, train: Train, loads: Sequence[Load]) -> float:
+        return self._passes(train, loads, backward=False).device + self._fetched(train)
+
+    def _sharding(self, count: Callable[..., int], train: Train) -> int:
+        """What this function of `footprint` gives."""
+        kind = train.frozen_dtype
+        networks = [replace(s.network, module=s.stored_as(kind)) for s in self.sketches.values()]
+        return self._once((count, kind), lambda: count(networks, self._stage.mesh, train.precision))
+
+
+def plan_training(stage: Stage, parts: Parts, budget: Budget) -> MemoryPlan:
+    """A resumed run keeps its lossy settings, and its others as far as they fit."""
+    train, lora = stage.train, stage.recipe.lora
+    start: dict[str, Any] = (
+        {"frozen_dtype": "bf16"} if train.precision == "bf16" else {}
+    )  # as autocast rounds
+    if stage.resumed:
+        before = stage.resumed.config["train"]
+        train = train.model_copy(update={key: before[key] for key in LOSSY if vars(train)[key] == "auto"})
+        start = before if before.get("memory_gb") == train.memory_gb else {}
+        held = [
+            name
+            for name in stage.resumed.networks
+            if name in parts.networks and not parts.networks[name].is_trained
+        ]
+        if held and train.frozen_dtype != before["frozen_dtype"]:
+            raise UserError(
+                f"train.frozen_dtype: {stage.resumed.folder} holds the network '{held[0]}' as "
+                f"{before['frozen_dtype']}, and so must its resume"
+            )
+    estimator = Training(stage, parts, budget.on_cuda, traces_plugins=budget.is_named)
+    frozen = [network.module for network in parts.networks.values() if network.is_frozen(lora)]
+    plan = plan_memory(train, estimator, budget, options_for(train, estimator, frozen, start))
+    return plan._replace(advice=_advice(stage, plan)) if plan.excess > 1 else plan
+
+
+def _advice(stage: Stage, plan: MemoryPlan) -> str:
+    """What the user can change, of all that the plan may not."""
+    assert plan.estimate is not None
+    rows, recipe = plan.estimate.device, stage.recipe
+    large = {name for name, size in rows.items() if size > sum(rows.values()) / 10}
+    is_fixed = {key for key in NO_SAVINGS if vars(stage.train)[key] != "auto"}
+    is_full = bool(large & {"gradients", "optimizer state"})
+    sizes = stage.slots.batch_sizes
+    ways = {
+        f"train.{key}=auto": key in is_fixed and vars(plan.train)[key] not in LEANEST for key in NO_SAVINGS
+    } | {
+        "a narrower train.frozen_dtype": bool(stage.resumed and recipe.lora) and "weights" in large,
+        "a lower data.resolution or data.frame_lens": bool(
+            large & {"activations", "encoding", "previews and evaluation"}
+        ),
+        "lower data.batch_sizes with a higher train.grad_accum": "activations" in large and max(sizes) > 1,
+        "train.precision=bf16": "activations" in large and stage.train.precision == "fp32",
+        "preview.every=0": "previews and evaluation" in large and bool(recipe.preview.every),
+        "data.cache=auto": "frozen encoders" in large and not stage.data.cache,
+        "lora.rank=32": is_full and not recipe.lora and not stage.resumed,
+        "optimizer.type=AdamW8bit": is_full and recipe.optimizer.type == "AdamW" and not stage.resumed,
+        "ema.decay=0": "EMA" in large,
+        "more ranks with parallel.strategy=fsdp": is_full or "weights" in large,
+        "a higher train.memory_gb": True,
+    }
+    return "Try one of these:" + "".join(f"\n  {way}" for way, helps in ways.items() if helps)
