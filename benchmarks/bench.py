@@ -9,7 +9,7 @@ Each process has one thread, and both sides have the allocator settings that tra
 import argparse
 
 import torch
-from speed import decode, loop, ranks, recomputing, saving, transformer, unet, update
+from speed import decode, loop, ranks, recomputing, saving, transformer, unet, update, wan
 from speed.timing import HEADER
 
 from cineloom.engine.launch.allocator import keep_freed_memory
@@ -18,6 +18,7 @@ ROWS = {
     "unet": unet.rows,
     "transformer": transformer.rows,
     "update": update.rows,
+    "wan": wan.rows,
     "decode": decode.rows,
     "balance": ranks.balance,
     "scaling": ranks.scaling,

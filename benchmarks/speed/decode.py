@@ -20,8 +20,8 @@ FRAMES, FPS, WINDOWS = 16, 8, 6
 Size = tuple[int, int]
 
 
-def frame_numbers(start: float, rate: float) -> list[int]:
-    return [int((start + k / FPS) * rate + 1e-6) for k in range(FRAMES)]
+def frame_numbers(start: float, rate: float, frames: int = FRAMES) -> list[int]:
+    return [int((start + k / FPS) * rate + 1e-6) for k in range(frames)]
 
 
 def covering(source: Size, size: Size) -> Size:
@@ -39,12 +39,12 @@ def with_cineloom(path: Path, start: float, size: Size, scaled: Size) -> np.ndar
     return read_clip(path, FRAMES, FPS, start, size)
 
 
-def with_decord(path: Path, start: float, size: Size, scaled: Size) -> np.ndarray:
+def with_decord(path: Path, start: float, size: Size, scaled: Size, frames: int = FRAMES) -> np.ndarray:
     """It scales while it decodes, which is its fastest way, and is told the source's size for free."""
     import decord
 
     reader = decord.VideoReader(str(path), width=scaled[0], height=scaled[1], num_threads=1)
-    return centre(reader.get_batch(frame_numbers(start, reader.get_avg_fps())).asnumpy(), size)
+    return centre(reader.get_batch(frame_numbers(start, reader.get_avg_fps(), frames)).asnumpy(), size)
 
 
 def with_torchcodec(path: Path, start: float, size: Size, scaled: Size) -> np.ndarray:
