@@ -45,9 +45,18 @@ def t2v(folder, clips):
 
 
 @recipe("fp16")
-def unet(folder, clips):
-    smaller = ["model={dim_mult: [1], attn_scales: [], dropout: 0.1}", "train.activation_checkpointing=full"]
-    return diffusion("t2v_unet", clips, *PIXELS, *smaller, frames="[2]")
+def vgen_unet(folder, clips):
+    text = "{context_length: 8, vocab_size: 49408, width: 4, heads: 1, layers: 2}"
+    embedder = f"embedder={{pretrained: null, arch: {{embed_dim: 4, vision_cfg: {{}}, text_cfg: {text}}}}}"
+    model = "model={dim: 32, dim_mult: [1], num_res_blocks: 1, attn_scales: [], head_dim: 16, context_dim: 4}"
+    return diffusion("t2v_1.4b", clips, *PIXELS, embedder, model, "pretrain=null", frames="[2]")
+
+
+@recipe("bf16")
+def own_text_encoder(folder, clips):
+    tokenizer = f"embedder={{pretrained: {captioners.write_gpt2(folder)}, max_length: 8}}"
+    model = "model={dim: 24, depth: 1, num_heads: 2, patch_size: [2, 4, 4], context_dim: 24, text_depth: 1}"
+    return diffusion("t2v_dit_1b", clips, tokenizer, model, frames="[2]")
 
 
 @recipe("fp32")
