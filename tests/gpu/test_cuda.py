@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import gradients, jobs, runs
+from support import gradients, jobs, runs, wan
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
@@ -48,8 +48,29 @@ def test_a_deterministic_run_resumes_bit_for_bit_and_samples(clips, tmp_path):
     for steps in (3, 6):
         runs.train(tmp_path / "parts", clips, *common, f"train.steps={steps}")
     runs.assert_same_state(tmp_path / "whole", tmp_path / "parts")
-    jobs.run("sample", tmp_path / "whole", "--prompt", "a clip", "--out", tmp_path / "out")
+    jobs.run("sample", tmp_path / "whole", "--prompt", "a clip", "--out", tmp_path / "out", "device=cuda")
     assert (tmp_path / "out/0000.mp4").is_file()
+
+
+def adapt_wan(run_dir, clips, *overrides):
+    if not (folder := run_dir.with_name("wan")).exists():
+        wan.write_wan(folder, num_layers=4, attention_head_dim=64, ffn_dim=512)
+    settings = wan.scaled_down(run_dir, clips, folder) | {"device": "cuda", "parallel.nproc": 1}
+    settings |= {"train.precision": "bf16", "train.deterministic": True, "optimizer.lr": 0.003}
+    jobs.run("train", "--cfg", "wan_lora", *(f"{key}={value}" for key, value in settings.items()), *overrides)
+    return run_dir
+
+
+def test_offloading_over_real_streams_changes_no_bit(clips, tmp_path):
+    plain = adapt_wan(tmp_path / "plain", clips, "train.activation_checkpointing=full")
+    away = ["train.offload_blocks=all", "train.offload_activations=true", "train.offload_encoders=true"]
+    runs.assert_same_state(adapt_wan(tmp_path / "away", clips, *away), plain)
+
+
+@pytest.mark.parametrize("saving", ["train.frozen_dtype=nf4", "optimizer.type=AdamW8bit"])
+def test_the_kernels_of_a_lossy_saving_stay_near_the_exact_run(saving, clips, tmp_path):
+    exact, lossy = adapt_wan(tmp_path / "exact", clips), adapt_wan(tmp_path / "lossy", clips, saving)
+    assert runs.losses(exact) != runs.losses(lossy) == pytest.approx(runs.losses(exact), rel=0.05)
 
 
 def test_compiled_blocks_give_the_eager_run(clips, tmp_path):
