@@ -1,149 +1,154 @@
-"""Everything that needs a GPU, in one command: the GPU tests, then the full-size models on random weights.
+"""Everything that needs a GPU, in one command: the full-size models on random weights, and the GPU tests.
 
     python benchmarks/gpu.py
-    python benchmarks/gpu.py --rehearse    # checks this script on the CPU, with tiny models
+    python benchmarks/gpu.py unet dit      # the rows whose names begin so
+    python benchmarks/gpu.py --rehearse    # checks this script with tiny models, on the tests' pretend device
 
-It is planned for one GPU with 80 GB. It ends within 8 minutes: a row is skipped if it has no time left, no
-memory, or lacks a package, and the table says so.
+It is planned for one GPU with 80 GB, 64 GB of host memory and 16 GB in the temporary folder. It ends within
+8 minutes, so the last rows may be skipped. A row that fails says why, and the others go on.
 """
 
 import argparse
-import importlib.util
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from speed.timing import best_times
-from speed.transformer import count_flops
-from speed.unet import random_model
-
-from cineloom.engine.distributed.blocks import wrap_blocks
-from cineloom.engine.precision import autocast
-from cineloom.engine.profiling.speed import peak_memory
-from cineloom.utils.config import load_config
+from speed.card import COLUMNS, Reading, peak_rate
+from speed.passes_on_gpu import passes
+from speed.wan_on_gpu import plain_loop, prepare, trainer
 
 ROOT = Path(__file__).resolve().parents[1]
-BUDGET = 470  # seconds
-TINY = {
-    "t2v_1.4b": {"dim": 32, "dim_mult": [1, 2], "num_res_blocks": 1, "head_dim": 16},
-    "t2v_dit_1b": {"dim": 24, "depth": 2, "num_heads": 2, "context_dim": 24, "text_depth": 1},
-}
+BUDGET = 450  # seconds, which leaves time to import and to clean up
 
 
-def inputs_for(recipe: str, tiny: bool) -> tuple[torch.Tensor, ...]:
-    """One clip of 16 frames: the latents of 448x256 for the UNet, and 256x256 pixels for the transformer."""
-    t = torch.tensor([500])
-    if recipe == "t2v_1.4b":
-        return torch.randn(1, 4, *((2, 4, 4) if tiny else (16, 32, 56))), t, torch.randn(1, 77, 1024)
-    return torch.randn(1, 3, *((2, 32, 32) if tiny else (16, 256, 256))), t, torch.randint(50257, (1, 256, 1))
+class Work(NamedTuple):
+    run: Callable[[Path, bool], Reading | str]  # given the rows' shared folder, and whether to be tiny
+    seconds: float  # after which it is stopped, so that one that hangs leaves time for the others
 
 
-def measure(recipe: str, overrides: dict[str, Any], peer: bool, tiny: bool) -> str:
-    """The forward and backward pass in bf16. The peer is diffusers' network, with the same tensors."""
-    device, cfg = torch.device("cpu" if tiny else "cuda"), load_config(recipe, overrides)
-    widths = {"in_dim": 3, "vocab_size": 50257} if recipe == "t2v_dit_1b" else {}
-    with device:
-        model = random_model(cfg.model | widths | (TINY[recipe] if tiny else {}))
-        inputs = inputs_for(recipe, tiny)
-    with autocast("bf16", device):
-        flops = count_flops(model, *inputs)
-    if peer:
-        model = model.to_diffusers()["unet"].train().requires_grad_()
-    else:
-        wrap_blocks(model, cfg.train.activation_checkpointing, cfg.train.compile)
-
-    def passes() -> None:
-        model.zero_grad()
-        with autocast("bf16", device):
-            out = model(*inputs)
-        (out.sample if peer else out).float().square().mean().backward()
-        torch.get_device_module(device).synchronize()
-
-    passes()  # compiles, and lets cuDNN choose
-    if not tiny:
-        torch.cuda.reset_peak_memory_stats()
-    seconds = best_times({"passes": passes}, rounds=5, clock=time.perf_counter)["passes"]
-    return f"{seconds:.3f} s, {flops / seconds / 1e12:.3g} TFLOP/s, {peak_memory(device) / 1e9:.1f} GB"
+def gpu_tests(folder: Path, tiny: bool) -> str:
+    """Each result is shown as it comes, since time may run out. A rehearsal only collects them."""
+    how = ["--collect-only"] if tiny else ["-v", "-n", "8"]
+    command = [sys.executable, "-u", "-m", "pytest", "tests/gpu", f"--basetemp={folder / 'tests'}", *how]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as tests:
+        summary = "pytest did not start"
+        for line in tests.stdout:
+            print(line, end="", file=sys.stderr, flush=True)
+            summary = line.strip("= \n") or summary
+    if tests.returncode:
+        raise RuntimeError(summary)
+    return summary
 
 
-def _row(
-    recipe: str, recomputing: str = "none", compile: bool = False, peer: bool = False
-) -> Callable[[bool], str]:
-    return partial(
-        measure, recipe, {"train.activation_checkpointing": recomputing, "train.compile": compile}, peer
-    )
-
-
-#: Each row's work, and the packages that it needs. The slowest to start comes last.
+#: The most important come first.
 ROWS = {
-    "1.4B UNet": (_row("t2v_1.4b"), []),
-    "1.4B UNet in diffusers": (_row("t2v_1.4b", peer=True), ["diffusers"]),
-    "1.4B UNet, selective checkpointing": (_row("t2v_1.4b", "selective"), []),
-    "1.4B UNet, full checkpointing": (_row("t2v_1.4b", "full"), []),
-    "1B transformer": (_row("t2v_dit_1b"), []),
-    "1B transformer, compiled": (_row("t2v_dit_1b", compile=True), ["triton"]),
+    "wan files": Work(prepare, 150),
+    "wan 14B in 16 GB": Work(partial(trainer, "14B", True), 240),
+    "wan 14B, diffusers and peft": Work(partial(plain_loop, "14B"), 120),
+    "wan 1.3B": Work(partial(trainer, "1.3B", False), 120),
+    "wan 1.3B, diffusers and peft": Work(partial(plain_loop, "1.3B"), 60),
+    "tests": Work(gpu_tests, 240),
+    "wan 14B on the whole card": Work(partial(trainer, "14B", False), 180),
+    "unet 1.4B": Work(partial(passes, "t2v_1.4b"), 60),
+    "unet 1.4B, diffusers": Work(partial(passes, "t2v_1.4b", peer=True), 60),
+    "unet 1.4B, selective checkpointing": Work(partial(passes, "t2v_1.4b", recomputing="selective"), 60),
+    "unet 1.4B, full checkpointing": Work(partial(passes, "t2v_1.4b", recomputing="full"), 60),
+    "dit 1B": Work(partial(passes, "t2v_dit_1b"), 60),
+    "dit 1B, compiled": Work(partial(passes, "t2v_dit_1b", compile=True), 180),
 }
 
 
-def in_process(command: list[str], packages: list[str], deadline: float) -> tuple[bool, str]:
-    """Whether nothing failed, and the last line. A process can be stopped, and frees all its memory."""
-    if lacking := [name for name in packages if importlib.util.find_spec(name) is None]:
-        return True, f"skipped: {lacking[0]} is not installed"
-    if (limit := deadline - time.monotonic()) <= 0:
-        return True, "skipped: no time is left"
-    pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, *command], cwd=ROOT, start_new_session=True, **pipes) as process:
-        try:
-            out, err = process.communicate(timeout=limit)
-        except subprocess.TimeoutExpired:
-            return False, f"**stopped** after {limit:.0f} s"
-        finally:
-            with suppress(ProcessLookupError):  # or ranks that hang would stay on the device
-                os.killpg(process.pid, signal.SIGKILL)
-    if process.returncode == 0:
-        return True, out.strip().splitlines()[-1]
-    if "OutOfMemoryError" in err:
-        return True, "skipped: out of memory"
-    print(out, err, sep="\n", file=sys.stderr)
-    return False, "**failed**"
+def _measure(work: Work, folder: Path, tiny: bool, answer: Connection) -> None:
+    os.setsid()
+    os.dup2(2, 1)  # the table alone goes to the standard output
+    try:
+        found = work.run(folder, tiny)
+        answer.send(found.cells(peak_rate(tiny)) if isinstance(found, Reading) else [found])
+    except Exception as error:
+        traceback.print_exc()
+        cause = f"{type(error).__name__}: {error}".splitlines()[0][:600].replace("|", "/")
+        answer.send([f"**failed**: {cause}"])
 
 
-def main() -> int:
+def measure_apart(work: Work, folder: Path, tiny: bool, deadline: float) -> list[str]:
+    """The row's last cells. A process of its own can be stopped, and frees all its memory."""
+    if (limit := min(work.seconds, deadline - time.monotonic())) <= 0:
+        return ["skipped: no time is left"]
+    context = multiprocessing.get_context("fork" if tiny else "spawn")  # a fork could not use a real card
+    answers, answer = context.Pipe(duplex=False)
+    (process := context.Process(target=_measure, args=(work, folder, tiny, answer))).start()
+    answer.close()
+    try:
+        if answers.poll(limit):
+            return list(answers.recv())
+        return [
+            f"**failed**: stopped after {limit:.0f} s" if limit == work.seconds else "skipped: time ran out"
+        ]
+    except EOFError:
+        process.join(5)
+        return [f"**failed**: its process ended with status {process.exitcode}"]
+    finally:
+        with suppress(ProcessLookupError):  # or what it started would stay on the device
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.join()
+
+
+def print_table(rows: dict[str, Work], tiny: bool, budget: float = BUDGET) -> bool:
+    """Each row as soon as it is measured. Says whether none failed."""
+    deadline, is_sound = time.monotonic() + budget, True
+    print(f"| Row | {' | '.join(COLUMNS)} | Took |\n{'|---' * (len(COLUMNS) + 2)}|", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, work in rows.items():
+            started = time.monotonic()
+            cells = measure_apart(work, Path(folder), tiny, deadline)
+            is_sound &= not cells[-1].startswith("**failed**")
+            cells = [name, *[""] * (len(COLUMNS) - len(cells)), *cells, f"{time.monotonic() - started:.0f} s"]
+            print(f"| {' | '.join(cells)} |", flush=True)
+    return is_sound
+
+
+def _pretend() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    sys.path.append(str(ROOT / "tests"))
+    from support.pretend import card
+
+    torch.set_num_threads(1)  # a fork would lack the others
+    torch.compiler.set_stance("force_eager")
+    card.install(capacity=10**9)
+
+
+def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("rows", nargs="*", help=f"beginnings of: {'; '.join(ROWS)}")
     parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("--row", choices=list(ROWS), help="measure this row alone")
-    options, started = parser.parse_args(), time.monotonic()
-    if not (options.rehearse or torch.cuda.is_available()):
-        parser.error("there is no CUDA device; --rehearse checks the script on the CPU")
-    if options.row:
-        torch.backends.cudnn.benchmark = True
-        print(ROWS[options.row][0](options.rehearse))
-        return 0
-
-    machine = "A rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
-    print(f"{machine}, torch {torch.__version__}\n\n| Row | Result |\n|---|---|")
-    tests = ["-m", "pytest", "-q", "tests/gpu"], ["pytest", "hypothesis"], started + BUDGET / 2
-    work = {"GPU tests": tests} | {
-        name: ([__file__, "--row", name, *["--rehearse"] * options.rehearse], packages, started + BUDGET)
-        for name, (_, packages) in ROWS.items()
-    }
-    sound = True
-    for name, arguments in work.items():
-        passed, text = in_process(*arguments)
-        print(f"| {name} | {text} |", flush=True)
-        sound &= passed
-    return 0 if sound else 1
+    options = parser.parse_args(arguments)
+    if unknown := [start for start in options.rows if not any(name.startswith(start) for name in ROWS)]:
+        parser.error(f"no row begins with '{unknown[0]}'")
+    wanted = (*options.rows, *["wan files"] * any(start.startswith("w") for start in options.rows)) or ""
+    os.environ["HF_HUB_OFFLINE"] = "1"  # importing bitsandbytes asks the hub, which may be out of reach
+    if options.rehearse:
+        _pretend()
+    elif not torch.cuda.is_available():
+        parser.error("there is no CUDA device; --rehearse checks the script without one")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n", flush=True)
+    rows = {name: work for name, work in ROWS.items() if name.startswith(wanted)}
+    return 0 if print_table(rows, options.rehearse) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))
