@@ -13,6 +13,7 @@ from speed import decode, loop, ranks, recomputing, saving, transformer, unet, u
 from speed.timing import HEADER
 
 from cineloom.engine.launch.allocator import keep_freed_memory
+from cineloom.utils.libraries import library
 
 ROWS = {
     "unet": unet.rows,
@@ -38,6 +39,7 @@ def main() -> None:
         parser.error(f"there is no row {unknown[0]}; there are {', '.join(ROWS)}")
     torch.set_num_threads(1)
     keep_freed_memory()
+    library("diffusers")  # a plain import would ask the hub for a kernel
     print(HEADER)
     for name in names:
         for row in ROWS[name]():

@@ -39,7 +39,11 @@ class Sizes(NamedTuple):
     text_length: int = 512
 
 
-REAL = {"1.3B": Sizes(81, (832, 480), 12, 8960, 30), "14B": Sizes(81, (832, 480), 40, 13824, 40)}
+REAL = {
+    "Wan 1.3B at 81x832x480": Sizes(81, (832, 480), 12, 8960, 30),
+    "Wan 1.3B at 33x832x480": Sizes(33, (832, 480), 12, 8960, 30),  # as in wan_lora
+    "Wan 14B at 81x832x480": Sizes(81, (832, 480), 40, 13824, 40),
+}
 SMALL = Sizes(9, (128, 128), 8, 5972, 24, auto_encoder_dim=32, text_dim=448, text_length=32)
 PIECES = ["<pad>", "</s>", "<unk>", "\u2581", *string.ascii_letters, *string.digits]
 
@@ -178,5 +182,5 @@ def rows() -> Iterator[Row]:
     ours, plain, encoding = map(min, zip(*turns, strict=True))
     yield speedup(work, ours, peer, plain, TARGET)
     yield Row("Reading and encoding, of that peer's time", "", "", f"{encoding / plain:.1%}")
-    for name, sizes in {"there": SMALL, **{f"in Wan {k} at 81x832x480": v for k, v in REAL.items()}}.items():
-        yield Row(f"The encoders' share of the operations {name}", "", "", f"{encoders_share(sizes):.1%}")
+    for name, sizes in {"the timed model": SMALL, **REAL}.items():
+        yield Row(f"The encoders' share of the operations in {name}", "", "", f"{encoders_share(sizes):.1%}")
