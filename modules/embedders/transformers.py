@@ -125,6 +125,7 @@ class T5Embedder(TransformersEmbedder):
 
     def stand_in(self, dim: int) -> Any:
         config = library_class("transformers", "T5Config")(
+            vocab_size=256384 if dim >= 4096 else 32128,  # at that width, the larger of UMT5 and T5
             d_model=dim,
             d_ff=5 * dim // 2,
             num_heads=max(1, dim // HEAD_DIM),
