@@ -16,6 +16,8 @@ from ...utils.weights import first_few, on_meta, published_files, variant_of
 CONFIG = "config.json"
 VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "vocab.json", "vocab.txt", "tokenizer.model")
 
+_indexed: set[str] = set()  # the pipelines whose configs may be fetched even for a dry run
+
 
 def library_class(package: str, name: str) -> Any:
     """A class of diffusers or transformers, which import their code only when it is asked for."""
@@ -85,12 +87,13 @@ class Published(NamedTuple):
             [path for path in folder.iterdir() if path.is_file()] if published_files(folder, "*model") else []
         )
 
-    def load_tokenizer(self) -> Any:
+    def load_tokenizer(self, needs_vocabulary: bool = True) -> Any:
         """The tokenizer in the model's folder, or beside it in a pipeline."""
-        name, subfolder = self.name, "tokenizer" if self.subfolder else ""
-        if self.is_local:
+        beside = "tokenizer" + "_2" * self.subfolder.endswith("_2")
+        name, subfolder = self.name, beside if self.subfolder else ""
+        if self.is_local and needs_vocabulary:
             # Given a folder without a vocabulary, transformers makes up an empty one.
-            places = (Path(name, subfolder), Path(name, self.subfolder).resolve().parent / "tokenizer")
+            places = (Path(name, subfolder), Path(name, self.subfolder).resolve().parent / beside)
             found = [place for place in places if any((place / file).is_file() for file in VOCABULARY_FILES)]
             if not found:
                 raise UserError(f"{self.key}: {places[0]} has no tokenizer ({', '.join(VOCABULARY_FILES)})")
@@ -114,10 +117,10 @@ class Published(NamedTuple):
 def find(key: str, name: str, subfolder: str) -> Published | None:
     """The model that `name` has in `subfolder`, as a pipeline does, or else is itself.
 
-    On the meta device nothing is downloaded, so all but a folder gives None.
+    On the meta device, a hub name gives None unless `pipeline_index` has been asked about it.
     """
     is_local = Path(name).is_dir()
-    if on_meta() and not is_local:
+    if on_meta() and not is_local and name not in _indexed:
         return None
     if not is_local:
         _require_hub_name(key, name)
@@ -136,6 +139,15 @@ def find(key: str, name: str, subfolder: str) -> Published | None:
         raise _not_downloaded(key, name, failure) from failure
     lacks = f"neither {CONFIG} nor {subfolder}/{CONFIG}" if subfolder else f"no {CONFIG}"
     raise UserError(f"{key}: {name} has {lacks}")
+
+
+def pipeline_index(key: str, name: str) -> dict[str, Any] | None:
+    """The `model_index.json` of a folder or a hub name, if it is a diffusers pipeline."""
+    if not Path(name).is_dir():
+        _require_hub_name(key, name)
+    if index := optional_json(Published(key, name, "", {}), "", "model_index.json"):
+        _indexed.add(name)
+    return index
 
 
 def sibling_config(model: Published, subfolder: str, file: str) -> dict[str, Any] | None:
