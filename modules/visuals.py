@@ -8,11 +8,13 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
+from ..utils.errors import UserError
 from ..utils.interfaces.base import implements
 from ..utils.interfaces.training import Picture, Task
 from ..utils.registry import VISUAL
 from ..utils.seeding import derive_seed
 from .tasks.diffusion import DiffusionTask
+from .tasks.diffusion.generation import FIRST
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,8 @@ Input = Literal["y", "fps"]
 class SideBySide:
     """A sample for each of `preview.prompts`; then real clips, each beside its reconstruction and a sample.
 
-    With `conditions`, a further sample follows for each, which is given that one of the real clip.
+    With `conditions`, a further sample follows for each, which is given that one of the real clip. So does
+    one from the first frame, for a model that works with and without it.
 
     Args:
         count: how many real clips.
@@ -31,6 +34,8 @@ class SideBySide:
         noise_offset: the strength of offset noise in the starting noise.
         inputs: one sample for each list, from the same noise, in which the model gets only the text (`y`)
             and the frame rate (`fps`) that the list names. Unset, there is one sample with both.
+        first_frame: the picture that the samples of `preview.prompts` start with. Without one, a model that
+            needs a picture gets the first frame of the first real clip.
     """
 
     def __init__(
@@ -44,6 +49,7 @@ class SideBySide:
         guide_scale: NonNegativeFloat | None = None,
         noise_offset: NonNegativeFloat = 0.0,
         inputs: Annotated[list[list[Input]], Field(min_length=1)] | None = None,
+        first_frame: str | None = None,
     ) -> None:
         if not (implements(Task.adapt(task).generate) and implements(task.reconstruct)):
             log.warning("There are no previews, since SideBySide needs a diffusion task")
@@ -54,25 +60,49 @@ class SideBySide:
         self._options = {"steps": steps, "guidance": guide_scale}
         if noise_offset:
             self._options["noise_offset"] = noise_offset
+        self._given: dict[str, Any] = {}
+        if first_frame is not None:
+            if not prompts:
+                raise UserError("preview.first_frame: is for preview.prompts, and there are none")
+            try:
+                self._given["conditions"] = task.read_conditions(
+                    {FIRST: first_frame}, task.bucket_for(None, None, None)
+                )
+            except UserError as error:
+                raise UserError(f"preview.first_frame: {error}") from error
 
     def __len__(self) -> int:
         return len(self._prompts) + self._count
 
     def render(self, model: nn.Module, index: int) -> Picture:
-        if index < len(self._prompts):
-            caption, panels, shape = self._prompts[index], [], {}
-            fps = self._task.bucket_for(None, None, None).fps
+        task, is_real, seed = (
+            self._task,
+            index >= len(self._prompts),
+            derive_seed(self._seed, "preview noise", index),
+        )
+        if is_real:
+            batch, bucket = self._examples(index - len(self._prompts))
+            caption, panels = batch["caption"][0], [batch["video"], task.reconstruct(batch["video"])]
+            options = {"frames": bucket.frames, "size": (bucket.width, bucket.height), "fps": bucket.fps}
         else:
-            batch, (frames, fps, width, height) = self._examples(index - len(self._prompts))
-            caption, panels = batch["caption"][0], [batch["video"], self._task.reconstruct(batch["video"])]
-            shape = {"frames": frames, "size": (width, height), "fps": fps}
-        seed = derive_seed(self._seed, "preview noise", index)
-        panels += [self._sample(model, caption, seed, inputs, shape) for inputs in self._inputs]
-        if shape and isinstance(self._task, DiffusionTask):
-            for name in self._task.conditioning.usable(frames):
-                given = {"conditions": {name: self._task.conditioning.of_clip(name, panels[0])}}
-                panels.append(self._sample(model, caption, seed, self._inputs[0], shape | given))
-        return Picture(torch.cat(panels, dim=3)[0].numpy(), fps, caption)
+            caption, panels, options = self._prompts[index], [], dict(self._given)
+            bucket = task.bucket_for(None, None, None)
+        is_ours = isinstance(task, DiffusionTask)
+        if is_ours and task.needs_picture(bucket.frames) and "conditions" not in options:
+            clip = panels[0] if is_real else self._examples(0)[0]["video"]
+            options["conditions"] = task.read_conditions({FIRST: clip[0, 0].numpy()}, bucket)
+        panels += [self._sample(model, caption, seed, inputs, options) for inputs in self._inputs]
+        if is_real and is_ours:
+            further = [
+                {name: task.conditioning.of_clip(name, panels[0])}
+                for name in task.conditioning.usable(bucket.frames)
+            ]
+            if (use := task.model.opening_use) and use.is_kept and bucket.frames > 1:
+                further.insert(0, {FIRST: panels[0][:, 0]})
+            for given in further:
+                conditions = {"conditions": options.get("conditions", {}) | given}
+                panels.append(self._sample(model, caption, seed, self._inputs[0], options | conditions))
+        return Picture(torch.cat(panels, dim=3)[0].numpy(), bucket.fps, caption)
 
     def _sample(
         self, model: nn.Module, caption: str, seed: int, inputs: Collection[str], shape: dict[str, Any]

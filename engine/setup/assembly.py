@@ -148,6 +148,8 @@ def _stored_arguments(cfg: Config, stored: Stored | None, vocabulary: Any) -> di
         "network_config": None if cfg.get("lora") else info.get("network_config"),
         "vocabulary": info.get("vocabulary") or vocabulary,
     }
+    if cfg.get("lora") and cfg.model and "base_config" in named_parameters(_target("model", cfg)):
+        arguments["base_config"] = info.get("network_config")
     return {name: value for name, value in arguments.items() if value}
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ...utils.config import Config
 from ...utils.deferred import Deferred
 from ...utils.errors import UserError, suggest
+from ...utils.interfaces.components import Model
 from ...utils.libraries import library
 from ...utils.seeding import derive_seed, keeping_generators
 from ...utils.weights import on_meta
@@ -112,6 +113,8 @@ def _adaptable_layers(model: nn.Module) -> list[str]:
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     # Torch's attention reads this layer's weight, and never calls it.
     bypassed = {part.out_proj for part in model.modules() if isinstance(part, nn.MultiheadAttention)}
+    experts = model.timestep_experts() if isinstance(model, Model) else ()
+    bypassed |= {layer for expert in experts if not expert.is_trained for layer in expert.module.modules()}
     return [
         name
         for name, layer in model.named_modules()

@@ -20,7 +20,7 @@ from ..datasets.video.captions import by_key
 from ..datasets.video.clips import Window
 from ..datasets.video.media import MediaDataset
 from .encodings import Encodings, Facts
-from .layouts import ByFrame, Place
+from .layouts import ByFrame, ByWindow, Place
 from .store import BLOCK, on_disk
 
 ESTIMATE_FILES = 16  # the estimate opens this many files
@@ -149,16 +149,25 @@ class CachedMedia(CachedRows):
             sample["frames"] = self.dataset.read(window)
         if self.with_video and "video" not in sample:
             sample["video"] = self.dataset.read(window)
+        if (place := sample["cached"].place) and place.opening:
+            found = self.cache.read_opening(place.opening)
+            sample["opening"] = (
+                found or (sample["video"] if "video" in sample else self.dataset.read(window))[0]
+            )
         return sample
 
     def texts(self, row: int) -> Sequence[str]:
         return self.dataset.captions(row)
 
     def is_complete(self, row: int) -> bool:
-        return super().is_complete(row) and not self._missing_captions(row)
+        has_openings = next(self._missing_openings(row), None) is None
+        return has_openings and super().is_complete(row) and not self._missing_captions(row)
 
     def missing(self, row: int) -> Iterator[Mapping[str, Any]]:
         yield from super().missing(row)
+        for place, window in self._missing_openings(row):
+            first = window._replace(bucket=window.bucket._replace(frames=1))
+            yield {"opening": (place, self.dataset.decode(first)[0])}
         yield {"captions": self._missing_captions(row)}
 
     def describe(self) -> str:
@@ -192,7 +201,19 @@ class CachedMedia(CachedRows):
                         self.cache.layout.latent_frames(frames) * frame_bytes * math.prod(size) // pixels
                     )
                 total += sum(map(on_disk, entries.values())) + BLOCK * (not self.cache.obstacle) + texts
-        return total / tried * len(self)
+        is_doubled = self.cache.opening_use and self.cache.opening_use.is_padded  # by a mean without variance
+        return total / tried * len(self) * (1.5 if is_doubled else 1)
+
+    def _missing_openings(self, row: int) -> Iterator[tuple[Place, Window]]:
+        if self.cache.obstacle or self.cache.opening_use is None:
+            return
+        file, signature = self.dataset.locate(row)
+        info = self._info(file, signature)
+        windows = ByWindow().cover(self.dataset.buckets_for(row, info), info, self.dataset.starts)
+        for crop, (bucket, first) in product(self.dataset.fixed_crops(), windows):
+            place, _ = self._place(window := Window(file, signature, bucket, first, crop))
+            if place.opening and self.cache.read_opening(place.opening) is None:
+                yield place, window
 
     def _missing_captions(self, row: int) -> list[str]:
         return [caption for caption in self.dataset.captions(row) if self.cache.read_text(caption) is None]

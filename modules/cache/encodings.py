@@ -12,7 +12,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from ...utils.interfaces.components import TextEmbedding
+from ...utils.interfaces.components import Opening, OpeningUse, TextEmbedding
 from ...utils.media.types import MediaInfo
 from ..datasets.video.clips import Window
 from .layouts import ByWindow, Place
@@ -48,7 +48,15 @@ class Encodings:
     What is not finite is neither written nor, from an older cache, read.
     """
 
-    def __init__(self, store: FileStore, encoder: str, layout: ByWindow, obstacle: str | None = None) -> None:
+    def __init__(
+        self,
+        store: FileStore,
+        encoder: str,
+        layout: ByWindow,
+        obstacle: str | None = None,
+        opening_use: OpeningUse | None = None,
+    ) -> None:
+        self.opening_use = opening_use
         self.store, self.encoder, self.layout, self.obstacle = store, encoder, layout, obstacle
         self._recent: LRUCache[Hashable, tuple[Any, int]] = LRUCache(REMEMBERED_BYTES, itemgetter(1))
 
@@ -81,7 +89,20 @@ class Encodings:
         fps = bucket.fps if facts.info.duration else 0
         reading = f"{backend}/{fps}/{bucket.width}x{bucket.height}/{crop.mode}/{crop.flip}"
         key = f"clip/{self.store.encoders[self.encoder]}/{PREPROCESSING_VERSION}/{reading}/{facts.digest}"
-        return self.layout.place(key, window.first, bucket.frames)
+        place = self.layout.place(key, window.first, bucket.frames)
+        if self.opening_use is None or bucket.frames == 1:
+            return place
+        opening = f"{key}/opening of {self.opening_use.frames(bucket.frames)} from {window.first}"
+        return place._replace(opening=opening, frames=bucket.frames)
+
+    def read_opening(self, key: str) -> Opening | None:
+        """A batch of one."""
+        return Opening(**tensors) if (tensors := self._read(key, _parse_tensors)) else None
+
+    def write_opening(self, key: str, opening: Opening) -> None:
+        tensors = {name: t.contiguous() for name, t in opening._asdict().items() if t is not None}
+        if self._may_keep(self.encoder, tensors.values()):
+            self.store.write(key, [safetensors.torch.save(tensors)])
 
     def read_clip(self, place: Place) -> Tensor | None:
         """The posterior's parameters, `[channels, frames, height, width]`."""

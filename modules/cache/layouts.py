@@ -20,6 +20,8 @@ class Place(NamedTuple):
     key: str
     first: int = 0  # the number of its first record
     records: int | None = None  # how many, with a latent frame in each. None is one record with any tensor.
+    opening: str | None = None  # the key of its first frame's encoding, if the model takes that
+    frames: int = 1  # the window's, where it has an opening
 
 
 @dataclass(frozen=True)

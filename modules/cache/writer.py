@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...utils.devices import to_device
-from ...utils.interfaces.components import TextEmbedding
+from ...utils.interfaces.components import Opening, TextEmbedding
 from ...utils.interfaces.data import ClipBatch
 from ..pixels import pad_to_multiple
 from .encodings import Encodings
@@ -31,6 +31,7 @@ class ClipWriter:
     chunk_size: int
     device: torch.device
     embed: Callable[[Sequence[str]], TextEmbedding] | None = None  # where texts are kept too
+    encode_opening: Callable[[Tensor, int], Opening] | None = None  # and first frames
 
     def __post_init__(self) -> None:
         self._outbox = Outbox(self.device)
@@ -48,6 +49,8 @@ class ClipWriter:
             self.cache.write_facts(item.get("facts"))
             for caption in item.get("captions", ()):
                 self.text(caption)
+            if "opening" in item:
+                self._opening(*item["opening"])
             if "clip" in item:
                 place, clip = item["clip"]
                 # A tensor from a worker holds a file descriptor, and its copy does not.
@@ -84,6 +87,21 @@ class ClipWriter:
             iter(self._encode([e.place for e in lacking], clips)),
         )
         return torch.stack([next(kept if entry.has_clip else made) for entry in entries]).contiguous()
+
+    def openings(self, batch: ClipBatch) -> Opening:
+        """Those of all of its samples."""
+        found = [
+            self._opening(entry.place, item) if isinstance(item, Tensor) else item
+            for entry, item in zip(batch["cached"], batch["opening"], strict=True)
+        ]
+        fields = (each for each in zip(*found, strict=True) if each[0] is not None)
+        return Opening(*(torch.cat([to_device(t, self.device) for t in each]) for each in fields))
+
+    def _opening(self, place: Place, picture: Tensor) -> Opening:
+        assert self.encode_opening is not None and place.opening is not None
+        opening = self.encode_opening(picture[None], place.frames)
+        self._outbox.send(opening, partial(self.cache.write_opening, place.opening))
+        return opening
 
     def texts(self, batch: ClipBatch) -> TextEmbedding:
         """The embeddings of all of its captions."""

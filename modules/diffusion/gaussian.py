@@ -14,7 +14,7 @@ from ...utils.devices import to_device
 from ...utils.errors import NoCounterpart, UserError
 from ...utils.interfaces.components import Denoise, Level
 from ...utils.registry import DIFFUSION
-from .process import Process, Sampler, Scale
+from .process import Process, Sampler, Scale, weighted_mean
 from .samplers import Eta, Variance
 from .schedulers import to_scheduler
 from .schedules import Schedule, alpha_bars, trailing_timesteps, with_zero_terminal_snr
@@ -111,7 +111,13 @@ class GaussianDiffusion(Process):
             log.warning("diffusion.%s has no effect, since diffusion.sampler.%s is given", key, key)
 
     def loss(
-        self, denoise: Denoise, x0: Tensor, *, t: Tensor | None = None, noise: Tensor | None = None
+        self,
+        denoise: Denoise,
+        x0: Tensor,
+        *,
+        t: Tensor | None = None,
+        noise: Tensor | None = None,
+        weights: Tensor | None = None,
     ) -> Tensor:
         """The loss of each sample, float32 `[batch]`. `t` and `noise` are drawn unless given."""
         x0, t = x0.float(), self.draw_timesteps(x0) if t is None else t
@@ -127,18 +133,17 @@ class GaussianDiffusion(Process):
                 error = prediction - x0
             case "v":
                 error = prediction - (alpha * eps - sigma * x0)
-        loss = (error.square() if self.loss_type == "mse" else error.abs()).flatten(1).mean(1)
+        loss = weighted_mean(error.square() if self.loss_type == "mse" else error.abs(), weights)
         if self.min_snr_gamma is not None:
             loss = loss * min_snr_weight(alpha.flatten(), sigma.flatten(), self.min_snr_gamma, self.mean_type)
         if self.use_div_loss and x0.shape[2] > 1:
             loss = loss + diversity_loss((x_t - sigma * prediction) / alpha)
         return loss
 
-    def loss_at(self, denoise: Denoise, x0: Tensor, levels: Tensor) -> Tensor:
+    def loss_at(self, denoise: Denoise, x0: Tensor, levels: Tensor, **weights: Tensor) -> Tensor:
         """`loss`, at timesteps given as shares of their range."""
-        return self.loss(
-            denoise, x0, t=(levels * self.num_timesteps).long().clamp(max=self.num_timesteps - 1)
-        )
+        t = (levels * self.num_timesteps).long().clamp(max=self.num_timesteps - 1)
+        return self.loss(denoise, x0, t=t, **weights)
 
     def to_diffusers(self) -> dict[str, Any]:
         if self.rescale_timesteps and self.num_timesteps != 1000:

@@ -17,6 +17,14 @@ Sampler = str | dict[str, Any]  # a `SAMPLER` type, or a spec
 CLEAN = Level(t=-1, alpha=1.0, sigma=0.0)
 
 
+def weighted_mean(errors: Tensor, weights: Tensor | None) -> Tensor:
+    """Each sample's mean. It is 0 where all of the weights are."""
+    if weights is None:
+        return errors.flatten(1).mean(1)
+    total = weights.expand_as(errors).flatten(1).sum(1)
+    return (errors * weights).flatten(1).sum(1) / total.clamp(min=1e-12)
+
+
 class Process(Diffusion, ABC):
     """Timesteps `t` are `[batch]`, and run from nearly clean at 0 to noise at `num_timesteps`."""
 

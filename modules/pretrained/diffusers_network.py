@@ -35,18 +35,17 @@ class DiffusersNetwork(VideoDenoiser):
         wanted = None if network_config else pretrained
         source = find("model.pretrained", wanted, self.subfolder) if wanted else None
         self._is_deferred = bool(source or network_config) and weights_are_deferred() and not on_meta()
-        if source and not self._is_deferred:
-            network = source.load_diffusers(self.network_class)
-        else:
-            network = self._build(source, network_config or arguments)
+        network = self.open_network(source, network_config or arguments)
         super().__init__(network.config.in_channels, network.config[self.text_key], spatial_multiple=1)
         self.network, self.source = network, source
         config = json.loads(network.to_json_string())
         self.network_config = {key: value for key, value in config.items() if not key.startswith("_")}
 
-    def _build(self, source: Published | None, arguments: Mapping[str, Any]) -> Any:
+    def open_network(self, source: Published | None, arguments: Mapping[str, Any]) -> Any:
         from accelerate import init_empty_weights
 
+        if source and not self._is_deferred:
+            return source.load_diffusers(self.network_class)
         if source and (found := source.config.get("_class_name", source.model_type)) != self.network_class:
             raise UserError(
                 f"{source}: should hold diffusers' {self.network_class}, not {found or 'this config'}"
@@ -58,7 +57,7 @@ class DiffusersNetwork(VideoDenoiser):
                 with source.reading():
                     return network_class.from_config(source.config)
             try:
-                return network_class.from_config(dict(arguments))
+                return network_class.from_config({k: v for k, v in arguments.items() if k[0] != "_"})
             except ValueError as error:
                 raise UserError(
                     f"model: diffusers cannot build this {self.network_class}: {error}"
@@ -102,13 +101,18 @@ def in_float32(layer: nn.Module, x: Tensor, /, *arguments: Any, **named: Any) ->
 
 
 def require_widths(
-    source: Published | None, in_dim: int, context_dim: int | None, config: Mapping[str, Any], text_key: str
+    source: Published | None,
+    in_dim: int,
+    context_dim: int | None,
+    config: Mapping[str, Any],
+    text_key: str,
+    further_channels: int = 0,
 ) -> None:
     """Refuse a pretrained network that does not fit the encoders."""
     if source is None or on_meta():  # a dry run only assumes the widths of an encoder from the hub
         return
     for key, wanted, origin in (
-        ("in_channels", in_dim, "auto_encoder"),
+        ("in_channels", in_dim + further_channels, "auto_encoder"),
         ("out_channels", in_dim, "auto_encoder"),
         (text_key, context_dim, "embedder"),
     ):

@@ -6,18 +6,23 @@ from support import pretrained
 LATENTS_MEAN, LATENTS_STD = [0.5, -0.3, 0.1, 1.0], [2.0, 0.5, 1.5, 3.0]
 
 
-def write_wan(folder, **transformer_options):
-    from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
+def auto_encoder(**options):
+    from diffusers import AutoencoderKLWan
 
-    text_encoder, tokenizer = pretrained.t5("umt5")
-    vae = AutoencoderKLWan(
+    return AutoencoderKLWan(
         base_dim=4,
         z_dim=4,
         dim_mult=[1, 1, 2, 2],
         num_res_blocks=1,
         latents_mean=LATENTS_MEAN,
         latents_std=LATENTS_STD,
+        **options,
     )
+
+
+def transformer(seed=0, **options):
+    from diffusers import WanTransformer3DModel
+
     architecture = {
         "num_attention_heads": 2,
         "attention_head_dim": 12,
@@ -28,16 +33,28 @@ def write_wan(folder, **transformer_options):
         "ffn_dim": 32,
         "num_layers": 2,
     }
-    torch.manual_seed(0)
-    WanPipeline(
-        tokenizer=tokenizer,
-        text_encoder=text_encoder,
-        vae=vae,
-        transformer=WanTransformer3DModel(**architecture | transformer_options),
-        scheduler=UniPCMultistepScheduler(
-            prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3
-        ),
-    ).save_pretrained(folder)
+    torch.manual_seed(seed)
+    return WanTransformer3DModel(**architecture | options)
+
+
+def parts():
+    """All but the transformer."""
+    from diffusers import UniPCMultistepScheduler
+
+    text_encoder, tokenizer = pretrained.t5("umt5")
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3)
+    return {
+        "tokenizer": tokenizer,
+        "text_encoder": text_encoder,
+        "vae": auto_encoder(),
+        "scheduler": scheduler,
+    }
+
+
+def write_wan(folder, **transformer_options):
+    from diffusers import WanPipeline
+
+    WanPipeline(**parts(), transformer=transformer(**transformer_options)).save_pretrained(folder)
     return folder
 
 

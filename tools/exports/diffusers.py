@@ -41,7 +41,8 @@ def write(run: Opened, folder: Path) -> None:
         log.warning(caveat)
 
     if stock is not None and not (obstacles := obstacles or _misfits(stock, parts)):
-        library_class("diffusers", stock.name)(**parts, **stock.options).save_pretrained(folder)
+        options = stock.options(run.cfg) if callable(stock.options) else stock.options
+        library_class("diffusers", stock.name)(**parts, **options).save_pretrained(folder)
         return
     for name, part in parts.items():
         part.save_pretrained(folder / name)
@@ -55,9 +56,15 @@ def _model_parts(run: Opened) -> dict[str, Any]:
         supply(model, state)
         materialise(model, "", run.cfg.seed)
         return _counterparts("model", model)
-    own = {name.removeprefix("network."): t for name, t in state.items() if name.startswith("network.")}
-    model.network.save_pretrained = partial(_save_streaming, model.network, own)
-    return model.to_diffusers()
+    paths, parts = {part: f"{path}." for path, part in model.named_children()}, model.to_diffusers()
+    for network in parts.values():
+        own = {
+            name.removeprefix(paths[network]): t
+            for name, t in state.items()
+            if name.startswith(paths[network])
+        }
+        network.save_pretrained = partial(_save_streaming, network, own)
+    return parts
 
 
 def _save_streaming(network: Any, state: dict[str, Tensor], folder: Path) -> None:

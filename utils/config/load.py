@@ -15,7 +15,7 @@ from ..interfaces.base import declared
 from ..interfaces.data import is_indexed
 from ..interfaces.training import Task
 from ..plugins import load_plugins
-from ..registry import DATASETS, TASK
+from ..registry import DATASETS, DEFAULTS, TASK
 from .frozen import Config
 from .merge import Overrides, find_recipe, inherit, merge, override, plain, read_recipe
 from .parse import format_yaml
@@ -32,7 +32,7 @@ def load_config(
 ) -> Config:
     """Read a recipe (a file, a bundled name or a mapping), apply the overrides, and resolve it.
 
-    `notify` gets the notices about a recipe in VGen's dialect.
+    `notify` gets the notices about a recipe in VGen's dialect, or about a pretrained pipeline.
     """
     from ..vgen.translation import in_vgen_names, is_vgen, translate  # they need this package's schema
 
@@ -42,7 +42,8 @@ def load_config(
         path = find_recipe(source, Path())
         name, folder, content = path.stem, path.parent, read_recipe(path)
     if not is_vgen(content):
-        return resolve_config({"run_dir": _default_run_dir(name, overrides)} | override(content, overrides))
+        content = _over_defaults(override(content, overrides), notify)
+        return resolve_config({"run_dir": _default_run_dir(name, overrides)} | content)
     content, notices = translate(content, folder, name, overrides)
     try:
         config = resolve_config(content)
@@ -51,6 +52,16 @@ def load_config(
     for notice in notices:
         notify(notice)
     return config
+
+
+def _over_defaults(content: dict[str, Any], notify: Callable[[str], object]) -> dict[str, Any]:
+    """With `model.type: auto`, what the recipe leaves open comes from the pretrained pipeline."""
+    match content:
+        case {"model": {"type": str(kind), **model}} if kind in DEFAULTS:
+            return merge(
+                DEFAULTS.build({"type": kind}, recipe=content, notify=notify), content | {"model": model}
+            )
+    return content
 
 
 def _default_run_dir(recipe: str, overrides: Overrides) -> str:

@@ -59,7 +59,10 @@ SELECTORS = {
         ),
         Selector(
             registry.MODEL,
-            ("in_dim", "out_dim", "context_dim", "network_config", "vocab_size", "vocabulary", "conditions"),
+            (
+                *("in_dim", "out_dim", "context_dim", "vocab_size", "conditions"),
+                *("network_config", "base_config", "vocabulary"),
+            ),
             base=Model,
         ),
         Selector(registry.AUTO_ENCODER, reserved=_own_keys(schema.AutoEncoder), base=AutoEncoder),

@@ -88,9 +88,39 @@ class StockPipeline(NamedTuple):
 
     name: str
     parts: Mapping[str, tuple[str, ...]]  # the classes that it needs some of its parts to have
-    options: Mapping[str, object] = {}  # its constructor's other arguments
+    #: Its constructor's other arguments, or a function that gives them for the run's config.
+    options: Mapping[str, object] | Callable[[Mapping[str, Any]], Mapping[str, object]] = {}
     #: Given the run's config, warnings of where the pipeline would not sample as the run does.
     caveats: Callable[[Mapping[str, Any]], Iterable[str]] = lambda cfg: ()
+
+
+class Expert(NamedTuple):
+    """A part of a denoiser that serves the timesteps from `low` up to `high` alone."""
+
+    module: nn.Module
+    low: float
+    high: float
+    is_trained: bool = True
+
+
+class Opening(NamedTuple):
+    """The picture that a clip starts with, encoded."""
+
+    latents: Tensor  # [batch, channels, frames, height, width]
+    features: Tensor | None = None  # [batch, tokens, dim], from an image encoder
+
+
+class OpeningUse(NamedTuple):
+    """How a denoiser takes an `Opening`."""
+
+    #: It becomes the clip's first latent frame, which has no loss. Such a model also works without one.
+    is_kept: bool = False
+    is_padded: bool = False  # the picture is encoded with grey frames after it, to the clip's length
+    has_features: bool = False
+
+    def frames(self, clip: int) -> int:
+        """How many are encoded for a clip of this length."""
+        return clip if self.is_padded else 1
 
 
 class Model(Portable, nn.Module):
@@ -103,7 +133,7 @@ class Model(Portable, nn.Module):
     fixed_calls: ClassVar[bool] = False
     #: Plain data that checkpoints keep, and hand back to the constructor's arguments of these names.
     vocabulary: Any = None
-    network_config: Any = None
+    network_config: Any = None  # under LoRA it comes back as `base_config`, since the base is built anew
     optional_parts: Sequence[str] = ()  # the sub-modules that the weights of `init_from` may lack
     stock_pipeline: StockPipeline | None = None
 
@@ -122,6 +152,10 @@ class Model(Portable, nn.Module):
         """
         return _blocks_within(self)
 
+    def timestep_experts(self) -> Sequence[Expert]:
+        """Its parts of which a call uses one. An update trains one, and the others may leave the device."""
+        return ()
+
     def float32_parts(self) -> Sequence[nn.Module]:
         """The modules whose weights stay float32, where others are stored or gathered in less precision."""
         return ()
@@ -138,11 +172,14 @@ class Denoiser(Model):
 
     `x` is the noisy latents, `t` the timesteps `[batch]`, and `y` the text `[batch, length, context_dim]`.
     It also gets those of `fps` `[batch]`, `y_mask` (false on padding), `conditions` and the text's
-    further tensors, such as `pooled`, that it names.
+    further tensors, such as `pooled`, that it names. The attributes below ask for `opening` and `guidance`,
+    and `timestep_experts` for `expert`: an index, which spares it reading `t`. Each may be left out.
     """
 
     spatial_multiple: int = 1  # latent height and width are multiples of this
     max_frames: int | None = None
+    opening_use: OpeningUse | None = None  # if it makes clips from a picture
+    embeds_guidance = False  # it takes the scale as `guidance` `[batch]`, in place of a second pass
 
     def check_diffusion(self, diffusion: "Diffusion") -> None:
         """Raise a `UserError` if its pretrained weights were trained for another process."""
@@ -240,6 +277,7 @@ class AutoEncoder(Encoder, nn.Module, metaclass=_AnyOrder):
     chunk_size: int = 16  # the frames that are encoded at a time for the cache
     #: If it can work in tiles, their side is a multiple of this many pixels.
     tile_multiple: int | None = None
+    feature_shape: tuple[int, int] | None = None  # about the tokens and width of its openings' features
     tile_size: int | None = None  # set from `train.tile_size`; `encode` and `decode` follow it
     working_methods: ClassVar[tuple[str, ...]] = ("forward", "encode", "decode")
 
@@ -257,6 +295,10 @@ class AutoEncoder(Encoder, nn.Module, metaclass=_AnyOrder):
     def decode(self, latents: Tensor) -> Tensor:
         """Pixels from scaled latents."""
         raise lacking(self, "decode(latents)")
+
+    def encode_opening(self, pictures: Tensor, frames: int) -> Opening:
+        """uint8 `[batch, height, width, 3]`, with grey frames up to this number. No randomness."""
+        raise lacking(self, "encode_opening(pictures, frames)")
 
     def calibrate(self, encoded: Tensor) -> None:
         """Measure the latent scale on these `encode` outputs, and keep it in the state dict."""
@@ -277,12 +319,19 @@ class Diffusion(Portable):
     alpha_bar: Any = ()
 
     def loss(self, denoise: Denoise, x0: Tensor) -> Tensor:
-        """The loss of each sample, `[batch]`. Timesteps and noise come from torch's global generator."""
+        """The loss of each sample, `[batch]`. Timesteps and noise come from torch's global generator.
+
+        For loss masks, this and `loss_at` take `weights`, which broadcast against `x0`.
+        """
         raise lacking(self, "loss(denoise, x0)")
 
     def loss_at(self, denoise: Denoise, x0: Tensor, levels: Tensor) -> Tensor:
         """`loss` at `levels`, `[batch]`, from 0 to 1. With this, the held-out loss is also given by band."""
         raise lacking(self, "loss_at(denoise, x0, levels)")
+
+    def draw_between(self, x0: Tensor, low: float, high: float) -> Tensor:
+        """Timesteps as training draws them, but within an expert's. `loss` is then given them as `t`."""
+        raise lacking(self, "draw_between(x0, low, high) to train a model with experts")
 
     def sample(
         self, denoise: Denoise, noise: Tensor, *, steps: int | None, generators: Sequence[torch.Generator]

@@ -46,6 +46,7 @@ class ClipBatch(TypedDict):
     cached: NotRequired[list[Any]]  # for each sample, what the cache has of it
     encoded: NotRequired[Tensor]  # the posteriors that it has, [samples, channels, frames, height, width]
     text: NotRequired[TextEmbedding]  # the embeddings that it has
+    opening: NotRequired[list[Any]]  # for each sample, its first frame encoded, or else that picture
     frames: NotRequired[Tensor]  # as `video`, for all samples, if a condition is computed from pixels
 
 

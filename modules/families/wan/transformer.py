@@ -1,33 +1,42 @@
-"""The text-to-video transformer of Wan 2.1, through diffusers."""
+"""The transformers of Wan 2.1 and 2.2, through diffusers."""
 
-import math
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from ....utils.errors import UserError
-from ....utils.interfaces.components import Diffusion, StockPipeline
+from ....utils.interfaces.components import Expert, Opening, OpeningUse, StockPipeline
+from ....utils.interfaces.conditions import ConditionShape, Given
 from ....utils.registry import MODEL
-from ...diffusion.gaussian import GaussianDiffusion
-from ...pretrained.diffusers_network import DiffusersNetwork, in_float32, require_widths
+from ...diffusion.flow import TIME_SCALE
+from ...diffusion.multistep import SCHEDULERS
+from ...pretrained.diffusers_network import in_float32
+from ...pretrained.video_transformer import EULER, VideoTransformer, text_length
 
 TEXT_LENGTH = 512  # the stock pipeline's default
+MASK_CHANNELS = 4  # one for each of the frames that make a latent
+PARTS = {
+    "vae": ("AutoencoderKLWan",),
+    "text_encoder": ("UMT5EncoderModel", "T5EncoderModel"),
+    "scheduler": (*EULER, *SCHEDULERS.values()),
+}
 
 
 def _caveats(cfg: Mapping[str, Any]) -> Iterator[str]:
-    """Wan attends to its padding, and its pipeline keeps the text's length in no config."""
-    if (length := cfg["embedder"].get("max_length", TEXT_LENGTH)) != TEXT_LENGTH:
-        yield f"Pass max_sequence_length={length} to the pipeline, or it pads texts otherwise"
+    yield from text_length(TEXT_LENGTH)(cfg)  # Wan attends to its padding
     if not cfg["embedder"].get("clean_text", True):
         yield "The stock pipeline cleans its prompts, which this run did not (embedder.clean_text)"
+    if cfg["diffusion"].get("even_steps"):
+        yield "The stock pipeline spaces its steps otherwise (diffusion.even_steps)"
 
 
 @MODEL.register_class()
-class WanTransformer(DiffusersNetwork):
-    """diffusers' WanTransformer3DModel. The defaults are those of Wan 2.1's 1.3B model.
+class WanTransformer(VideoTransformer):
+    """diffusers' WanTransformer3DModel, or Wan 2.2's pair. The defaults are those of Wan 2.1's 1.3B model.
 
     Args:
         pretrained: a diffusers folder or hub name, whose own architecture replaces the arguments below.
@@ -35,18 +44,11 @@ class WanTransformer(DiffusersNetwork):
         num_heads, head_dim: the attention heads. Their product is the model's width.
         ffn_dim: the width within a feed-forward layer.
         keep_schedule: refuse to train pretrained weights with anything but flow matching.
+        expert: which of a pair is trained: that for `high` noise, that for `low` noise, or `both` in turns.
     """
 
-    network_class, subfolder, text_key = "WanTransformer3DModel", "transformer", "text_dim"
-    stock_pipeline = StockPipeline(
-        "WanPipeline",
-        parts={
-            "vae": ("AutoencoderKLWan",),
-            "text_encoder": ("UMT5EncoderModel", "T5EncoderModel"),
-            "scheduler": ("FlowMatchEulerDiscreteScheduler",),
-        },
-        caveats=_caveats,
-    )
+    network_class, text_key = "WanTransformer3DModel", "text_dim"
+    block_lists, patch_embedding = ("blocks",), "patch_embedding"
 
     def __init__(
         self,
@@ -59,6 +61,9 @@ class WanTransformer(DiffusersNetwork):
         ffn_dim: PositiveInt = 8960,
         keep_schedule: bool = True,
         network_config: dict[str, Any] | None = None,
+        expert: Literal["both", "high", "low"] = "both",
+        conditions: Mapping[str, ConditionShape] | None = None,
+        base_config: dict[str, Any] | None = None,
     ) -> None:
         arguments = {
             "in_channels": in_dim,
@@ -69,38 +74,94 @@ class WanTransformer(DiffusersNetwork):
             "attention_head_dim": head_dim,
             "ffn_dim": ffn_dim,
         }
-        super().__init__(pretrained, network_config, arguments)
-        config, source = self.network.config, self.source
-        if config.image_dim is not None:
-            raise UserError(f"{source}: is an image-to-video model; WanTransformer gives it text alone")
-        if config.patch_size[0] != 1:
-            raise UserError(f"{source}: has patches of {config.patch_size[0]} frames; only 1 is supported")
-        require_widths(source, in_dim, context_dim, config, self.text_key)
-        self.spatial_multiple = math.lcm(*config.patch_size[1:])
+        super().__init__(pretrained, network_config, arguments, keep_schedule, base_config)
+        config = self.network.config
+        joins_picture = config.in_channels == 2 * self.in_dim + MASK_CHANNELS
+        if config.pos_embed_seq_len:
+            raise UserError(f"{self.source}: takes a first and a last frame (FLF2V), which is not supported")
+        if config.image_dim and not joins_picture:
+            raise UserError(f"{self.source}: is an image-to-video model without channels for its picture")
+        self.fit_to(in_dim, context_dim, (in_dim + MASK_CHANNELS) * joins_picture)
+        self.take_conditions(conditions)
         for part in self.float32_parts():
             part.forward = partial(in_float32, part)
-        self._needs_flow = bool(pretrained) and keep_schedule
 
-    def check_diffusion(self, diffusion: Diffusion) -> None:
-        if self._needs_flow and isinstance(diffusion, GaussianDiffusion):
-            raise UserError(
-                "diffusion.type: Wan's weights were trained with FlowMatching. "
-                "To retrain them for another target, set model.keep_schedule=false"
-            )
+        if joins_picture:
+            self.opening_use = OpeningUse(is_padded=True, has_features=bool(config.image_dim))
+        elif self.facts.get("expand_timesteps"):
+            self.opening_use = OpeningUse(is_kept=True)
+        from_picture = joins_picture or self.facts.get("_class_name") == "WanImageToVideoPipeline"
+        options = {name: value for name, value in self.facts.items() if name != "_class_name"}
+        name = "WanImageToVideoPipeline" if from_picture else "WanPipeline"
+        self.stock_pipeline = StockPipeline(name, PARTS, options, _caveats)
 
-    def repeated_blocks(self) -> list[nn.Module]:
-        return list(self.network.blocks)
+        self._trains = expert
+        if expert != "both" and not self.timestep_experts() and (self.source or network_config):
+            raise UserError(f"model.expert: {pretrained} has one transformer, and no pair of experts")
+        for each in self.timestep_experts():
+            each.module.requires_grad_(each.is_trained)
+
+    def timestep_experts(self) -> list[Expert]:
+        if "boundary_ratio" not in self.facts:
+            return []
+        boundary = self.facts["boundary_ratio"] * TIME_SCALE
+        return [
+            Expert(self.network, boundary, TIME_SCALE, self._trains != "low"),
+            Expert(self.network_2, 0, boundary, self._trains != "high"),
+        ]
 
     def float32_parts(self) -> list[nn.Module]:
-        return [self.network.condition_embedder.time_embedder]
+        return [network.condition_embedder.time_embedder for network in self.networks.values()]
 
     def tokenwise_layers(self) -> list[nn.Module]:
         # Autocast widens the norms of the queries and the keys, which would keep their float32 inputs.
-        blocks = self.network.blocks
+        blocks = self.repeated_blocks()
         return [
             part for b in blocks for part in (b.ffn, b.attn1.norm_q, b.attn1.norm_k, b.attn2.norm_q) if part
         ]
 
-    def denoise(self, x: Tensor, t: Tensor, text: Tensor, mask: Tensor | None) -> Tensor:
-        out: Tensor = self.network(x, t, text).sample  # Wan was trained to attend to its padding, as zeros
-        return out
+    def forward(
+        self,
+        x: Tensor,
+        t: Tensor,
+        y: Tensor | None = None,
+        fps: Tensor | None = None,
+        y_mask: Tensor | None = None,
+        conditions: Mapping[str, Given] | None = None,
+        opening: Opening | None = None,
+        expert: int | None = None,
+    ) -> Tensor:
+        self.check_inputs(x, y)
+        text, _ = self.text_or_blank(x, y, y_mask)  # Wan was trained to attend to its padding, as zeros
+        inputs = self._inputs(x, t, text, opening)
+
+        def predict(second: bool) -> Tensor:
+            with self.conditioned(x, conditions, "_2" * second):
+                out: Tensor = (self.network_2 if second else self.network)(*inputs).sample
+            return out.clone()  # FSDP warns of outputs that are views
+
+        if expert is not None or not (experts := self.timestep_experts()):
+            return predict(bool(expert))
+        is_low = t < experts[0].low
+        if len(needed := set(is_low.tolist())) == 1:
+            return predict(*needed)
+        return torch.where(is_low.view(-1, 1, 1, 1, 1), predict(True), predict(False))
+
+    def _inputs(self, x: Tensor, t: Tensor, text: Tensor, opening: Opening | None) -> tuple[Tensor, ...]:
+        if (use := self.opening_use) is None or use.is_kept:
+            return (*self.with_kept_frame(x, t, opening), text) if opening else (x, t, text)
+        # A photo has no opening. It is then like a clip's later frames, of which nothing is given.
+        is_given = x.new_zeros(len(x), MASK_CHANNELS, *x.shape[2:])
+        is_given[:, :, 0].fill_(opening is not None)
+        x = torch.cat([x, is_given, opening.latents if opening else torch.zeros_like(x)], dim=1)
+        if not use.has_features:
+            return x, t, text
+        if text.shape[1] != TEXT_LENGTH:
+            raise UserError(f"embedder.max_length: this model finds its picture before {TEXT_LENGTH} tokens")
+        features = opening.features if opening else None
+        return (
+            x,
+            t,
+            text,
+            x.new_zeros(len(x), 1, self.network.config.image_dim) if features is None else features,
+        )

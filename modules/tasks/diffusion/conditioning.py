@@ -71,13 +71,17 @@ class Conditioning:
     @torch.no_grad()
     def of_files(self, named: Mapping[str, files.File], bucket: Bucket) -> dict[str, Tensor]:
         """Batches of one. `NAME.part` is a further file for the condition NAME."""
-        values, bucket = {}, files.Stretched(*bucket) if self._stretches else bucket
+        values, bucket = {}, self.framed(bucket)
         for name, parts in self._grouped(named).items():
             try:
                 values[name] = self._of_file(name, named[name], bucket, parts).to(self._device)
             except UserError as error:
                 raise UserError(f"condition {name}: {error}") from error
         return values
+
+    def framed(self, bucket: Bucket) -> Bucket:
+        """The bucket at which a user's file is read."""
+        return files.Stretched(*bucket) if self._stretches else bucket
 
     def _grouped(self, named: Mapping[str, files.File]) -> dict[str, dict[str, files.File]]:
         valid = [

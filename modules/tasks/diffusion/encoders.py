@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ....utils.devices import to_device
-from ....utils.interfaces.components import AutoEncoder, Embedder, TextEmbedding
+from ....utils.errors import UserError
+from ....utils.interfaces.components import AutoEncoder, Embedder, Opening, OpeningUse, TextEmbedding
 from ....utils.interfaces.data import ClipBatch
 from ....utils.resident import Resident
 from ...cache.datasets import CachedMedia
@@ -27,22 +28,64 @@ class Encoders:
     """Both encoders of a task. Frames are uint8 `[batch, frames, height, width, 3]`."""
 
     def __init__(
-        self, auto_encoder: AutoEncoder, embedder: Embedder, null_text: str, device: torch.device
+        self,
+        auto_encoder: AutoEncoder,
+        embedder: Embedder,
+        null_text: str,
+        device: torch.device,
+        opening_use: OpeningUse | None = None,
     ) -> None:
+        if opening_use and opening_use.has_features and not auto_encoder.feature_shape:
+            raise UserError(
+                f"auto_encoder: the model takes an image encoder's features, and {type(auto_encoder).__name__} "
+                "gives none. The recipe finetune chooses the parts that a pipeline needs"
+            )
+        self._opening_use = opening_use
         self.auto_encoder, self.embedder = Resident.of(auto_encoder, device), Resident.of(embedder, device)
         self.writer: ClipWriter | None = None
         self._null_text, self._device = null_text, device
 
-    @torch.no_grad()
     def encode(self, batch: ClipBatch) -> tuple[Tensor, TextEmbedding]:
-        """The posterior's parameters and the text embeddings of a batch, on the device."""
+        return self.clips(batch), self.captions(batch)
+
+    @torch.no_grad()
+    def clips(self, batch: ClipBatch) -> Tensor:
+        """The posterior's parameters, on the device."""
         if "cached" not in batch:
-            return self.encode_clips(batch["video"]), self.embed(batch["caption"])
+            return self.encode_clips(batch["video"])
         assert self.writer is not None
         with self.auto_encoder.staying():
-            encoded = self.writer.clips(batch)
+            return self.writer.clips(batch)
+
+    @torch.no_grad()
+    def captions(self, batch: ClipBatch) -> TextEmbedding:
+        if "cached" not in batch:
+            return self.embed(batch["caption"])
+        assert self.writer is not None
         with self.embedder.staying():
-            return encoded, self.writer.texts(batch)
+            return self.writer.texts(batch)
+
+    @torch.no_grad()
+    def openings(self, batch: ClipBatch) -> Opening:
+        """The first frames of clips that have several."""
+        if "opening" not in batch:
+            return self.encode_opening(batch["video"][:, 0], batch["video"].shape[1])
+        assert self.writer is not None
+        return self.writer.openings(batch)
+
+    def encode_opening(self, pictures: Tensor, frames: int) -> Opening:
+        """For clips of this length."""
+        assert self._opening_use is not None
+        with self.auto_encoder.working() as auto_encoder:
+            return Opening(*auto_encoder.encode_opening(pictures, self._opening_use.frames(frames)))
+
+    def example_opening(self, latents: Tensor) -> Opening | None:
+        """One of about the right shapes, on the meta device."""
+        if (use := self._opening_use) is None:
+            return None
+        shape = self.auto_encoder.encoder.feature_shape
+        features = latents.new_empty(len(latents), *shape) if use.has_features else None
+        return Opening(latents[:, :, : use.frames(latents.shape[2])], features)
 
     def encode_clips(self, frames: Tensor) -> Tensor:
         with self.auto_encoder.working() as auto_encoder:
@@ -96,8 +139,10 @@ class Encoders:
             obstacle = "the model trains on pixels"
         elif dataset.crop == "random":
             obstacle = "each random crop has other latents"
-        cache = Encodings(store, "auto_encoder", layout_for(auto_encoder), obstacle)
-        self.writer = ClipWriter(cache, self.encode_clips, auto_encoder.chunk_size, self._device, self.embed)
+        cache = Encodings(store, "auto_encoder", layout_for(auto_encoder), obstacle, self._opening_use)
+        self.writer = ClipWriter(
+            cache, self.encode_clips, auto_encoder.chunk_size, self._device, self.embed, self.encode_opening
+        )
         latents = math.prod(latent_shape(auto_encoder, dataset.buckets[0]._replace(frames=1)))
         return CachedMedia(dataset, cache, partial(self._entry_bytes, latents), with_frames, with_video)
 

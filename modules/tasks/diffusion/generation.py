@@ -6,16 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....utils.interfaces.components import AutoEncoder
+from ....utils.errors import UserError
+from ....utils.interfaces.components import AutoEncoder, Denoise, Opening, TextEmbedding
 from ....utils.interfaces.conditions import Given
 from ....utils.interfaces.data import Bucket, ClipBatch, bucket_to_sample
 from ....utils.interfaces.training import Task
-from ...conditions.files import File
+from ...conditions.files import File, read_still
 from ...diffusion.guidance import guided
 from ...pixels import check_shape, latent_shape, to_pixels
 from .conditioning import Conditioning
 from .encoders import Encoders
 from .inputs import Context, bind
+
+FIRST = "first_frame"
 
 
 class Generation(Task):
@@ -59,24 +62,61 @@ class Generation(Task):
             offsets = [torch.randn(*noise.shape[1:3], 1, 1, generator=g) for g in generators]
             noise += noise_offset * torch.stack(offsets)
         rates = torch.full((len(prompts),), bucket.fps, device=self.device)
+        rows, conditions = torch.arange(len(prompts), device=self.device), dict(conditions or {})
+        opening = self._opening(
+            conditions.pop(FIRST, None) if self.model.opening_use else None, bucket, len(rows)
+        )
+        given = {name: Given(v.expand(len(rows), *v.shape[1:]), rows) for name, v in conditions.items()}
+        if self.model.embeds_guidance and (negative_prompt or guidance_rescale):
+            option = "negative_prompt" if negative_prompt else "guidance_rescale"
+            raise UserError(f"{option}: this model takes its guidance as an input, and makes no second pass")
         negative = self.negative_prompt if negative_prompt is None else negative_prompt
-        rows = torch.arange(len(prompts), device=self.device)
-        given = {
-            name: Given(v.expand(len(rows), *v.shape[1:]), rows) for name, v in (conditions or {}).items()
-        }
-        told = given if self.conditioning.chosen else None
         text, negative_text = self.encoders.texts(prompts, [negative] * len(prompts))
-        denoise = guided(
-            bind(model, Context(text, rates, told), self.model),
-            bind(model, Context(negative_text, rates, told), self.model),
+        denoise = self.steered(
+            model,
+            Context(text, rates, given if self.conditioning.chosen else None, opening),
+            negative_text,
             self.guide_scale if guidance is None else guidance,
             self.guidance_rescale if guidance_rescale is None else guidance_rescale,
         )
         latents = self.diffusion.sample(denoise, noise.to(self.device), steps=steps, generators=generators)
+        if opening and self.model.opening_use.is_kept:
+            latents = torch.cat([opening.latents, latents[:, :, 1:]], dim=2)
         return self.encoders.decode(latents, as_float)
 
+    def steered(
+        self, network: nn.Module, context: Context, away_from: TextEmbedding, scale: float, rescale: float
+    ) -> Denoise:
+        """The network under guidance."""
+        if self.model.embeds_guidance:
+            scales = torch.full((len(context.fps),), scale, device=self.device)
+            return bind(network, context._replace(guidance=scales), self.model)
+        both = (bind(network, each, self.model) for each in (context, context._replace(text=away_from)))
+        return guided(next(both), next(both), scale, rescale)
+
+    def needs_picture(self, frames: int) -> bool:
+        """Whether the model makes clips of this length only from a first frame."""
+        return bool((use := self.model.opening_use) and not use.is_kept and frames > 1)
+
+    def _opening(self, pictures: Tensor | None, bucket: Bucket, count: int) -> Opening | None:
+        if pictures is None:
+            if self.needs_picture(bucket.frames):
+                raise UserError("first_frame: this model makes its clips from a picture; give --first-frame")
+            return None
+        if bucket.frames == 1:
+            raise UserError("first_frame: applies to clips of several frames")
+        opening = self.encoders.encode_opening(pictures, bucket.frames)
+        return Opening(*(t.expand(count, *t.shape[1:]) for t in opening if t is not None))
+
     def read_conditions(self, named: Mapping[str, File], bucket: Bucket) -> dict[str, Tensor]:
-        return self.conditioning.of_files(named, bucket)
+        """For a model that takes it itself, `first_frame` stays uint8 `[1, height, width, 3]`."""
+        if not (self.model.opening_use and FIRST in named):
+            return self.conditioning.of_files(named, bucket)
+        others = self.conditioning.of_files({name: f for name, f in named.items() if name != FIRST}, bucket)
+        try:
+            return others | {FIRST: read_still(named[FIRST], self.conditioning.framed(bucket))}
+        except UserError as error:
+            raise UserError(f"{FIRST}: {error}") from error
 
     def starting_noise(self, bucket: Bucket, generators: Sequence[torch.Generator]) -> Tensor:
         shape = latent_shape(self.auto_encoder, bucket)
@@ -99,13 +139,16 @@ class Generation(Task):
         seeds: Sequence[int],
         wanted: Collection[str],
     ) -> dict[str, Any]:
-        """What metrics take. The model is given the captions alone. Clips are rounded as in a file."""
+        """What metrics take. The model gets the captions, and a first frame if it must. Clips are rounded."""
         captions, clips = list(batch["caption"]), {"real": batch["video"]}
         if "reconstructed" in wanted:
             clips["reconstructed"] = self.reconstruct(batch["video"])
         if "generated" in wanted:
             size = bucket.width, bucket.height
+            given: Any = (
+                {"conditions": {FIRST: batch["video"][:, 0]}} if self.needs_picture(bucket.frames) else {}
+            )
             clips["generated"] = self.generate(
-                model, captions, seeds, frames=bucket.frames, size=size, fps=bucket.fps
+                model, captions, seeds, frames=bucket.frames, size=size, fps=bucket.fps, **given
             )
         return {"captions": captions} | {name: to_pixels(c.to(self.device)) for name, c in clips.items()}

@@ -1,7 +1,7 @@
 """The diffusion task: its loss, and the steps from which a subclass makes another."""
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
-from ....utils.arguments import named_parameters
+from ....utils.arguments import named_parameters, takes_any_name
 from ....utils.config.specs import is_built_in
 from ....utils.errors import UserError
 from ....utils.interfaces.base import implements
@@ -19,12 +19,12 @@ from ....utils.interfaces.data import Bucket, CachedDataset, ClipBatch
 from ....utils.registry import TASK
 from ....utils.seeding import seed_torch
 from ...datasets.video.media import MediaDataset
-from ...diffusion.guidance import guided
 from ...pixels import NoAutoEncoder, check_buckets, latent_shape
 from .conditioning import Conditioning
 from .encoders import Encoders
 from .generation import Generation
 from .inputs import Context, bind
+from .weights import loss_weights
 
 BANDS = 4  # of timesteps, in an evaluation
 
@@ -42,6 +42,7 @@ class DiffusionTask(Generation):
         guidance_rescale: from 0 to 1, how far a guided prediction is scaled back, against overexposure.
         p_drop_all, p_keep_all: the chances that a sample has none of the `conditions`, and all of them.
             Otherwise each is dropped by its own `p_drop`.
+        p_first_frame: for a model that works with and without a first frame, the share of batches with one.
     """
 
     fixed_shapes = fixed_calls = takes_clips = True
@@ -62,6 +63,7 @@ class DiffusionTask(Generation):
         data: Any = None,
         p_drop_all: Share = 0.1,
         p_keep_all: Share = 0.1,
+        p_first_frame: Share = 0.5,
     ) -> None:
         if p_drop_all + p_keep_all > 1:
             raise UserError("task.p_keep_all: with task.p_drop_all, it adds up to more than 1")
@@ -73,7 +75,10 @@ class DiffusionTask(Generation):
         self.model, self.diffusion = Denoiser.adapt(model), Diffusion.adapt(diffusion)
         self.buckets, self.device = buckets, device
         self.auto_encoder = NoAutoEncoder() if auto_encoder is None else AutoEncoder.adapt(auto_encoder)
-        self.encoders = Encoders(self.auto_encoder, embedder, negative_prompt, device)
+        use, self.p_first_frame = self.model.opening_use, p_first_frame
+        self.encoders = Encoders(self.auto_encoder, embedder, negative_prompt, device, use)
+        if use and "first_frame" in (conditions or ()):
+            raise UserError("conditions: the model takes a first frame itself; leave first_frame out")
         self.p_zero, self.negative_prompt, self.guide_scale = p_zero, negative_prompt, guide_scale
         self.guidance_rescale = guidance_rescale
         stretches = data is not None and data.dataset.get("crop") == "stretch"
@@ -87,26 +92,50 @@ class DiffusionTask(Generation):
         if conditions and "conditions" not in named_parameters(type(model).forward):
             raise UserError(f"conditions: {type(model).__name__}.forward needs a parameter of that name")
 
-    def loss(self, model: nn.Module, batch: ClipBatch) -> Tensor | Mapping[str, Tensor]:
+    def loss(
+        self, model: nn.Module, batch: ClipBatch, step: int | None = None
+    ) -> Tensor | Mapping[str, Tensor]:
         latents, context = self.prepare(model, batch)
-        loss: Tensor = self.diffusion.loss(self.denoiser(model, context), latents)
+        given = self._weighting(self.diffusion.loss, context)
+        if experts := self.model.timestep_experts():
+            trained = [index for index, expert in enumerate(experts) if expert.is_trained]
+            if model.training and step is not None:
+                # Each has one update of a round. In a fixed order, it might always meet the same slots.
+                turn = random.Random(step // len(trained)).sample(trained, len(trained))[step % len(trained)]
+                trained, context = [turn], context._replace(expert=turn)
+            low, high = min(experts[i].low for i in trained), max(experts[i].high for i in trained)
+            given["t"] = self.diffusion.draw_between(latents, low, high)
+        loss: Tensor = self.diffusion.loss(self.denoiser(model, context), latents, **given)
         return loss
 
     def prepare(self, model: nn.Module, batch: ClipBatch) -> tuple[Tensor, Context]:
         """A batch's latents, and what a denoiser is told of them. If `model` trains, captions are dropped."""
-        encoded, text = self.encoders.encode(batch)
-        latents = self.auto_encoder.sample_latents(encoded)
+        use = self.model.opening_use
+        opens = use is not None and (not use.is_kept or random.random() < self.p_first_frame)
+        with self.encoders.auto_encoder.staying():
+            encoded = self.encoders.clips(batch)
+            opening = self.encoders.openings(batch) if opens and encoded.shape[2] > 1 else None
+        text, latents = self.encoders.captions(batch), self.auto_encoder.sample_latents(encoded)
         if model.training and self.p_zero:
             text = self._drop_captions(text)
-        return latents, Context(text, batch["fps"], self._given(batch, encoded))
+        weights = loss_weights(batch.get("loss_mask"), latents, bool(use and use.is_kept and opening))
+        return latents, Context(text, batch["fps"], self._given(batch, encoded), opening, weights=weights)
+
+    def _weighting(self, loss: Callable[..., Tensor], context: Context) -> dict[str, Tensor]:
+        if context.weights is None:
+            return {}
+        if not ("weights" in named_parameters(loss) or takes_any_name(loss)):
+            raise UserError(
+                f"diffusion: for a loss mask or a kept first frame, its {loss.__name__} needs weights"
+            )
+        return {"weights": context.weights}
 
     def denoiser(self, network: nn.Module, context: Context, guidance: float = 1.0) -> Denoise:
         """Any network as `(x_t, t) -> prediction`. `guidance` steers it away from the null text."""
-        denoise = bind(network, context, self.model)
         if guidance == 1:
-            return denoise
-        null = context._replace(text=self.encoders.null_text.map(Tensor.expand_as, context.text))
-        return guided(denoise, bind(network, null, self.model), guidance, self.guidance_rescale)
+            return bind(network, context, self.model)
+        null = self.encoders.null_text.map(Tensor.expand_as, context.text)
+        return self.steered(network, context, null, guidance, self.guidance_rescale)
 
     def _drop_captions(self, text: TextEmbedding) -> TextEmbedding:
         null = self.encoders.null_text
@@ -136,16 +165,21 @@ class DiffusionTask(Generation):
     def loss_parts(self, model: nn.Module, batch: ClipBatch) -> dict[str, Tensor]:
         latents, context = self.prepare(model, batch)
         denoise, parts = self.denoiser(model, context), {}
+        given = self._weighting(self.diffusion.loss_at, context)
         for band, name in enumerate(self.loss_part_names):
             levels = (band + torch.rand(len(latents), device=self.device)) / BANDS
-            parts[name] = self.diffusion.loss_at(denoise, latents, levels)
+            parts[name] = self.diffusion.loss_at(denoise, latents, levels, **given)
         return parts
 
     def example_inputs(self, bucket: Bucket, batch_size: int) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
         x = torch.empty(batch_size, *latent_shape(self.auto_encoder, bucket), device="meta")
         ones = torch.ones(batch_size, device=self.device)
         context = Context(
-            self.encoders.example_text(batch_size), ones, {} if self.conditioning.chosen else None
+            self.encoders.example_text(batch_size),
+            ones,
+            {} if self.conditioning.chosen else None,
+            self.encoders.example_opening(x) if bucket.frames > 1 else None,
+            expert=next((i for i, each in enumerate(self.model.timestep_experts()) if each.is_trained), None),
         )
         return (x, ones.long()), context.arguments(type(self.model))
 
