@@ -5,7 +5,7 @@ What the next block needs is fetched while the present one runs, in the forward 
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -51,11 +51,27 @@ def move_to_host(network: Model, blocks: int, link: Link) -> None:
 
 
 def on_host(module: nn.Module) -> set[nn.Parameter]:
-    return {stored_weight(layer) for layer in _host_layers(module)}
+    return {stored_weight(layer) for layer in host_layers(module)}
 
 
-def _host_layers(module: nn.Module) -> list[nn.Module]:
+def host_layers(module: nn.Module) -> list[nn.Module]:
     return [layer for layer in module.modules() if ON_HOST in vars(layer)]
+
+
+@contextmanager
+def using(layers: Sequence[nn.Module], weights: Sequence[Any]) -> Iterator[None]:
+    """Within this, the layers have these in place of their stored weights."""
+
+    def put(values: Sequence[Any]) -> None:
+        for layer, value in zip(layers, values, strict=True):
+            layer._parameters[stored_key(layer)] = value
+
+    own = [stored_weight(layer) for layer in layers]
+    put(weights)
+    try:
+        yield
+    finally:
+        put(own)
 
 
 def wrap_offloaded(network: Model, activations: bool, link: Link) -> None:
@@ -88,8 +104,8 @@ def _run(
 
 class _Weights:
     def __init__(self, blocks: list[nn.Module], link: Link) -> None:
-        self._blocks = [block for block in blocks if _host_layers(block)]
-        self._layers, self._link = [_host_layers(block) for block in self._blocks], link
+        self._blocks = [block for block in blocks if host_layers(block)]
+        self._layers, self._link = [host_layers(block) for block in self._blocks], link
         self._ahead: dict[int, tuple[list[Tensor], Transfer]] = {}
 
     @contextmanager
@@ -104,22 +120,13 @@ class _Weights:
         if 0 <= index + direction < len(self._blocks):
             self._ahead[index + direction] = self._fetch(index + direction)
         transfer.wait()
-        own = self._swap(index, fetched)
-        try:
+        with using(self._layers[index], fetched):
             yield
-        finally:
-            self._swap(index, own)
 
     def _fetch(self, index: int) -> tuple[list[Tensor], Transfer]:
         own = [stored_weight(layer) for layer in self._layers[index]]
         fetched = [torch.empty(w.shape, dtype=w.dtype, device=self._link.device) for w in own]
         return fetched, self._link.copy(fetched, own)
-
-    def _swap(self, index: int, weights: list[Any]) -> list[Tensor]:
-        before = [stored_weight(layer) for layer in self._layers[index]]
-        for layer, weight in zip(self._layers[index], weights, strict=True):
-            layer._parameters[stored_key(layer)] = weight
-        return before
 
 
 class _Inputs:

@@ -19,6 +19,7 @@ SAVINGS = {
     "full": [FULL],
     "chunks": [FULL, "train.feed_forward_chunks=4"],
     "blocks": ["train.offload_blocks=all"],
+    "chunks of offloaded blocks": ["train.offload_blocks=all", "train.feed_forward_chunks=4"],
     "activations": ["train.offload_activations=true"],
     "int8": [FULL, "train.frozen_dtype=int8"],
     "every weight trained": ["lora=null"],
@@ -42,6 +43,7 @@ def test_each_saving_lowers_the_peak_as_estimated_and_the_exact_ones_change_no_b
     assert results["blocks"].pinned_bytes > 6 * 2 * 12 * 128**2
     for name in ("selective", "full", "blocks", "activations"):
         runs.assert_same_state(tmp_path / name, tmp_path / "none")
+    runs.assert_same_state(tmp_path / "chunks of offloaded blocks", tmp_path / "chunks")
 
 
 def test_a_named_card_gets_a_plan_that_fits_it_and_a_resume_and_sampling_work_on_it(clips, tmp_path):

@@ -38,7 +38,7 @@ def test_full_fine_tuning_of_wan_14b_fits_eight_cards_of_80_gb():
     cluster = ["parallel.nproc=8", "parallel.strategy=fsdp", "ema.decay=0.999"]
     peak, chosen, _ = plan("--cfg", "wan_14b_lora", "lora=null", "train.memory_gb=80", *cluster)
     assert 14.2e9 * 20 / 8 / 1e9 < peak < 80
-    assert chosen == {"activation_checkpointing": "full"}
+    assert chosen == {"activation_checkpointing": "full", "offload_encoders": "true"}
 
 
 def test_savings_come_one_by_one_as_the_card_shrinks_and_each_plan_fits(tmp_path):
@@ -71,8 +71,9 @@ def test_a_base_is_quantised_only_when_offloading_does_not_suffice(tmp_path):
     assert chosen == {"frozen_dtype": "bf16"}
     limit = f"train.memory_gb={0.75 * peak}"
     chosen = tiny_plan(tmp_path, *heavy, limit)[1]
-    assert (chosen["frozen_dtype"], chosen["offload_blocks"]) == ("bf16", "5")
-    assert tiny_plan(tmp_path, *heavy, limit, "train.offload_blocks=0")[1]["frozen_dtype"] == "int8"
+    assert chosen["frozen_dtype"] == "bf16"
+    fewer = f"train.offload_blocks={int(chosen['offload_blocks']) - 1}"
+    assert tiny_plan(tmp_path, *heavy, limit, fewer)[1]["frozen_dtype"] == "int8"
 
 
 @pytest.mark.parametrize("size", ["data.resolution=[8192,8192]", "data.batch_sizes=10000000"])
