@@ -141,7 +141,9 @@ class Pipeline(Opened):
                 seed_globally(derive_seed(seed, "conditions"), self.device)
                 options["conditions"] = task.read_conditions(named, bucket)
         takes_seeds, options = self._taken(options, bucket)
-        count = max(1, PIXELS_PER_BATCH // (bucket.frames * bucket.width * bucket.height))
+        count = max(1, min(len(prompts), PIXELS_PER_BATCH // Load(bucket).pixels))
+        while count > 1 and self._memory.plan(Load(bucket, count), self._train).excess > 1:
+            count //= 2
         for start in range(0, len(prompts), count):
             batch = prompts[start : start + count]
             seeds = [derive_seed(seed, "prompt", start + index) for index in range(len(batch))]

@@ -25,6 +25,7 @@ Rows = dict[str, float]  # bytes, by what they hold
 
 PYTHON = 0.9e9  # a process with torch and the model libraries imported
 WORKER = 0.3e9  # a loader and its decoder, beyond the pages that they share with their rank
+EMBEDDING = "the embedder at work"
 
 
 class Estimate(NamedTuple):
@@ -136,11 +137,7 @@ class Estimator:
         return copy_as(module, without_memory) if module is not None and self._may_trace(module) else None
 
     def _coding(self, train: Train, load: Load, decode: bool) -> float:
-        """The most that one of the encoders adds while it works."""
-        visiting = {
-            name: size * bool(train.offload_encoders and (self.on_cuda or self.drops(name)))
-            for name, size in self._encoders.items()
-        }
+        """What the autoencoder adds while it works."""
         working, module = 2 * 3 * 4 * load.pixels, self._auto_encoder  # the pixels, as they are converted
         if module is not None and implements(module.decode if decode else module.encode):
             shape = load.size, load.bucket.frames, load.bucket.height, load.bucket.width
@@ -149,7 +146,13 @@ class Estimator:
                 working,
                 self._traced(key, lambda: coding_bytes(module, train, self.on_cuda, shape, decode), 0),
             )
-        return max(working + visiting.get("auto_encoder", 0), visiting.get("embedder", 0))
+        return working + self._visiting(train, "auto_encoder")
+
+    def _visiting(self, train: Train, name: str) -> int:
+        """The weights that an offloaded encoder brings for its work."""
+        return self._encoders.get(name, 0) * bool(
+            train.offload_encoders and (self.on_cuda or self.drops(name))
+        )
 
     def _passes(self, train: Train, loads: Sequence[Load], **options: bool) -> Usage:
         """Those of the model, on the largest of these batches."""

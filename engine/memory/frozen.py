@@ -65,6 +65,9 @@ class _Narrow(nn.Module):
         stored = stored_weight(self)
         return self.packing.unpack(stored, _compute_type(stored.device))
 
+    def __reduce_ex__(self, protocol: Any) -> Any:  # pickle could not find its class by that name
+        return _empty_layer, (type(self).__bases__[1],), self.__getstate__()  # type: ignore[no-untyped-call]
+
 
 class _NarrowLinear(_Narrow):
     bias: Tensor | None
@@ -95,6 +98,10 @@ class _Linear(torch.autograd.Function):
 @cache
 def _narrow_class(kind: Any) -> type:
     return type(kind.__name__, (_NarrowLinear if kind.forward is nn.Linear.forward else _Narrow, kind), {})
+
+
+def _empty_layer(kind: type) -> Any:
+    return object.__new__(_narrow_class(kind))
 
 
 def _compute_type(device: torch.device, otherwise: torch.dtype = torch.float32) -> torch.dtype:

@@ -76,7 +76,7 @@ class MemoryPlan(NamedTuple):
 
 
 def amount(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+    return f"{size / 1e9:,.1f} GB" if size >= 0.9995e9 else f"{size / 1e6:.3g} MB"
 
 
 def plan_memory(train: Train, estimator: Estimator, budget: Budget, options: Options) -> MemoryPlan:

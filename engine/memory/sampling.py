@@ -3,7 +3,7 @@
 from ...utils.config.schema import Train
 from ..setup.assembly import Parts
 from .budget import Budget
-from .estimate import Estimate, Estimator, Load
+from .estimate import EMBEDDING, Estimate, Estimator, Load
 from .options import options_for
 from .planner import MemoryPlan, plan_memory
 from .sketch import Sketch
@@ -41,4 +41,5 @@ class Sampling(Estimator):
         phases = [Estimate({"activations": denoising, "fetched blocks": self._fetched(train)}, {})]
         if self.parts.task.takes_clips:
             phases += [Estimate({"decoding": self._coding(train, self.loads[0], decode=True)}, {})]
+            phases += [Estimate({EMBEDDING: self._visiting(train, "embedder")}, {})]
         return phases

@@ -1,7 +1,7 @@
 """Copies of a run's modules that have no memory, and what they would need under each setting."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -110,7 +110,7 @@ def coding_bytes(auto_encoder: Any, train: Train, on_cuda: bool, shape: tuple[in
             4 if decode else 1
         ) * 3 * 4 * math.prod(shape)
 
-    def traced(frames: int) -> int:
+    def traced(batch: int, frames: int) -> int:
         trace = Trace(train.precision, on_cuda)
         module = copy_as(auto_encoder, trace.fake)
         scale = module.spatial_compression
@@ -120,11 +120,20 @@ def coding_bytes(auto_encoder: Any, train: Train, on_cuda: bool, shape: tuple[in
             trace.call(module.decode if decode else module.encode, [given], {})
         return trace.tally.peak
 
-    if step == 1 or frames <= 1 + 5 * step:
-        return traced(frames)
-    # Such a network takes a few frames at a time or all at once, and either way its need is linear in them.
-    short, longer = traced(1 + 2 * step), traced(1 + 3 * step)
-    return short + max(0, longer - short) * (frames - 1 - 2 * step) // step
+    # It takes a few clips or frames at a time, or all at once, and either way its need is linear in them.
+    if auto_encoder.per_frame:
+        return _extrapolated(partial(traced, 1), batch * frames, auto_encoder.chunk_size)
+    return _extrapolated(
+        lambda clips: _extrapolated(lambda later: traced(clips, 1 + later), frames - 1, step), batch, 1
+    )
+
+
+def _extrapolated(need: Callable[[int], int], count: int, unit: int) -> int:
+    """A trace takes as many steps as the real work, so a large count is not traced."""
+    if count <= 5 * unit:
+        return need(count)
+    few, more = need(2 * unit), need(3 * unit)
+    return few + max(0, more - few) * (count - 2 * unit) // unit
 
 
 def total_bytes(tensors: Iterable[Tensor]) -> int:

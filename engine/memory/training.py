@@ -14,7 +14,7 @@ from ..optim.optimizers import state_share
 from ..setup.assembly import Parts
 from ..setup.plan import Stage
 from .budget import Budget
-from .estimate import WORKER, Estimate, Estimator, Load, Rows
+from .estimate import EMBEDDING, WORKER, Estimate, Estimator, Load, Rows
 from .options import options_for
 from .planner import MemoryPlan, plan_memory
 from .sketch import Sketch, total_bytes
@@ -101,7 +101,10 @@ class Training(Estimator):
         phases = [Estimate(update, {"offloaded activations": passes.host})]
         if takes_clips:
             phases += [
-                Estimate({"gradients": earlier, "encoding": frames + self._coding(train, largest, False)}, {})
+                Estimate(
+                    {"gradients": earlier, "encoding": frames + self._coding(train, largest, False)}, {}
+                ),
+                Estimate({"gradients": earlier, EMBEDDING: frames + self._visiting(train, "embedder")}, {}),
             ]
         if stage.recipe.preview.every or stage.eval.every:
             needs = [self._evaluating(train, self.loads)] if stage.eval.every else []
@@ -125,13 +128,14 @@ class Training(Estimator):
 def plan_training(stage: Stage, parts: Parts, budget: Budget) -> MemoryPlan:
     """A resumed run keeps its lossy settings, and its others as far as they fit."""
     train, lora = stage.train, stage.recipe.lora
-    start: dict[str, Any] = (
-        {"frozen_dtype": "bf16"} if train.precision == "bf16" else {}
-    )  # as autocast rounds
+    # Autocast rounds a LoRA's base anyway. Another frozen network may be moved by a hook in small steps.
+    has_others = not all(network.is_trained for network in parts.networks.values())
+    start: dict[str, Any] = {"frozen_dtype": "bf16"} if train.precision == "bf16" and not has_others else {}
     if stage.resumed:
         before = stage.resumed.config["train"]
         train = train.model_copy(update={key: before[key] for key in LOSSY if vars(train)[key] == "auto"})
-        start = before if before.get("memory_gb") == train.memory_gb else {}
+        is_alike = train.activation_checkpointing in ("auto", before["activation_checkpointing"])
+        start = before if is_alike and before.get("memory_gb") == train.memory_gb else {}
         held = [
             name
             for name in stage.resumed.networks
@@ -153,7 +157,9 @@ def _advice(stage: Stage, plan: MemoryPlan) -> str:
     assert plan.estimate is not None
     rows, recipe = plan.estimate.device, stage.recipe
     large = {name for name, size in rows.items() if size > sum(rows.values()) / 10}
-    is_fixed = {key for key in NO_SAVINGS if vars(stage.train)[key] != "auto"}
+    is_fixed = {
+        key for key in NO_SAVINGS if vars(stage.train)[key] != "auto" and vars(stage.train)[key] is not True
+    }
     is_full = bool(large & {"gradients", "optimizer state"})
     sizes = stage.slots.batch_sizes
     ways = {
@@ -167,6 +173,7 @@ def _advice(stage: Stage, plan: MemoryPlan) -> str:
         "train.precision=bf16": "activations" in large and stage.train.precision == "fp32",
         "preview.every=0": "previews and evaluation" in large and bool(recipe.preview.every),
         "data.cache=auto": "frozen encoders" in large and not stage.data.cache,
+        "embedder.dtype=bf16": EMBEDDING in large and (recipe.embedder or {}).get("dtype") == "fp32",
         "lora.rank=32": is_full and not recipe.lora and not stage.resumed,
         "optimizer.type=AdamW8bit": is_full and recipe.optimizer.type == "AdamW" and not stage.resumed,
         "ema.decay=0": "EMA" in large,

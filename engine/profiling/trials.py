@@ -44,15 +44,18 @@ class Trials:
     def room(self) -> float:
         """The bytes that the passes may add, once the optimizer and a checkpoint have taken theirs."""
         device, copies = self._world.device, self._world.size // self._stage.mesh.shard
-        trained = moments = 0.0
+        trained, moments, limit = 0.0, 0.0, (self._stage.train.memory_gb or math.inf) * 1e9
         for own in self._updater.optimizations.values():
             trained += (size := sum(local(parameter).nbytes for parameter in own.parameters))
             moments += size * state_share(own.network.optimizer or {})
         if device.type == "cuda":
             torch.cuda.empty_cache()
-            free: float = torch.cuda.mem_get_info(device)[0]
+            free: float = min(torch.cuda.mem_get_info(device)[0], limit - torch.cuda.memory_allocated(device))
         else:
-            free = _free_host_memory() / self._world.local_size - (2 * trained + moments) / copies
+            free = min(
+                _free_host_memory() / self._world.local_size, limit - psutil.Process().memory_info().rss
+            )
+            free -= (2 * trained + moments) / copies
         # A trial starts without gradients, and an update's later micro-batches with all. DDP always has them.
         is_replicated = copies == self._world.size > 1
         gradients = trained * (self._stage.accumulation > 1 and not is_replicated)

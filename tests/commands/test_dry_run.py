@@ -46,11 +46,11 @@ def test_the_full_size_unet_is_counted_and_estimated_for_a_cluster(tmp_path):
     plan = dry_run(tmp_path, *common)
     assert "\nparameters: 1411233860\n" in plan
     ddp = gigabytes(plan)
-    assert (ddp["weights"], ddp["optimizer state"], ddp["EMA"]) == (5.64, 11.29, 0.71)
+    assert (ddp["weights"], ddp["optimizer state"], ddp["EMA"]) == (5.64, 11.29, 0.706)
     assert ddp["peak"] == pytest.approx(sum(ddp.values()) - ddp["peak"], abs=0.05)
 
     lean = gigabytes(
         dry_run(tmp_path, *common, "parallel.strategy=fsdp", "train.activation_checkpointing=full")
     )
-    assert (lean["weights"], lean["optimizer state"], lean["EMA"]) == (0.71, 1.41, 0.71)
+    assert (lean["weights"], lean["optimizer state"], lean["EMA"]) == (0.706, 1.41, 0.706)
     assert 0 < lean["activations"] < ddp["activations"] / 2

@@ -1,6 +1,7 @@
 """`train.frozen_dtype`, and weights that stream from their files."""
 
 import json
+import pickle
 import weakref
 
 import numpy as np
@@ -129,6 +130,8 @@ def test_under_bf16_a_base_is_bf16_by_default_and_that_changes_nothing(clips, wa
     runs.assert_same_state(tmp_path / "auto", tmp_path / "fp32")
     narrow_one, wide = (cineloom.load(tmp_path / kind) for kind in ("auto", "fp32"))
     assert (narrow_one.generate("a cat") == wide.generate("a cat")).all()
+    copied = pickle.loads(pickle.dumps(narrow_one.model))
+    assert torch.equal(copied.network.proj_out.weight, narrow_one.model.network.proj_out.weight)
     types = {name: p.dtype for name, p in narrow_one.model.named_parameters() if p.ndim == 2}
     assert {name for name in types if types[name] != torch.bfloat16} == {
         f"network.condition_embedder.time_embedder.linear_{n}.weight" for n in (1, 2)
@@ -167,7 +170,7 @@ def test_sampling_keeps_the_base_quantised_and_an_export_merges_into_the_origina
 
     assert main(["export", str(trained / "int8"), "--out", str(tmp_path)]) == 0
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), wide.model.state_dict())
-    assert torch.bfloat16 in {p.dtype for p in cineloom.load(tmp_path).model.parameters()}
+    assert (cineloom.load(tmp_path).generate("a cat", as_float=True) == exact).all()
 
 
 def test_a_base_in_bf16_shards_is_exported_in_bf16_shards(clips, wan, tmp_path, monkeypatch):

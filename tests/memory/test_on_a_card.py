@@ -57,6 +57,8 @@ def test_a_named_card_gets_a_plan_that_fits_it_and_a_resume_and_sampling_work_on
     start = f"resume={run}/checkpoints/step_00000001"
     pretend.train(tmp_path / "resumed", clips, *common, start, memory_gb=card)
     runs.assert_same_state(tmp_path / "resumed", run)
+    other = runs.train_arguments(run, clips, "device=cuda", *common, "train.activation_checkpointing=none")
+    assert "train.activation_checkpointing=auto" in jobs.run("train", *other, "--dry-run", expect=2).err
 
     sample = ["sample", run, "--prompt", "a", "device=cuda", "train.memory_gb=null", "--out"]
     assert "train.offload_blocks" in pretend.run(*sample, tmp_path / "small", memory_gb=0.006).err
@@ -91,3 +93,10 @@ def test_chunks_change_only_the_rounding(clips, tmp_path):
     for chunks in (1, 5):
         runs.train(tmp_path / str(chunks), clips, f"train.feed_forward_chunks={chunks}", FULL)
     runs.assert_same_state(tmp_path / "1", tmp_path / "5", tolerance=1e-5)
+
+
+def test_measured_batches_and_many_prompts_stay_within_the_named_memory(clips, tmp_path):
+    measuring = ["train.memory_gb=0.03", "data.batch_sizes=auto", "data.max_batch_size=16"]
+    assert pretend.train(tmp_path / "run", clips, *BASE, *measuring).peak_bytes < 0.03e9
+    sample = ["sample", tmp_path / "run", *["--prompt", "a"] * 8, "--steps", "1", "--out", tmp_path / "out"]
+    assert pretend.run(*sample, "device=cuda", "train.memory_gb=0.008").peak_bytes < 0.008e9

@@ -36,13 +36,15 @@ def write(run: Opened, folder: Path) -> None:
     write_config(Config(run.cfg | {"lora": None, "train": train}), folder)  # the adapters are merged
     torch.save({key: state for key, state in stored.state.items() if key == "task"}, folder / STATE)
     write_held(run.frozen.held_states(), folder)
+    has_wide_weights = any(t.dtype == torch.float32 and t.ndim > 1 for t in run.exported_state().values())
+    is_wide = run.base_dtype == "fp32" or (has_wide_weights and run.cfg.train.precision != "bf16")
     info = {
         "weights": run.weights,
         "progress": stored.info["progress"],
         "frozen": run.frozen.digests,
         "pretrained": _copy_pretrained(run, folder),
         "network_config": run.model.network_config,
-        "frozen_dtype": "fp32" if run.base_dtype == "fp32" else "bf16",  # the widest to sample it in
+        "frozen_dtype": "fp32" if is_wide else "bf16",  # the widest to sample it in
         "networks": list(run.networks),
         "vocabulary": stored.info.get("vocabulary"),
         "plugins": _copy_plugins(run.cfg.imports, folder),
