@@ -8,7 +8,7 @@ from torch import Tensor
 from ..utils.errors import UserError
 from ..utils.finite import note_unless
 from ..utils.interfaces.components import AutoEncoder, Denoiser
-from ..utils.interfaces.data import Bucket
+from ..utils.interfaces.data import Bucket, Shortened
 
 
 def to_pixels(frames: Tensor) -> Tensor:
@@ -65,7 +65,8 @@ def check_buckets(auto_encoder: AutoEncoder, model: Denoiser | None, buckets: Se
     for bucket in buckets:
         is_main_size = (bucket.width, bucket.height) == (buckets[0].width, buckets[0].height)
         size_key = "data.resolution" if is_main_size else "data.aspect_buckets"
-        check_shape(auto_encoder, model, bucket, size_key, "data.frame_lens")
+        frames_key = "data.shorter_frame_lens" if isinstance(bucket, Shortened) else "data.frame_lens"
+        check_shape(auto_encoder, model, bucket, size_key, frames_key)
 
 
 def pad_to_multiple(items: Tensor, multiple: int) -> Tensor:

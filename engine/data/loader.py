@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map_only
 
 from ...utils.devices import to_device
 from ...utils.errors import NotDownloaded, RunError, Unfit, Unreadable, Unusable, UserError
-from ...utils.interfaces.data import Bucket, Dataset
+from ...utils.interfaces.data import Bucket, Dataset, Pool
 from ...utils.seeding import derive_seed, seed_globally
-from .order import Draw, SampleOrder, shuffled_rows
+from .order import Draw, SampleOrder, by_length, shuffled_rows
 
 MAX_ATTEMPTS = 10_000  # rows tried in place of one sample
 OWN_POOL_ATTEMPTS = 16  # after these, a replacement may come from another source or shape
@@ -40,6 +40,10 @@ class MicroBatch(NamedTuple):
         return tree_map_only(torch.Tensor, lambda t: to_device(t, device), self.batch)
 
 
+class _Unfillable(RunError):
+    """No row is left for a bucket."""
+
+
 class MicroBatches:
     """Micro-batch g, for any g."""
 
@@ -50,14 +54,23 @@ class MicroBatches:
         seed_globally(derive_seed(self.order.seed, "data", g))  # for data sets that ignore `rng`
         draws = self.order.draws(g)
         rejected: list[Rejection] = []
+        while True:
+            try:
+                return self._load(g, draws, rejected)
+            except _Unfillable:
+                if (pool := self.order.next_shorter(g, draws[0].pool)) is None:
+                    raise
+                draws = [draw._replace(pool=pool) for draw in draws]
+
+    def produce(self, g: int) -> list[MicroBatch]:
+        return [self[g]]
+
+    def _load(self, g: int, draws: Sequence[Draw], rejected: list[Rejection]) -> MicroBatch:
         rows, samples, failed = zip(
             *(self._fill(g, i, draw, rejected) for i, draw in enumerate(draws)), strict=True
         )
         batch = self.dataset.collate(list(samples))
         return MicroBatch(g, draws[0].pool.bucket, list(rows), batch, rejected, sum(failed))
-
-    def produce(self, g: int) -> list[MicroBatch]:
-        return [self[g]]
 
     def _fill(self, g: int, position: int, draw: Draw, rejected: list[Rejection]) -> tuple[int, Any, bool]:
         """The row that takes this place, its sample, and whether the row drawn first was a failure."""
@@ -73,7 +86,7 @@ class MicroBatches:
                 if isinstance(error, Unreadable):
                     rejected.append(Rejection(str(self.dataset.name(row)), str(error)))
                     failed |= attempt == 0 and not isinstance(error, NotDownloaded)
-        raise RunError(f"no sample can be read any more for {draw.pool.bucket}: {refusals}")
+        raise _Unfillable(f"no sample can be read any more for {draw.pool.bucket}: {refusals}")
 
     def _candidates(self, g: int, position: int, draw: Draw, refusals: "_Refusals") -> Iterator[int]:
         yield draw.row
@@ -127,9 +140,9 @@ def require_fillable(dataset: Dataset, order: SampleOrder) -> None:
     """Raise a `UserError` if a slot's bucket has no usable row."""
     for bucket, pools in order.pools.items():
         refusals = _Refusals(dataset)
-        for row in itertools.islice(shuffled_rows(pools, order.seed), PROBE_ROWS):
+        for row, frames in itertools.islice(_with_lengths(pools, order.seed), PROBE_ROWS):
             try:
-                dataset.load(row, bucket, np.random.default_rng(order.seed))
+                dataset.load(row, bucket._replace(frames=frames), np.random.default_rng(order.seed))
                 break
             except (Unreadable, Unfit) as error:
                 refusals.add(row, error)
@@ -138,5 +151,11 @@ def require_fillable(dataset: Dataset, order: SampleOrder) -> None:
             raise UserError(
                 f"data.path has nothing for the bucket of {bucket}{tried}: "
                 f"{str(refusals) or 'it lists no videos'}. "
-                "Change the data, or data.frame_lens and data.sample_fps"
+                "Change the data, or data.frame_lens and data.sample_fps, or add to data.shorter_frame_lens"
             )
+
+
+def _with_lengths(pools: Sequence[Pool], seed: int) -> Iterator[tuple[int, int]]:
+    """Every row of the pools, with the frame count at which it trains."""
+    for frames, own in by_length(pools).items():
+        yield from ((row, frames) for row in shuffled_rows(own, seed))

@@ -63,7 +63,7 @@ class _Stream:
 
 
 class SampleOrder:
-    """Slots with the same bucket share one stream. With aspect buckets, the sizes take turns by weight."""
+    """Slots with the same bucket share one stream. Its sizes and lengths take turns by weight."""
 
     def __init__(self, dataset: Dataset, slots: Slots, seed: int) -> None:
         self.slots, self.seed = slots, seed
@@ -82,11 +82,23 @@ class SampleOrder:
         size = self.slots.batch_sizes[slot]
         return [streams[number][turn * size + position] for position in range(size)]
 
+    def next_shorter(self, g: int, pool: Pool) -> Pool | None:
+        """The pool that micro-batch g falls back on, when no row is usable at the length of this one."""
+        pools = self.pools[self.slots.buckets[g % len(self.slots)]]
+        shorter = (other for other in pools if other.bucket.frames < pool.bucket.frames)
+        return max(shorter, key=lambda other: other.bucket.frames, default=None)
+
     def replacements(self, g: int, position: int, pool: Pool) -> tuple[Iterator[int], Iterator[int]]:
         """The rows to try in place of one that cannot be used: those of its pool, and of its whole bucket."""
         seed = derive_seed(self.seed, "replacement", g, position)
         pools = self.pools[self.slots.buckets[g % len(self.slots)]]
         return shuffled_rows([pool], seed), shuffled_rows(pools, seed + 1)
+
+
+def by_length(pools: Sequence[Pool]) -> dict[int, list[Pool]]:
+    """The pools of each frame count, the longest first."""
+    lengths = sorted({pool.bucket.frames for pool in pools}, reverse=True)
+    return {frames: [pool for pool in pools if pool.bucket.frames == frames] for frames in lengths}
 
 
 def shuffled_rows(pools: Sequence[Pool], seed: int) -> Iterator[int]:

@@ -25,6 +25,10 @@ def open_splits(
             raise UserError(f"data.dataset: {data.dataset.type} needs __len__() and load(row, bucket, rng)")
         if len(train) == 0:
             raise UserError(f"data.dataset: {data.dataset.type} has no rows")
+        if data.shorter_frame_lens and "shorter_frame_lens" not in train.applied_keys:
+            raise UserError(
+                f"data.shorter_frame_lens: {data.dataset.type} cannot sort its rows by length. Set it to []"
+            )
         for split in held_out:
             if dataset := train.held_out(split):
                 datasets[split] = Dataset.adapt(dataset)

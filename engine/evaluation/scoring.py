@@ -18,7 +18,7 @@ from ...utils.interfaces.metrics import Metric
 from ...utils.interfaces.training import Task
 from ...utils.seeding import derive_seed, seed_globally
 from ..data.loader import usable_samples
-from ..data.order import shuffled_rows
+from ..data.order import by_length, shuffled_rows
 from ..distributed.world import World
 from ..precision import autocast, reporting_overflow
 from ..setup.plan import Stage
@@ -74,7 +74,7 @@ def _inputs(metric: Metric) -> list[str]:
 
 
 class Scoring:
-    """Uses the longest slot. Each batch has fixed rows and seeds, whichever rank gets it."""
+    """Uses the longest slot, at one length. Each batch has fixed rows and seeds, whichever rank gets it."""
 
     def __init__(self, metrics: Mapping[str, Metric], dataset: Dataset, stage: Stage, world: World) -> None:
         self._metrics, self._dataset, self._stage, self._world = metrics, dataset, stage, world
@@ -97,9 +97,15 @@ class Scoring:
         return {name: s._replace(value=math.nan) for name, s in scores.items()} if spoiled else scores
 
     def _make_plan(self) -> list[tuple[Bucket, list[int]]]:
+        """For the longest length that has a usable row, among those that the metrics can take."""
+        least = max((metric.min_frames for metric in self._metrics.values()), default=1)
+        plans = (self._plan_for(pools) for frames, pools in by_length(self._pools).items() if frames >= least)
+        return next(filter(None, plans), [])
+
+    def _plan_for(self, pools: list[Pool]) -> list[tuple[Bucket, list[int]]]:
         """Rows that cannot be used are passed over here. The held-out loss names the unreadable ones."""
         most = None if self._stage.eval.metric_samples == "all" else self._stage.eval.metric_samples
-        rounds = itertools.zip_longest(*map(self._usable, self._pools))
+        rounds = itertools.zip_longest(*map(self._usable, pools))
         by_bucket: dict[Bucket, list[int]] = {}
         for bucket, row in itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), most):
             by_bucket.setdefault(bucket, []).append(row)

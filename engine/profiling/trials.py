@@ -93,7 +93,8 @@ class Trials:
 
     def _usable(self, pools: list[Pool]) -> tuple[Bucket, list[int]]:
         """A few rows that load, of the largest bucket that has any. Training names those that do not."""
-        for bucket in sorted({pool.bucket for pool in pools}, key=lambda b: (-b.width * b.height, b)):
+        buckets = {pool.bucket for pool in pools}
+        for bucket in sorted(buckets, key=lambda b: (-b.frames * b.width * b.height, b)):
             rows = shuffled_rows([pool for pool in pools if pool.bucket == bucket], self._stage.seed)
             usable = (row for row, _ in self._load(itertools.islice(rows, PROBE_ROWS), bucket))
             found: list[int] = self._world.on_main(partial(list, itertools.islice(usable, DISTINCT_ROWS)))

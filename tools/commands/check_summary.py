@@ -13,6 +13,7 @@ import numpy as np
 from ...modules.datasets.video.clips import Clips
 from ...modules.datasets.video.verdicts import Verdict
 from ...utils.errors import Unusable
+from ...utils.interfaces.data import Bucket
 from ...utils.pictures import contact_sheet
 
 NAMED_PER_REASON = 3
@@ -63,21 +64,31 @@ class Summary:
             yield from (f"    {example}" for example in self._named[kind])
         yield ""
         yield "Buckets, with held-out rows counted in:"
-        for bucket, count in self._taken.items():
-            if self._batch_sizes == "auto":
-                yield f"  {bucket}: {count:,} clips, in batches that training measures"
-            else:
-                size = self._batch_sizes[str(bucket.frames)]
-                yield f"  {bucket}: {count:,} clips, {-(-count // size):,} batches of {size}"
-        fed = {(bucket.frames, bucket.fps) for bucket, count in self._taken.items() if count}
-        for frames, fps in dict.fromkeys(b[:2] for b in self._taken if b[:2] not in fed):
-            yield f"  Training would stop: nothing fills data.frame_lens {frames} at data.sample_fps {fps:g}"
+        yield from self._bucket_lines()
         yield ""
         if self._durations:
             yield f"Durations: {_spread(self._durations)}"
             yield f"Frame rates: {_most_common(self._rates)}"
         if self._sizes:
             yield f"Sizes: {_most_common(self._sizes)}"
+
+    def _bucket_lines(self) -> Iterator[str]:
+        fed: set[Bucket] = set()
+        for bucket, count in self._taken.items():
+            slots = [
+                slot
+                for slot in self._clips.slots
+                if slot.fps == bucket.fps and bucket.frames in self._clips.lengths(slot)
+            ]
+            fed |= {*slots} if count else set()
+            if self._batch_sizes == "auto":
+                yield f"  {bucket}: {count:,} clips, in batches that training measures"
+            else:
+                sizes = dict.fromkeys(self._batch_sizes[str(slot.frames)] for slot in slots)
+                batches = " or ".join(f"{-(-count // size):,} batches of {size}" for size in sizes)
+                yield f"  {bucket}: {count:,} clips, {batches}"
+        for frames, fps, _, _ in (slot for slot in self._clips.slots if slot not in fed):
+            yield f"  Training would stop: nothing fills data.frame_lens {frames} at data.sample_fps {fps:g}"
 
     def sheet(self) -> np.ndarray | None:
         """Samples of every bucket as training loads them, or None if there are none."""

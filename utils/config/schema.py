@@ -143,6 +143,8 @@ class Data(Section):
     """Further `[width, height]` sizes. Each sample trains at the size nearest to its own shape."""
     frame_lens: Annotated[list[Size], Field(min_length=1)] = Field(default=[1])
     """Each slot's frame count."""
+    shorter_frame_lens: list[Size] = Field(default=[])
+    """A row too short for a slot trains there at the longest of these that it fills. 1 takes photos."""
     sample_fps: list[Positive] = Field(default=[8.0])
     """Each slot's frame rate."""
     batch_sizes: dict[str, Size] | Size | Literal["auto"] = 1

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict
+from typing import Any, ClassVar, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
 import numpy as np
 from torch import Tensor
@@ -27,10 +27,14 @@ class Bucket(NamedTuple):
         return f"{frames} at {self.fps:g} fps, {self.width}x{self.height}"
 
 
+class Shortened(Bucket):
+    """A bucket that only `data.shorter_frame_lens` asks for, so that a refusal can name that key."""
+
+
 class Pool(NamedTuple):
     """Rows that are shuffled together."""
 
-    bucket: Bucket  # the slot's bucket, or the same at another size
+    bucket: Bucket  # the slot's bucket, or the same at another size or a shorter length
     rows: Sequence[int] | np.ndarray
     weight: float  # its share of the slot's samples, relative to the other pools
 
@@ -51,6 +55,9 @@ class ClipBatch(TypedDict):
 
 class Dataset(Component):
     """A `DATASETS` entry. It needs `__len__` and `load`, and is copied into the loader's workers."""
+
+    #: Those that it applies of these keys of `data`: "shorter_frame_lens", through its `pools`.
+    applied_keys: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def adapt(cls, plugin: Any) -> Any:
@@ -165,10 +172,11 @@ def slot_buckets(data: Any) -> list[Bucket]:
 
 
 def all_buckets(data: Any) -> list[Bucket]:
-    """Every distinct bucket, at every size. Those at `data.resolution` come first."""
-    sizes = [data.resolution, *data.aspect_buckets]
-    buckets = (slot._replace(width=w, height=h) for w, h in sizes for slot in slot_buckets(data))
-    return list(dict.fromkeys(buckets))
+    """Every distinct bucket, at every size and length. The slots' own come first."""
+    sizes, slots = [data.resolution, *data.aspect_buckets], slot_buckets(data)
+    lengths = sorted(data.shorter_frame_lens, reverse=True)
+    shorter = [Shortened(frames, *slot[1:]) for slot in slots for frames in lengths if frames < slot.frames]
+    return list(dict.fromkeys(b._replace(width=w, height=h) for w, h in sizes for b in slots + shorter))
 
 
 def bucket_to_sample(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -10,10 +10,10 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from ....utils.errors import NotDownloaded, Unfit, Unreadable
-from ....utils.interfaces.data import Bucket, Dataset, all_buckets
+from ....utils.interfaces.data import Bucket, Dataset, all_buckets, slot_buckets
 from ....utils.media.decoder import Decoder
 from ....utils.media.types import Crop, MediaFile, MediaInfo
-from .aspects import nearest_size
+from .bucketing import longest_filled, nearest_size
 from .findings import Finding, Findings
 from .sources import Rows
 
@@ -38,11 +38,13 @@ class Window(NamedTuple):
 class Clips(Dataset):
     """A sample is `video` (uint8 `[frames, height, width, 3]`), `caption` and `fps`."""
 
+    applied_keys: ClassVar[tuple[str, ...]] = ("shorter_frame_lens",)
     window_stride: int | Literal["auto"] = 1
 
     def __init__(self, rows: Rows, data: Any, crop: CropMode, flip: bool) -> None:
         self.rows, self.crop, self.flip, self.backend = rows, crop, flip, data.backend
-        self.buckets = all_buckets(data)
+        self.buckets, self.slots = all_buckets(data), list(dict.fromkeys(slot_buckets(data)))
+        self._shorter = sorted(set(data.shorter_frame_lens))
         self.sizes = list(dict.fromkeys((bucket.width, bucket.height) for bucket in self.buckets))
         self.decoder = Decoder(data.backend, data.timeout)
         self.findings = Findings(part.listing.path for part in rows.parts)
@@ -66,9 +68,15 @@ class Clips(Dataset):
     def close(self) -> None:
         self.decoder.close()
 
-    def suits(self, is_image: Any, bucket: Bucket) -> Any:
+    def lengths(self, slot: Bucket) -> list[int]:
+        """The frame counts at which rows train in a slot, from the shortest to its own."""
+        return [*(frames for frames in self._shorter if frames < slot.frames), slot.frames]
+
+    def suits(self, is_image: Any, slot: Bucket) -> Any:
         """Clips come from videos. Frames come from any row, or from images if a source is all images."""
-        return ~is_image if bucket.frames > 1 else is_image | (not self._frames_from_images)
+        if slot.frames > 1:
+            return ~is_image | (1 in self._shorter)
+        return is_image | (not self._frames_from_images)
 
     def size_of(self, row: int, info: MediaInfo) -> tuple[int, int]:
         """The size at which the row trains. The listing's word on its shape comes before the file's."""
@@ -82,12 +90,14 @@ class Clips(Dataset):
     def buckets_for(self, row: int, info: MediaInfo) -> list[Bucket]:
         """The buckets that train on the row. Raises `Unfit` if there is none."""
         listing, number = self.rows[row]
-        size, is_image = self.size_of(row, info), listing.is_image[number]
-        suited = [b for b in self.buckets if (b.width, b.height) == size and self.suits(is_image, b)]
-        if fitting := [bucket for bucket in suited if info.windows(bucket.frames, bucket.fps)]:
-            return fitting
-        nearest = min(suited or self.buckets, key=_seconds)
-        raise too_short(info._replace(duration=0.0) if is_image else info, nearest)
+        (width, height), is_image = self.size_of(row, info), listing.is_image[number]
+        info = info._replace(duration=0.0) if is_image else info
+        suited = [slot for slot in self.slots if self.suits(is_image, slot)]
+        filled = (longest_filled(np.array([info.duration]), self.lengths(s), s.fps).item() for s in suited)
+        if fitting := [Bucket(n, s.fps, width, height) for n, s in zip(filled, suited, strict=True) if n]:
+            return list(dict.fromkeys(fitting))
+        shortest = (slot._replace(frames=self.lengths(slot)[0]) for slot in suited or self.slots)
+        raise too_short(info, min(shortest, key=_seconds))
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
         window, caption = self.draw(row, bucket, rng, self.info)

@@ -2,6 +2,8 @@
 
 import copy
 import logging
+from collections import Counter
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,8 +15,9 @@ from ....utils.interfaces.data import Bucket, Pool
 from ....utils.media.types import MediaInfo
 from ....utils.registry import DATASETS
 from ..synthetic import moving_shapes, placed_shapes
-from .aspects import nearest_size, row_shapes
+from .bucketing import longest_filled, nearest_size
 from .clips import Clips, CropMode
+from .measures import Measures
 from .sources import Rows, read_declared_test, read_held_out, read_training
 
 log = logging.getLogger(__name__)
@@ -57,13 +60,18 @@ class MediaDataset(Clips):
             paths, 0.0 if data.val_path else data.val_fraction, self.scored_rows
         )
         self._use(rows, crop, flip)
-        if 1 not in data.frame_lens and (images := sum(p.listing.is_image[p.rows].sum() for p in rows.parts)):
-            log.warning("%s images are left out, since data.frame_lens has no 1", f"{images:,}")
+        images = sum(part.listing.is_image[part.rows].sum() for part in rows.parts)
+        if images and all(bucket.frames > 1 for bucket in self.buckets):
+            log.warning(
+                "%s images are left out, since data.frame_lens has no 1, nor has data.shorter_frame_lens",
+                f"{images:,}",
+            )
 
     def _use(self, rows: Rows, crop: CropMode, flip: bool) -> None:
         super().__init__(rows, self._data, crop, flip)
         self._size_index: np.ndarray | None = None
-        self._pools: dict[bool, list[Pool]] = {}  # for clips, and for single frames
+        self._durations: np.ndarray | None = None
+        self._pools: dict[Bucket | bool, list[Pool]] = {}
 
     def held_out(self, split: Literal["val", "test"]) -> "MediaDataset | None":
         """The rows of `data.val_path` or `data.test_path`, or else those that `data.path` holds back."""
@@ -81,39 +89,67 @@ class MediaDataset(Clips):
     def fingerprint(self) -> str:
         return self.rows.fingerprint
 
+    def describe(self) -> str:
+        """How many rows have each length, in the slots that have several."""
+        lines = []
+        for slot in (slot for slot in self.slots if len(self.lengths(slot)) > 1):
+            counts = Counter[int]()
+            for pool in self.pools(slot):
+                counts[pool.bucket.frames] += len(pool.rows)
+            parts = [f"{count:,} at {frames}" for frames, count in reversed(counts.items()) if count]
+            parts += [f"{len(self) - counts.total():,} too short for any"] * (counts.total() < len(self))
+            lines.append(f"Rows by frames, in the slot of {slot}: {', '.join(parts)}")
+        return "\n".join(lines)
+
     def size_of(self, row: int, info: MediaInfo) -> tuple[int, int]:
         if self._size_index is None:
             return super().size_of(row, info)
         return self.sizes[int(self._size_index[row])]
 
     def pools(self, bucket: Bucket) -> list[Pool]:
-        """One pool for each size, or with weights, for each size and source. A collective."""
-        if (kind := bucket.frames > 1) not in self._pools:
+        """One pool for each length and size, or with weights, for each of those and source. A collective."""
+        if len(self.lengths(bucket)) > 1:
+            if bucket not in self._pools:
+                self._pools[bucket] = self._make_pools(bucket)
+            return self._pools[bucket]
+        if (kind := bucket.frames > 1) not in self._pools:  # such slots share their rows
             self._pools[kind] = self._make_pools(bucket)
         return [
             pool._replace(bucket=pool.bucket._replace(frames=bucket.frames, fps=bucket.fps))
             for pool in self._pools[kind]
         ]
 
-    def _make_pools(self, bucket: Bucket) -> list[Pool]:
+    def _make_pools(self, slot: Bucket) -> list[Pool]:
         self._measure()
-        by_source = []
+        by_source, longest = [], self._longest(slot)
         for start, part in zip(self.rows.starts, self.rows.parts, strict=False):
             rows = np.arange(start, start + len(part.rows), dtype=np.int32)
-            by_source.append((rows[self.suits(part.listing.is_image[part.rows], bucket)], part.source.weight))
+            rows = rows[self.suits(part.listing.is_image[part.rows], slot)]
+            by_source.append((rows if longest is None else rows[longest[rows] > 0], part.source.weight))
         if len(by_source) > 1 and all(weight is None for _, weight in by_source):
             by_source = [(np.concatenate([rows for rows, _ in by_source]), None)]
         pools = []
-        for index, (width, height) in enumerate(self.sizes):
-            for rows, weight in by_source:
-                sized = rows if self._size_index is None else rows[self._size_index[rows] == index]
-                share = (weight or 1.0) * (len(sized) / max(1, len(rows)))
-                pools.append(Pool(bucket._replace(width=width, height=height), sized, share))
+        for frames, (index, size), (rows, weight) in product(
+            self.lengths(slot), enumerate(self.sizes), by_source
+        ):
+            own = rows if self._size_index is None else rows[self._size_index[rows] == index]
+            own = own if longest is None else own[longest[own] == frames]
+            share = (weight or 1.0) * (len(own) / max(1, len(rows)))
+            pools.append(Pool(Bucket(frames, slot.fps, *size), own, share))
         return pools
 
+    def _longest(self, slot: Bucket) -> np.ndarray | None:
+        """Each row's frame count in a slot that has several, or 0 if it is too short for all."""
+        if self._durations is None or len(lengths := self.lengths(slot)) == 1:
+            return None
+        longest = longest_filled(self._durations, lengths, slot.fps)
+        return longest if longest.any() else longest + lengths[0]  # loading them tells the user why
+
     def _measure(self) -> None:
-        """Sort the rows by shape. The training rows wait until asked for, since `evaluate` needs none."""
+        """Sort the rows by shape and length. Training rows wait until asked for: `evaluate` needs none."""
+        workers, timeout = self._data.num_workers, self._data.timeout
+        measures = Measures(self.rows, self.findings, self._run_dir, workers, timeout, self._world)
         if len(self.sizes) > 1 and self._size_index is None:
-            workers, timeout = self._data.num_workers, self._data.timeout
-            shapes = row_shapes(self.rows, self.findings, self._run_dir, workers, timeout, self._world)
-            self._size_index = nearest_size(shapes, self.sizes)
+            self._size_index = nearest_size(measures.shapes(), self.sizes)
+        if self._durations is None and any(len(self.lengths(slot)) > 1 for slot in self.slots):
+            self._durations = measures.durations()
