@@ -105,7 +105,8 @@ class Stored(ABC):
     def config(self) -> dict[str, Any]:
         """The config as it was stored. Reading it loads no plugin."""
         config = read_yaml(self.folder / CONFIG)
-        return config | {"train": NO_SAVINGS | config["train"]}  # the first release had few of those keys
+        later = {"train": NO_SAVINGS, "data": {"shorter_frame_lens": []}}  # keys that the first release lacks
+        return config | {name: keys | config[name] for name, keys in later.items()}
 
     @cached_property
     def state(self) -> dict[str, Any]:

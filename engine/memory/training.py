@@ -31,9 +31,9 @@ class Training(Estimator):
             bucket.frames: size
             for bucket, size in zip(stage.slots.buckets, stage.slots.batch_sizes, strict=True)
         }
-        loads = sorted(
-            {Load(bucket._replace(fps=1.0), sizes[bucket.frames]) for bucket in all_buckets(stage.data)}
-        )
+        # A slot's shorter lengths have its batch size, and so need less.
+        buckets = [bucket for bucket in all_buckets(stage.data) if bucket.frames in sizes]
+        loads = sorted({Load(bucket._replace(fps=1.0), sizes[bucket.frames]) for bucket in buckets})
         super().__init__(parts, loads, on_cuda, traces_plugins)
         self._stage, self.encodes_rarely = stage, bool(stage.data.cache)
         if stage.data.batch_sizes == "auto":

@@ -22,7 +22,7 @@ from ...utils.interfaces.training import Hook, Task
 from ...utils.registry import DATASETS, HOOK
 from ..checkpoint.stored import MODEL
 from ..data.loader import Rejection, usable_samples
-from ..data.order import SampleOrder, shuffled_rows
+from ..data.order import SampleOrder, by_length, shuffled_rows
 from ..evaluation.held_out import bucket_names
 from .assembly import Parts
 from .plan import Stage
@@ -47,9 +47,11 @@ def check_validation(stage: Stage, datasets: Mapping[str, Dataset]) -> None:
 def unreadable_rows(stage: Stage, dataset: Dataset) -> list[Rejection]:
     """The bad files among the first few rows. In a small set, one that is held out would never be met."""
     rejected: list[Rejection] = []
-    for bucket, pools in SampleOrder(dataset, stage.slots, stage.seed).pools.items():
-        rows = itertools.islice(shuffled_rows(pools, stage.seed), PROBED_VALIDATION_ROWS)
-        deque(usable_samples(dataset, rows, bucket, lambda row: stage.seed, rejected), maxlen=0)
+    for slot, pools in SampleOrder(dataset, stage.slots, stage.seed).pools.items():
+        for frames, own in by_length(pools).items():
+            rows = itertools.islice(shuffled_rows(own, stage.seed), PROBED_VALIDATION_ROWS)
+            bucket = slot._replace(frames=frames)
+            deque(usable_samples(dataset, rows, bucket, lambda row: stage.seed, rejected), maxlen=0)
     return rejected
 
 

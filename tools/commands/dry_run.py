@@ -102,6 +102,8 @@ def _slots(stage: Stage) -> Iterator[str]:
         where = f"rank{'s' * (len(ranks) > 1)} {', '.join(shown)}"
         batch = "measured at the start" if stage.data.batch_sizes == "auto" else batch_size
         yield f"  {slot}: {bucket}, batch {batch}, {'in turn' if size % len(slots) else where}"
+        if shorter := sorted({frames for frames in stage.data.shorter_frame_lens if frames < bucket.frames}):
+            yield f"     and shorter rows at these frame counts: {', '.join(map(str, shorter))}"
 
 
 def _memory(stage: Stage, plan: MemoryPlan, estimator: Training) -> Iterator[str]:
