@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from pathlib import Path
 
+from ...utils.caption_prefix import with_caption_prefix
 from ...utils.config import Config
 from ...utils.config.specs import build
 from ...utils.errors import UserError
@@ -29,6 +30,7 @@ def open_splits(
             raise UserError(
                 f"data.shorter_frame_lens: {data.dataset.type} cannot sort its rows by length. Set it to []"
             )
+        datasets["train"] = train = with_caption_prefix(train, data.caption_prefix)
         for split in held_out:
             if dataset := train.held_out(split):
                 datasets[split] = Dataset.adapt(dataset)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ...utils.arguments import named_parameters, takes_any_name
+from ...utils.caption_prefix import with_caption_prefix
 from ...utils.config import Config
 from ...utils.errors import Unfit, Unreadable, UserError
 from ...utils.interfaces.base import implements
@@ -30,6 +31,8 @@ class VGenDataset(Dataset):
         reference_frames: keep `ref_frame` and `vit_frame` in the batches.
         vit_resolution, vit_mean, vit_std: what the `vit_transforms` that they are given does.
     """
+
+    applied_keys = ("caption_prefix",)  # part by part, since those of ours apply it themselves
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class VGenDataset(Dataset):
                 self._parts.append(Dataset.adapt(built))
             else:
                 self._parts.append(_PerBucket(spec, buckets, kind, view, reference_frames))
+        self._parts = [with_caption_prefix(part, data.caption_prefix) for part in self._parts]
         self._starts = np.cumsum([0, *map(len, self._parts)]).tolist()
 
     def __len__(self) -> int:

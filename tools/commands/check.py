@@ -42,7 +42,7 @@ def check(
         )
     if sheet is not None:
         _prepare_sheet(sheet, sources)
-    rows = Rows([read_source(source, "PATH", None) for source in sources])
+    rows = Rows([read_source(source, "PATH", None, bool(data.caption_prefix)) for source in sources])
 
     with closing(Clips(rows, data, data.dataset.crop, data.dataset.flip)) as clips:
         summary = Summary(clips, data.batch_sizes)

@@ -29,6 +29,12 @@ def _path_text(value: Any) -> Any:
     return text
 
 
+def _not_blank(text: str | None) -> str | None:
+    if text and text.isspace():
+        raise ValueError("should be more than white space")
+    return text or None
+
+
 def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
@@ -137,6 +143,8 @@ class Data(Section):
     """The test data, which only `evaluate` reads."""
     val_fraction: Annotated[Share, Field(lt=1)] | Literal["auto"] = "auto"
     """Without `val_path`, the share of rows held out. `auto` is 2%, and none below 20 rows."""
+    caption_prefix: Annotated[str | None, AfterValidator(_not_blank)] = None
+    """A trigger word, put before every caption of the data. Prompts are left as they are typed."""
     resolution: tuple[Size, Size] = (256, 256)
     """`[width, height]` in pixels."""
     aspect_buckets: list[tuple[Size, Size]] = Field(default=[])

@@ -56,7 +56,8 @@ class ClipBatch(TypedDict):
 class Dataset(Component):
     """A `DATASETS` entry. It needs `__len__` and `load`, and is copied into the loader's workers."""
 
-    #: Those that it applies of these keys of `data`: "shorter_frame_lens", through its `pools`.
+    #: Which it applies of the keys "shorter_frame_lens" and "caption_prefix" of `data`. Otherwise the first
+    #: is refused, and the second is put before each sample's `caption`.
     applied_keys: ClassVar[tuple[str, ...]] = ()
 
     @classmethod

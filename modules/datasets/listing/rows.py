@@ -51,6 +51,7 @@ class Options:
     layout: str | None = None
     caption_column: str | None = None
     split: Split | None = None
+    names_as_captions: bool = True
 
 
 class Reading(NamedTuple):

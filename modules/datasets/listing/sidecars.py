@@ -128,7 +128,10 @@ def _entries(folder: Folder, rows: Rows, only: str | None) -> Iterator[Entry]:
             raise UserError(
                 f"'caption_column' is set, but {folder.path / media} has no .json file to read it from."
             )
-        if captions is None:
+        if captions is None and not rows.options.names_as_captions:
+            captions = [""]
+            rows.count("Files without a caption file")
+        elif captions is None:
             captions = [unicodedata.normalize("NFC", printable(split_suffix(media)[0])).replace("_", " ")]
             rows.count("Files without a caption file, captioned with their names")
         elif captions and "\n" in captions[0].strip():

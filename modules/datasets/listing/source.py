@@ -22,12 +22,13 @@ def read_listing(
     layout: str | None = None,
     caption_column: str | None = None,
     split: Split | None = None,
+    names_as_captions: bool = True,
 ) -> Listing:
     """List the samples of a folder, a listing file, a media file, a shard or a pattern of shards.
 
     `root` is where a listing's relative paths start. `layout` and `caption_column` decide where detection
     cannot. `split` selects among the splits that the source declares, and is ignored if it declares none.
-    No media file is opened.
+    `names_as_captions` gives a loose file without a sidecar its name as a caption. No media file is opened.
     """
     if layout is not None and layout not in LAYOUTS:
         raise UserError(f"Unknown layout '{layout}' for {path}. {suggest(layout, LAYOUTS)}")
@@ -35,7 +36,7 @@ def read_listing(
         root = None if root is None else root.expanduser()
         if root is not None and not root.is_dir():
             raise UserError(f"The 'root' of {path} is {root}, which is not a folder.")
-        return _read(path.expanduser(), Options(root, layout, caption_column, split))
+        return _read(path.expanduser(), Options(root, layout, caption_column, split, names_as_captions))
     except OSError as error:
         raise UserError(f"{error.filename or path} cannot be read: {error.strerror}.") from error
 

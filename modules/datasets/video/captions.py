@@ -38,7 +38,7 @@ class CaptionDataset(MediaDataset):
         sample_set: what to write into the run folder and train on, if there is no `data.path`.
     """
 
-    applied_keys = ()
+    applied_keys = ("caption_prefix",)
     scored_rows = 50
 
     def __init__(

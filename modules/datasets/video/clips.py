@@ -9,6 +9,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from ....utils.caption_prefix import prefixed
 from ....utils.errors import NotDownloaded, Unfit, Unreadable
 from ....utils.interfaces.data import Bucket, Dataset, all_buckets, slot_buckets
 from ....utils.media.decoder import Decoder
@@ -38,13 +39,13 @@ class Window(NamedTuple):
 class Clips(Dataset):
     """A sample is `video` (uint8 `[frames, height, width, 3]`), `caption` and `fps`."""
 
-    applied_keys: ClassVar[tuple[str, ...]] = ("shorter_frame_lens",)
+    applied_keys: ClassVar[tuple[str, ...]] = ("shorter_frame_lens", "caption_prefix")
     window_stride: int | Literal["auto"] = 1
 
     def __init__(self, rows: Rows, data: Any, crop: CropMode, flip: bool) -> None:
         self.rows, self.crop, self.flip, self.backend = rows, crop, flip, data.backend
         self.buckets, self.slots = all_buckets(data), list(dict.fromkeys(slot_buckets(data)))
-        self._shorter = sorted(set(data.shorter_frame_lens))
+        self._shorter, self._prefix = sorted(set(data.shorter_frame_lens)), data.caption_prefix
         self.sizes = list(dict.fromkeys((bucket.width, bucket.height) for bucket in self.buckets))
         self.decoder = Decoder(data.backend, data.timeout)
         self.findings = Findings(part.listing.path for part in rows.parts)
@@ -63,7 +64,8 @@ class Clips(Dataset):
 
     def captions(self, row: int) -> list[str]:
         listing, number = self.rows[row]
-        return listing.captions(number)
+        own = listing.captions(number) or [""] * bool(self._prefix)
+        return [prefixed(self._prefix, caption) for caption in own]
 
     def close(self) -> None:
         self.decoder.close()
@@ -113,7 +115,7 @@ class Clips(Dataset):
             if listing.partial and error.kind == "missing":
                 raise NotDownloaded(error.kind, error.detail) from None
             raise
-        if not listing.captions(number):
+        if not (self._prefix or listing.captions(number)):
             raise Unreadable("no caption")
         return file, signature
 

@@ -57,7 +57,7 @@ class MediaDataset(Clips):
                 raise UserError("data.path: is not set. Give a folder or a listing of captioned files")
             paths = str(world.on_main(lambda: _WRITERS[sample_set](run_dir / "sample_data")))
         rows, self._validation = read_training(
-            paths, 0.0 if data.val_path else data.val_fraction, self.scored_rows
+            paths, 0.0 if data.val_path else data.val_fraction, self.scored_rows, bool(data.caption_prefix)
         )
         self._use(rows, crop, flip)
         images = sum(part.listing.is_image[part.rows].sum() for part in rows.parts)
@@ -76,7 +76,7 @@ class MediaDataset(Clips):
     def held_out(self, split: Literal["val", "test"]) -> "MediaDataset | None":
         """The rows of `data.val_path` or `data.test_path`, or else those that `data.path` holds back."""
         if paths := self._data[f"{split}_path"]:
-            rows = read_held_out(paths, split, self.rows)
+            rows = read_held_out(paths, split, self.rows, bool(self._prefix))
         else:
             rows = self._validation if split == "val" else read_declared_test(self.rows)
         if not len(rows):

@@ -63,12 +63,16 @@ class Rows:
         return digest.hexdigest()
 
 
-def read_source(source: Source, key: str, split: Split | None) -> Part:
-    """`key` is the config key that named the source. A source with one split gives it, whatever its name."""
+def read_source(source: Source, key: str, split: Split | None, has_prefix: bool = False) -> Part:
+    """`key` is the config key that named the source. A source with one split gives it, whatever its name.
+
+    With a caption prefix, a file that has no caption needs none.
+    """
 
     def read(split: Split | None) -> Listing:
         root = Path(source.root) if source.root else None
         options: dict[str, Any] = {"layout": source.layout, "caption_column": source.caption_column}
+        options["names_as_captions"] = not has_prefix
         try:
             return read_listing(Path(source.path), root=root, split=split, **options)
         except UserError as error:
@@ -83,8 +87,8 @@ def read_source(source: Source, key: str, split: Split | None) -> Part:
     return Part(listing, np.arange(len(listing), dtype=np.int32), source)
 
 
-def read_split(paths: Any, key: str, split: Split | None) -> list[Part]:
-    parts = [read_source(source, key, split) for source in as_sources(paths)]
+def read_split(paths: Any, key: str, split: Split | None, has_prefix: bool) -> list[Part]:
+    parts = [read_source(source, key, split, has_prefix) for source in as_sources(paths)]
     for listing, _, _ in parts:
         log.info("%s: %s rows in %s, read as %s", key, f"{len(listing):,}", listing.path, listing.layout)
         for note in listing.notes:
@@ -92,12 +96,14 @@ def read_split(paths: Any, key: str, split: Split | None) -> list[Part]:
     return parts
 
 
-def read_training(paths: Any, val_fraction: float | Literal["auto"], wanted: int = 0) -> tuple[Rows, Rows]:
+def read_training(
+    paths: Any, val_fraction: float | Literal["auto"], wanted: int = 0, has_prefix: bool = False
+) -> tuple[Rows, Rows]:
     """The training and validation rows. A listing's own validation split comes before the hashed one.
 
     For a small set, `auto` rises towards `wanted` rows.
     """
-    train = read_split(paths, "data.path", "train")
+    train = read_split(paths, "data.path", "train", has_prefix)
     val = {
         number: read_source(part.source, "data.path", "val")
         for number, part in enumerate(train)
@@ -120,10 +126,10 @@ def read_training(paths: Any, val_fraction: float | Literal["auto"], wanted: int
     return training, validation
 
 
-def read_held_out(paths: Any, split: Split, train: Rows) -> Rows:
+def read_held_out(paths: Any, split: Split, train: Rows, has_prefix: bool) -> Rows:
     """The rows of `data.val_path` or `data.test_path`. They are taken as given, even if training has them."""
     key = f"data.{split}_path"
-    rows = Rows(read_split(paths, key, split))
+    rows = Rows(read_split(paths, key, split, has_prefix))
     if shared := sum(_shared(part, other).sum() for part in train.parts for other in rows.parts):
         log.warning("%s: %s of its files are in the training data too", key, f"{shared:,}")
     return rows
