@@ -61,5 +61,8 @@ class _Prefixed(Dataset):
     def describe(self) -> str:
         return self.dataset.describe()
 
+    def stray_files(self) -> Mapping[str, str]:
+        return self.dataset.stray_files()
+
     def close(self) -> None:
         self.dataset.close()

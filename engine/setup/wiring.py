@@ -11,7 +11,7 @@ from ...utils.interfaces.training import Hook
 from ..checkpoint.resume import announce, require_same_finished_run, set_aside_later
 from ..checkpoint.snapshot import RunState
 from ..checkpoint.stored import MODEL
-from ..data.loader import MicroBatches
+from ..data.loader import MicroBatches, Rejection
 from ..data.order import SampleOrder
 from ..data.rejects import Rejects
 from ..distributed.inference import Copies
@@ -86,6 +86,7 @@ def build_trainer(
     if world.is_main:
         set_aside_later(stage.folder, stage.resumed)
         write_config(stage.record, stage.folder)
+    rejects.note([Rejection(*stray) for stray in world.on_main(datasets["train"].stray_files).items()])
     trained = " and ".join(own.describe() for own in updater.optimizations.values())
     log.info(
         "Training %s to step %d, on %d x %s, with %d micro-batches per update",

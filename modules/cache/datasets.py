@@ -18,6 +18,7 @@ from ...utils.interfaces.data import Bucket, CachedDataset, Pool
 from ...utils.media.types import MediaFile, MediaInfo
 from ..datasets.video.captions import by_key
 from ..datasets.video.clips import Window
+from ..datasets.video.masks import collate_masked
 from ..datasets.video.media import MediaDataset
 from .encodings import Encodings, Facts
 from .layouts import ByFrame, Place
@@ -142,7 +143,8 @@ class CachedMedia(CachedRows):
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
         window, caption = self.dataset.draw(row, bucket, rng, self._info)
-        sample: dict[str, Any] = self._sample(window, caption) | {"fps": bucket.fps}
+        mask = self.dataset.read_mask(row, window, self._info)
+        sample: dict[str, Any] = self._sample(window, caption) | {"fps": bucket.fps, **mask}
         if (text := self.cache.read_text(caption)) is not None:
             sample["text"], sample["cached"].has_text = text, True
         if self.with_frames and not self.cache.obstacle:
@@ -150,6 +152,10 @@ class CachedMedia(CachedRows):
         if self.with_video and "video" not in sample:
             sample["video"] = self.dataset.read(window)
         return sample
+
+    def collate(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        batch: dict[str, Any] = collate_masked(super().collate, samples)
+        return batch
 
     def texts(self, row: int) -> Sequence[str]:
         return self.dataset.captions(row)
@@ -199,6 +205,7 @@ class CachedMedia(CachedRows):
 
     def _windows(self, row: int, file: MediaFile, signature: str, info: MediaInfo) -> Iterator[Window]:
         buckets = self.dataset.buckets_for(row, info)
+        self.dataset.find_mask(row, info, self.dataset.info)  # training leaves out a row whose mask is bad
         windows = () if self.cache.obstacle else self.cache.layout.cover(buckets, info, self.dataset.starts)
         for crop, (bucket, first) in product(self.dataset.fixed_crops(), windows):
             yield Window(file, signature, bucket, first, crop)

@@ -14,6 +14,8 @@ from ...utils.errors import Unfit, Unreadable, UserError
 from ...utils.interfaces.base import implements
 from ...utils.interfaces.data import Bucket, Dataset, Pool, is_indexed, pools_of, slot_buckets
 from ...utils.registry import DATASETS
+from ..datasets.video.clips import Clips
+from ..datasets.video.masks import collate_masked
 from ..pretrained.vision import CLIP_MEAN, CLIP_STD
 from .reference_frames import CLIP_SIZE, Deviation, Mean, Size, View
 
@@ -81,6 +83,13 @@ class VGenDataset(Dataset):
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Any:
         part = self._part_of.get(bucket, 0)
         return self._parts[part].load(row - self._starts[part], bucket, rng)
+
+    def collate(self, samples: list[Any]) -> Any:
+        has_masks = any(isinstance(part, Clips) and part.has_masks for part in self._parts)
+        return collate_masked(super().collate, samples) if has_masks else super().collate(samples)
+
+    def stray_files(self) -> dict[str, str]:
+        return {name: reason for part in self._parts for name, reason in part.stray_files().items()}
 
     def name(self, row: int) -> str:
         part = int(row >= self._starts[1])

@@ -132,9 +132,11 @@ def test_a_data_set_that_cannot_sort_by_length_refuses(tmp_path, mixed):
 
 
 def test_check_counts_each_row_at_its_length(mixed):
-    out = jobs.run("check", mixed, "--cfg", runs.TINY, "--workers=1", *SLOT).out
+    out = jobs.run("check", mixed, "--cfg", runs.TINY, "--workers=1", *SLOT, decoders=False).out
     assert "8 usable" in out and "3 frames at 8 fps, 16x16: 1 clips, 1 batches of 2" in out
-    assert "would stop" not in jobs.run("check", mixed / "a.png", "--cfg", runs.TINY, *SLOT).out
+    assert (
+        "would stop" not in jobs.run("check", mixed / "a.png", "--cfg", runs.TINY, *SLOT, decoders=False).out
+    )
 
 
 def test_a_cached_run_validates_each_length_and_resumes_on_two_ranks(tmp_path, mixed):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...modules.datasets.video.clips import Clips
 from ...modules.datasets.video.findings import FindingsWriter, findings_folder
-from ...modules.datasets.video.sources import Rows, read_source
+from ...modules.datasets.video.sources import Rows, read_source, stray_masks, warn_of_masks
 from ...modules.datasets.video.verdicts import Verdict, judge_all
 from ...utils.config import Config, load_config, resolve_config
 from ...utils.config.merge import override
@@ -43,11 +43,14 @@ def check(
     if sheet is not None:
         _prepare_sheet(sheet, sources)
     rows = Rows([read_source(source, "PATH", None, bool(data.caption_prefix)) for source in sources])
+    warn_of_masks(rows.parts, "PATH")
+    for stray in stray_masks(rows.parts).items() if as_json else ():  # the summary has them otherwise
+        log.warning("Left out %s: %s", *stray)
 
     with closing(Clips(rows, data, data.dataset.crop, data.dataset.flip)) as clips:
         summary = Summary(clips, data.batch_sizes)
         writers = {part.listing.path: FindingsWriter(part.listing.path) for part in rows.parts}
-        verdicts = judge_all(clips, min(workers or _cores(), len(rows)))
+        verdicts = judge_all(clips, min(workers or _cores(), len(rows)), data.dataset.type == "MediaDataset")
         with closing(verdicts), progress_bar("check", len(rows), "file") as bar:
             for verdict in verdicts:
                 summary.add(verdict)
@@ -95,7 +98,7 @@ def _printable(text: str) -> str:
 
 
 def _is_in_data(path: Path, sources: Sequence[Source]) -> bool:
-    named = [Path(name) for source in sources for name in (source.path, source.root) if name]
+    named = [Path(name) for source in sources for name in (source.path, source.root, source.masks) if name]
     folders = (os.path.realpath(item if os.path.isdir(item) else item.parent) for item in named)  # noqa: PTH112
     return any(path.resolve().is_relative_to(folder) for folder in folders)
 

@@ -11,6 +11,8 @@ from typing import Literal
 import numpy as np
 
 from ...modules.datasets.video.clips import Clips
+from ...modules.datasets.video.masks import WHITE
+from ...modules.datasets.video.sources import stray_masks
 from ...modules.datasets.video.verdicts import Verdict
 from ...utils.errors import Unusable
 from ...utils.interfaces.data import Bucket
@@ -19,6 +21,7 @@ from ...utils.pictures import contact_sheet
 NAMED_PER_REASON = 3
 COMMON_VALUES = 5
 SHEET_ROWS = 12
+DIMMED = 0.25  # the brightness on the sheet of what a mask leaves out
 
 
 class Summary:
@@ -62,6 +65,9 @@ class Summary:
         for kind, count in self._reasons.most_common():
             yield f"  {count:,} {kind}"
             yield from (f"    {example}" for example in self._named[kind])
+        if strays := list(stray_masks(self._clips.rows.parts)):
+            yield f"{len(strays):,} masks match no sample"
+            yield from (f"    {path}" for path in strays[:NAMED_PER_REASON])
         yield ""
         yield "Buckets, with held-out rows counted in:"
         yield from self._bucket_lines()
@@ -98,7 +104,11 @@ class Summary:
             for row in self._rng.sample(rows, min(len(rows), max(1, SHEET_ROWS // len(filled)))):
                 with suppress(Unusable):  # the file has changed since its verdict
                     sample = self._clips.load(row, bucket, np.random.default_rng(row))
-                    pictures.append((sample["video"].numpy(), f"{bucket}: {sample['caption']}"))
+                    frames = sample["video"].numpy()
+                    if "loss_mask" in sample:  # what does not count is dimmed, and can still be made out
+                        weights = sample["loss_mask"].numpy()[..., None] / np.float32(WHITE)
+                        frames = (frames * (DIMMED + (1 - DIMMED) * weights)).astype(np.uint8)
+                    pictures.append((frames, f"{bucket}: {sample['caption']}"))
         return contact_sheet(pictures) if pictures else None
 
 

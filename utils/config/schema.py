@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     ValidationInfo,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -121,6 +122,13 @@ class Source(Section):
     """The layout, where it cannot be detected."""
     caption_column: str | None = None
     """The column or field that holds the caption."""
+    masks: FilePath | Literal[False] | None = None
+    """A folder of loss masks, each with its sample's stem. `false` ignores a listing's mask column."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset_masks(self, dump: Any) -> Any:
+        """A resume compares a list of sources whole, and the first release's lack this key."""
+        return {key: value for key, value in dump(self).items() if key != "masks" or value is not None}
 
 
 def as_sources(value: Any) -> list[Source]:

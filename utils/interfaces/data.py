@@ -1,7 +1,7 @@
 """The base class of data sets, and the buckets that their samples fill."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, NotRequired, Protocol, TypedDict
@@ -46,6 +46,9 @@ class ClipBatch(TypedDict):
     fps: Tensor  # float [batch]
     #: uint8 `[samples, frames, height, width, 3]`: all samples, but for those whose latents the cache has.
     video: NotRequired[Tensor]
+    #: uint8 `[batch, frames, height, width]`, 255 where the loss counts in full, if any sample has a mask. It
+    #: has all samples, also with the cache, and one frame if all masks are still.
+    loss_mask: NotRequired[Tensor]
     # These come only with the cache.
     cached: NotRequired[list[Any]]  # for each sample, what the cache has of it
     encoded: NotRequired[Tensor]  # the posteriors that it has, [samples, channels, frames, height, width]
@@ -98,6 +101,10 @@ class Dataset(Component):
     def describe(self) -> str:
         """A text for the log."""
         return ""
+
+    def stray_files(self) -> Mapping[str, str]:
+        """Files that it was given and no row uses, with the reasons. They are reported as bad rows are."""
+        return {}
 
     def close(self) -> None:
         """Called at the end of the job."""

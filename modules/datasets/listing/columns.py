@@ -24,13 +24,14 @@ _OTHER_FILE_COLUMNS = ("image", "file", "clip", "clippath", "videofile", "videon
 _ID_COLUMNS = ("videoid", "vid", "id")
 _CAPTION_COLUMNS = ("caption", "captions", "cap", "text", "prompt")
 _OTHER_CAPTION_COLUMNS = ("description", "sentence", "sentences", "prompts", "txt")
+_MASK_COLUMNS = ("lossmask", "maskpath", "maskfilename", "mask")
 _MAIN_FILE_COLUMNS = tuple(key for keys in FILE_COLUMNS.values() for key in keys)
 TABLE_LAYOUTS = (*FILE_COLUMNS, "webvid")
 
 
 @dataclass(frozen=True)
 class Columns:
-    """A table's layout, and the column for each of "file", "caption", "folder", "width" and "height"."""
+    """A table's layout, and the column for each role: file, caption, folder, width, height and mask."""
 
     layout: str
     roles: dict[str, str]
@@ -49,7 +50,7 @@ class Columns:
         if "width" in values and "height" in values:
             sizes = np.stack([_pixels(values["width"]), _pixels(values["height"])], axis=1)
             sizes[(sizes == 0).any(axis=1)] = 0
-        rows.add(names, values["caption"], where, sizes)
+        rows.add(names, values["caption"], where, sizes, values.get("mask"))
 
     def add_rows(self, rows: Rows, found: Iterator[Sequence[Any]]) -> None:
         """`add`, row by row. A row is its place, then its value for each role."""
@@ -94,10 +95,16 @@ def choose_columns(header: Sequence[str], options: Options, place: str, *, json:
     roles = {"file": file, "caption": caption}
     optional = {"width": "width", "height": "height"} | ({"folder": "pagedir"} if layout == "webvid" else {})
     roles |= {role: header[folded.index(name)] for role, name in optional.items() if name in folded}
+    if mask := mask_column([column for column in others if column != caption]):
+        roles["mask"] = mask
     for column in roles.values():
         if header.count(column) > 1:
             raise UserError(f"{place}: two columns are named '{column}'. Rename or remove one.")
     return Columns(layout, roles, file_is_id=key in _ID_COLUMNS)
+
+
+def mask_column(header: Sequence[str]) -> str | None:
+    return next(iter(_among(header, _MASK_COLUMNS)), None)
 
 
 def caption_column(

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from ....utils.media.types import IMAGE_SUFFIXES, VIDEO_SUFFIXES, MediaFile
@@ -96,6 +97,29 @@ class ShardFiles:
     def find(self, name: str, row: int) -> MediaFile:
         shard, offset, size = self.spans[row].tolist()
         return MediaFile(self.paths[shard], offset, size, name[len(self.names[shard]) + 1 :])
+
+    def only(self, keep: NDArray[np.bool_]) -> "ShardFiles":
+        return ShardFiles(self.paths, self.names, self.spans[keep])
+
+
+@dataclass
+class MaskFiles:
+    """Each row's loss mask. `names` is `large_string` [rows], and empty for a row that has none."""
+
+    names: pa.Array
+    loose: LooseFiles
+    members: ShardFiles | None = None
+    """Those that lie in tars. The other rows have a shard of -1."""
+
+    def find(self, row: int) -> MediaFile | None:
+        if not (name := self.names[row].as_py()):
+            return None
+        if self.members is not None and self.members.spans[row, 0] >= 0:
+            return self.members.find(name, row)
+        return self.loose.find(name, row)
+
+    def only(self, keep: NDArray[np.bool_]) -> "MaskFiles":
+        return MaskFiles(self.names.filter(keep), self.loose, self.members and self.members.only(keep))
 
 
 def _find_file(folder: str, name: str) -> str | None:

@@ -1,7 +1,7 @@
 """The samples of one source, and the flat buffers that hold them."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ....utils.media.types import MediaFile
-from .files import LooseFiles, ShardFiles
+from .files import LooseFiles, MaskFiles, ShardFiles
 
 
 @dataclass(eq=False)
@@ -36,6 +36,9 @@ class Listing:
     """What is worth a line in the log."""
     _captions: pa.Array = field(repr=False)
     _files: LooseFiles | ShardFiles = field(repr=False)
+    masks: MaskFiles | None = field(default=None, repr=False)
+    stray_masks: list[str] = field(default_factory=list, repr=False)
+    """The paths of the masks that belong to none of these rows."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -50,6 +53,24 @@ class Listing:
     def file(self, row: int) -> MediaFile:
         """The row's file, looked for now. If there is none, the most likely path."""
         return self._files.find(self.name(row), row)
+
+    def mask(self, row: int) -> MediaFile | None:
+        """As `file`, for the row's loss mask if it has one."""
+        return None if self.masks is None else self.masks.find(row)
+
+    def only(self, keep: NDArray[np.bool_]) -> "Listing":
+        """The rows at which `keep` is true."""
+        if keep.all():
+            return self
+        return replace(
+            self,
+            names=self.names.filter(keep),
+            is_image=self.is_image[keep],
+            sizes=None if self.sizes is None else self.sizes[keep],
+            _captions=self._captions.filter(keep),
+            _files=self._files.only(keep) if isinstance(self._files, ShardFiles) else self._files,
+            masks=self.masks and self.masks.only(keep),
+        )
 
     def fingerprint(self) -> str:
         """A hash of the names and captions, in order."""

@@ -14,9 +14,14 @@ from .rows import BATCH_ROWS, Options, Reading, Rows, counted_from
 
 def parquet(path: Path, options: Options) -> Reading:
     with _open(path) as file:
-        columns = choose_columns(file.schema_arrow.names, options, str(path))
+        schema = file.schema_arrow
+    columns, notes = choose_columns(schema.names, options, str(path)), []
+    if (mask := columns.roles.get("mask")) and not _is_text(kind := schema.field(mask).type):
+        del columns.roles["mask"]
+        notes.append(f"The column '{mask}' is not read, since it holds {kind} and not the paths of masks.")
 
     def read(rows: Rows) -> None:
+        rows.notes += notes
         with _open(path) as file:
             wanted, first = sorted(set(columns.roles.values())), 1
             for batch in file.iter_batches(BATCH_ROWS, columns=wanted, use_threads=False):
@@ -25,6 +30,11 @@ def parquet(path: Path, options: Options) -> Reading:
                 first += len(batch)
 
     return Reading(columns.layout, read)
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return kind in (pa.string(), pa.large_string(), pa.null())
 
 
 def _as_text(values: pa.Array, role: str, name: str, path: Path) -> pa.Array:

@@ -2,19 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from ....utils.errors import UserError
 from ....utils.text import text_blocks
-from .columns import Columns, choose_columns
+from .columns import Columns, choose_columns, mask_column
 from .json_stream import JsonStream, Values, as_captions, as_text, parse_json, section
 from .rows import NotAListing, Options, Reading, Rows, counted_from
+
+_MASK_KEY = r'(?i)"[\W_]*(loss[\W_]*mask|mask|mask[\W_]*path|mask[\W_]*file[\W_]*name)[\W_]*"\s*:'
 
 
 def record_list(path: Path, options: Options, key: str | None) -> Reading:
@@ -55,7 +59,8 @@ def _columns(path: Path, records: Values, options: Options) -> tuple[Columns, An
         for _, record in islice(records, 100):
             first |= record if isinstance(record, dict) else {}
         columns = choose_columns(list(first), options, place, json=True)
-    return columns, first[columns.roles["caption"]]
+    # Any later record may have a mask.
+    return replace(columns, roles={"mask": "mask"} | columns.roles), first[columns.roles["caption"]]
 
 
 def _read_lines(path: Path, columns: Columns, caption_lists: bool, rows: Rows) -> None:
@@ -78,6 +83,8 @@ def _read_uniform(block: str, columns: Columns, schema: pa.Schema) -> dict[str, 
     # Arrow would take several records on a line, or one over several, and lose count of the lines.
     if not block.startswith("{") or block.count("}\n{") != (count := block.count("\n")) - 1:
         return None
+    if pc.match_substring_regex(pa.scalar(block, pa.string()), _MASK_KEY).as_py():
+        return None  # its spelling and its type may differ from record to record
     with suppress(pa.ArrowInvalid):
         table = pyarrow.json.read_json(
             pa.py_buffer(data),
@@ -100,10 +107,14 @@ def _rows(records: Values, columns: Columns, options: Options) -> Iterator[list[
         if not record:
             continue
         if (roles := known.get(keys := tuple(record))) is None:
-            roles = known[keys] = _roles(keys, columns, options, place)
+            roles = _roles(keys, columns, options, place)
+            mask = mask_column([key for key in keys if key != roles["caption"]])
+            roles = known[keys] = roles | {"mask": mask or ""}
         row: list[Any] = [place]
         for role in columns.roles:
             value = record.get(roles.get(role))
+            if role == "mask" and not isinstance(value, str | None):
+                value = "(not a path)" if value else None  # such as an outline, or a flag
             row.append(
                 as_captions(value, place) if role == "caption" else as_text(value, f"the {role}", place)
             )

@@ -17,6 +17,7 @@ from ....utils.errors import UserError
 from ....utils.media.types import IMAGE_SUFFIXES
 from .files import MEDIA_SUFFIXES, LooseFiles, ShardFiles, suffix_pattern
 from .listing import Listing, TextColumn, offsets_of, text_lengths
+from .mask_column import MaskColumn
 
 MAX_CAPTION_LENGTH = 65_536
 MAX_NAME_LENGTH = 4096
@@ -52,6 +53,7 @@ class Options:
     caption_column: str | None = None
     split: Split | None = None
     names_as_captions: bool = True
+    masks: Path | Literal[False] | None = None
 
 
 class Reading(NamedTuple):
@@ -76,6 +78,7 @@ class Rows:
         self._names, self._captions = TextColumn(), TextColumn()
         self._caption_counts: list[NDArray[np.int32]] = []
         self._sizes: list[NDArray[np.int32]] = []
+        self._masks = MaskColumn(self._counts)
 
     def count(self, what: str, number: int = 1) -> None:
         """Add to a note of the form "`what`: total"."""
@@ -92,7 +95,14 @@ class Rows:
             places = ((listing.parent / folder).absolute() for folder in folders)
             self.loose.further += [os.path.normpath(place) for place in places if place.is_dir()]
 
-    def add(self, names: pa.Array, captions: pa.Array, where: Where, sizes: Sizes = None) -> None:
+    def add(
+        self,
+        names: pa.Array,
+        captions: pa.Array,
+        where: Where,
+        sizes: Sizes = None,
+        masks: pa.Array | None = None,
+    ) -> None:
         """Add rows as a listing file has them. A caption is a string, a list of strings or null."""
         texts, owners = _flatten(captions, where)
         names = pc.utf8_trim_whitespace(names.fill_null(""))
@@ -111,7 +121,7 @@ class Rows:
         if not keep.all():
             names, texts, counts = names.filter(keep), texts.filter(keep[owners]), counts[keep]
             sizes = None if sizes is None else sizes[keep]
-        self._append(names, texts, counts, sizes)
+        self._append(names, texts, counts, sizes, self._mask_paths(masks, keep))
 
     def add_entries(self, entries: Iterator[Entry], by_id: bool = False) -> None:
         """`add`, row by row. `by_id` says that a name without a media suffix stands for an `.mp4`."""
@@ -134,7 +144,9 @@ class Rows:
         counts = np.concatenate(self._caption_counts)
         sizes = np.concatenate(self._sizes) if any(map(np.any, self._sizes)) else None
         # Members of tars are found by row number, and are distinct already.
-        if not self.shards and (groups := _repeats(names)) is not None:
+        groups = None if self.shards else _repeats(names)
+        masks = self._masks.finish(groups, self.loose.root, self.options.masks or None)
+        if groups is not None:
             _, first = np.unique(groups, return_index=True)
             if layout not in ("msrvtt", "coco", "flickr8k"):  # These give each caption a row of its own.
                 self.count(
@@ -157,6 +169,7 @@ class Rows:
             notes=self.notes + [f"{what}: {count:,}." for what, count in self._counts.items() if count],
             _captions=pa.LargeListArray.from_arrays(offsets_of(counts), texts),
             _files=self.shards or self.loose,
+            masks=masks,
         )
 
     def with_suffix(self, ids: pa.Array) -> pa.Array:
@@ -172,21 +185,34 @@ class Rows:
         if _matches(names, rf'\\|^"|^\./|{_MAC_FILE}|{_URL}|{_CONTROL}').any():
             if len(broken := np.flatnonzero(_matches(names, _CONTROL))):
                 raise UserError(f"{where(int(broken[0]))}: the file name holds a line break or a null.")
-            names = pc.replace_substring_regex(names, '^"(.+)"$', r"\1")
-            names = pc.replace_substring_regex(names, r"\\+", "/")
-            names = pc.replace_substring_regex(names, r"^(?:\./+)+(.)", r"\1")
+            names = _with_slashes(names)
             keep = ~_matches(names, _MAC_FILE)
             self.count("Rows skipped that name macOS '._' files", int((~keep).sum()))
             self.count("Rows that name a URL, which is never fetched", int(_matches(names, _URL).sum()))
-        if self.prefix:
-            joined = pc.binary_join_element_wise(self.prefix, names, "/")
-            names = pc.if_else(pc.starts_with(names, "/"), names, joined)
-        return names, keep
+        return self._with_prefix(names), keep
+
+    def _with_prefix(self, names: pa.Array) -> pa.Array:
+        if not self.prefix:
+            return names
+        joined = pc.binary_join_element_wise(self.prefix, names, "/")
+        return pc.if_else(pc.starts_with(names, "/"), names, joined)
+
+    def _mask_paths(self, cells: pa.Array | None, keep: NDArray[np.bool_]) -> pa.Array | None:
+        if cells is None or cells.null_count == len(cells) or self.options.masks is False:
+            return None
+        cells = pc.utf8_trim_whitespace(cells.fill_null("")).filter(keep)
+        return pc.if_else(pc.equal(cells, ""), cells, self._with_prefix(_with_slashes(cells)))
 
     def _append(
-        self, names: pa.Array, texts: pa.Array, counts: NDArray[np.intp], sizes: Sizes = None
+        self,
+        names: pa.Array,
+        texts: pa.Array,
+        counts: NDArray[np.intp],
+        sizes: Sizes = None,
+        masks: pa.Array | None = None,
     ) -> None:
         self._names.extend(names)
+        self._masks.extend(len(names), masks)
         self._captions.extend(texts)
         self._caption_counts.append(counts.astype(np.int32))
         self._sizes.append(np.broadcast_to(np.int32(0), (len(names), 2)) if sizes is None else sizes)
@@ -202,6 +228,13 @@ def batched(entries: Iterator[Sequence[Any]]) -> Iterator[tuple[Where, list[pa.A
     while batch := list(islice(entries, BATCH_ROWS)):
         places, *columns = zip(*batch, strict=True)
         yield places.__getitem__, [pa.array(column) for column in columns]
+
+
+def _with_slashes(names: pa.Array) -> pa.Array:
+    """Paths without quotes, backslashes and a leading `./`."""
+    names = pc.replace_substring_regex(names, '^"(.+)"$', r"\1")
+    names = pc.replace_substring_regex(names, r"\\+", "/")
+    return pc.replace_substring_regex(names, r"^(?:\./+)+(.)", r"\1")
 
 
 def _matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:

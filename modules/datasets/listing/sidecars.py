@@ -37,14 +37,14 @@ class Sidecars:
         self._suffixes = (".json",) if options and options.caption_column else SIDECAR_SUFFIXES
         names = [name for name in files if split_suffix(name)[1] in self._suffixes]
         self._exact = set(names)
-        self._folded = {_fold(name): name for name in names}
+        self._folded = {fold_name(name): name for name in names}
 
     def of(self, media: str) -> list[str]:
         """The sidecars of a media file, the preferred one first."""
         if not self._exact:
             return []
         names = [stem + suffix for suffix in self._suffixes for stem in (media, split_suffix(media)[0])]
-        found = (name if name in self._exact else self._folded.get(_fold(name)) for name in names)
+        found = (name if name in self._exact else self._folded.get(fold_name(name)) for name in names)
         return [name for name in found if name]
 
 
@@ -74,9 +74,9 @@ def scan(path: Path, prefix: str = "") -> Folder:
 
 
 def walk(top: Folder, rows: Rows) -> Iterator[Folder]:
-    """`top` and each folder below it, once however many links lead there."""
+    """`top` and each folder below it, once however many links lead there, but for the folder of masks."""
     real_top = top.path.resolve()
-    seen, pending = {real_top}, [top]
+    seen, pending = {real_top, (rows.options.masks or real_top).resolve()}, [top]
     while pending:
         folder = pending.pop()
         yield folder
@@ -142,7 +142,7 @@ def _entries(folder: Folder, rows: Rows, only: str | None) -> Iterator[Entry]:
         yield source, name, captions
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 

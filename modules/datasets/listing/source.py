@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Literal
 
 from ....utils.errors import UserError, suggest
 from ....utils.media.types import MediaFile
@@ -10,6 +11,7 @@ from .files import LooseFiles, is_media, mentions_media, split_suffix
 from .folder import read_folder
 from .formats import LAYOUTS, recognise
 from .listing import Listing
+from .masks import with_masks
 from .rows import Options, Rows, Split
 from .shards import is_pattern, is_shard, match_shards, read_shards
 from .sidecars import read_sidecars, scan, walk
@@ -23,12 +25,14 @@ def read_listing(
     caption_column: str | None = None,
     split: Split | None = None,
     names_as_captions: bool = True,
+    masks: Path | Literal[False] | None = None,
 ) -> Listing:
     """List the samples of a folder, a listing file, a media file, a shard or a pattern of shards.
 
     `root` is where a listing's relative paths start. `layout` and `caption_column` decide where detection
     cannot. `split` selects among the splits that the source declares, and is ignored if it declares none.
-    `names_as_captions` gives a loose file without a sidecar its name as a caption. No media file is opened.
+    `names_as_captions` gives a loose file without a sidecar its name as a caption. `masks` is a folder of
+    loss masks, or False to ignore a mask column. No media file is opened.
     """
     if layout is not None and layout not in LAYOUTS:
         raise UserError(f"Unknown layout '{layout}' for {path}. {suggest(layout, LAYOUTS)}")
@@ -36,7 +40,10 @@ def read_listing(
         root = None if root is None else root.expanduser()
         if root is not None and not root.is_dir():
             raise UserError(f"The 'root' of {path} is {root}, which is not a folder.")
-        return _read(path.expanduser(), Options(root, layout, caption_column, split, names_as_captions))
+        if masks and not (masks := masks.expanduser().absolute()).is_dir():
+            raise UserError(f"The 'masks' of {path} is {masks}, which is not a folder.")
+        options = Options(root, layout, caption_column, split, names_as_captions, masks)
+        return with_masks(_read(path.expanduser(), options), masks or None)
     except OSError as error:
         raise UserError(f"{error.filename or path} cannot be read: {error.strerror}.") from error
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ....utils.config.schema import as_sources
 from ....utils.errors import UserError
 from ....utils.interfaces.data import Bucket
 from ....utils.media.decoder import Decoder
@@ -52,6 +53,10 @@ class CaptionDataset(MediaDataset):
     ) -> None:
         if set(data.frame_lens) != {1} or data.aspect_buckets:
             raise UserError("data.dataset: CaptionDataset needs data.frame_lens=[1], and no aspect_buckets")
+        if any(
+            s.masks for paths in (data.path, data.val_path, data.test_path) for s in as_sources(paths or [])
+        ):
+            raise UserError("data.dataset: CaptionDataset has no use for loss masks. Remove 'masks'")
         super().__init__(data, run_dir, world, crop, flip, sample_set)
 
     def held_out(self, split: Any) -> MediaDataset | None:

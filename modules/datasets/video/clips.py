@@ -16,6 +16,7 @@ from ....utils.media.decoder import Decoder
 from ....utils.media.types import Crop, MediaFile, MediaInfo
 from .bucketing import longest_filled, nearest_size
 from .findings import Finding, Findings
+from .masks import blaming, brightness, collate_masked, require_suited
 from .sources import Rows
 
 REMEMBERED_FILES = 65536
@@ -37,7 +38,7 @@ class Window(NamedTuple):
 
 
 class Clips(Dataset):
-    """A sample is `video` (uint8 `[frames, height, width, 3]`), `caption` and `fps`."""
+    """A sample is `video` (uint8 `[frames, height, width, 3]`), `caption`, `fps` and perhaps `loss_mask`."""
 
     applied_keys: ClassVar[tuple[str, ...]] = ("shorter_frame_lens", "caption_prefix")
     window_stride: int | Literal["auto"] = 1
@@ -52,6 +53,7 @@ class Clips(Dataset):
         self._frames_from_images = max(data.frame_lens) > 1 and any(
             part.listing.is_image.all() for part in rows.parts
         )
+        self.has_masks = any(part.listing.masks is not None for part in rows.parts)
         self._probed: LRUCache[str, Finding] = LRUCache(REMEMBERED_FILES)
         self._decoded: LRUCache[Window, Tensor | Unreadable] = LRUCache(REMEMBERED_BYTES, _bytes_held)
 
@@ -103,7 +105,38 @@ class Clips(Dataset):
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
         window, caption = self.draw(row, bucket, rng, self.info)
-        return {"video": self.read(window), "caption": caption, "fps": np.float32(bucket.fps)}
+        mask = self.read_mask(row, window, self.info)
+        return {"video": self.read(window), "caption": caption, "fps": np.float32(bucket.fps), **mask}
+
+    def collate(self, samples: list[Any]) -> Any:
+        return collate_masked(super().collate, samples) if self.has_masks else super().collate(samples)
+
+    def find_mask(self, row: int, info: MediaInfo, probe: Measure) -> tuple[MediaFile, str, MediaInfo] | None:
+        """The row's mask, its signature and what it holds. Raises `Unreadable` unless it suits the row."""
+        listing, number = self.rows[row]
+        if (mask := listing.mask(number)) is None:
+            return None
+        with blaming(mask):
+            if mask == listing.file(number):
+                raise Unreadable("it is the sample itself")
+            own = probe(mask, signature := mask.signature())
+            require_suited(own, info)
+        return mask, signature, own
+
+    def read_mask(self, row: int, window: Window, probe: Measure) -> dict[str, Tensor]:
+        """Nothing, or `loss_mask`: uint8 `[frames or 1, height, width]`, with the window's times and crop."""
+        if not self.has_masks:
+            return {}
+        if (found := self.find_mask(row, probe(window.file, window.signature), self.info)) is None:
+            return {}
+        (mask, signature, info), bucket = found, window.bucket
+        last = info.windows(1, bucket.fps) - 1  # a video may end a moment before its clip
+        first = min(window.first, last)
+        there = bucket._replace(frames=min(bucket.frames, last - first + 1))
+        with blaming(mask):
+            frames = brightness(self.read(Window(mask, signature, there, first, window.crop)))
+        held = torch.arange(bucket.frames if info.duration else 1).clamp(max=len(frames) - 1)
+        return {"loss_mask": frames[held]}
 
     def locate(self, row: int) -> tuple[MediaFile, str]:
         """The row's file and its signature. This does not open it."""

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveInt
 
+from ....utils.config.schema import as_sources
 from ....utils.errors import UserError
 from ....utils.interfaces.data import Bucket, Pool
 from ....utils.media.types import MediaInfo
@@ -18,7 +19,7 @@ from ..synthetic import moving_shapes, placed_shapes
 from .bucketing import longest_filled, nearest_size
 from .clips import Clips, CropMode
 from .measures import Measures
-from .sources import Rows, read_declared_test, read_held_out, read_training
+from .sources import Rows, read_declared_test, read_held_out, read_source, read_training, stray_masks
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +101,15 @@ class MediaDataset(Clips):
             parts += [f"{len(self) - counts.total():,} too short for any"] * (counts.total() < len(self))
             lines.append(f"Rows by frames, in the slot of {slot}: {', '.join(parts)}")
         return "\n".join(lines)
+
+    def stray_files(self) -> dict[str, str]:
+        """The sources are read whole, since a mask may belong to a row of any split."""
+        return stray_masks(
+            read_source(source, f"data.{key}", None)
+            for key in ("path", "val_path", "test_path")
+            for source in as_sources(self._data[key] or [])
+            if source.masks
+        )
 
     def size_of(self, row: int, info: MediaInfo) -> tuple[int, int]:
         if self._size_index is None:

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from ....utils.config.schema import Source, as_sources
 from ....utils.errors import UserError
 from ..listing import Listing, read_listing
+from ..listing.masks import likely_masks
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def read_source(source: Source, key: str, split: Split | None, has_prefix: bool 
     def read(split: Split | None) -> Listing:
         root = Path(source.root) if source.root else None
         options: dict[str, Any] = {"layout": source.layout, "caption_column": source.caption_column}
-        options["names_as_captions"] = not has_prefix
+        options |= {"names_as_captions": not has_prefix, "masks": source.masks and Path(source.masks)}
         try:
             return read_listing(Path(source.path), root=root, split=split, **options)
         except UserError as error:
@@ -93,7 +94,30 @@ def read_split(paths: Any, key: str, split: Split | None, has_prefix: bool) -> l
         log.info("%s: %s rows in %s, read as %s", key, f"{len(listing):,}", listing.path, listing.layout)
         for note in listing.notes:
             log.info("  %s", note)
+    warn_of_masks(parts, key)
     return parts
+
+
+def warn_of_masks(parts: Sequence[Part], key: str) -> None:
+    """Only a source's `masks` makes a file a mask, since any picture may be a sample."""
+    for listing, _, source in parts:
+        if source.masks is not False and (likely := likely_masks(listing)):
+            log.warning(
+                "%s: %s files, such as %s, are named like loss masks but are trained on as samples. "
+                "If they are masks, give their folder: {path: %s, masks: FOLDER}. If not, set 'masks: false'",
+                *(key, f"{len(likely):,}", likely[0], source.path),
+            )
+
+
+def stray_masks(parts: Iterable[Part]) -> dict[str, str]:
+    """Each mask that belongs to no row, with that reason. Sources may share a folder of masks."""
+    by_folder: dict[object, set[str]] = {}
+    for listing, _, source in parts:
+        own = set(listing.stray_masks)
+        by_folder[source.masks] = by_folder.get(source.masks, own) & own
+    return dict.fromkeys(
+        sorted(set().union(*by_folder.values())), "no sample: it is a mask that matches none"
+    )
 
 
 def read_training(

@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
         return found if isinstance(found, MediaInfo) else None
 
 
-def judge_all(clips: Clips, workers: int) -> Generator[Verdict]:
+def judge_all(clips: Clips, workers: int, with_masks: bool = True) -> Generator[Verdict]:
     """A verdict for each row, in order."""
 
     def judge(decoder: Decoder, row: int) -> Verdict:
@@ -39,7 +39,10 @@ def judge_all(clips: Clips, workers: int) -> Generator[Verdict]:
             probe = signature, info
             if info.duration:  # an image's probe has decoded all of it
                 decoder.verify(file)
-            return Verdict(row, clips.buckets_for(row, info), None, probe)
+            buckets = clips.buckets_for(row, info)
+            if with_masks:
+                clips.find_mask(row, info, lambda mask, _: decoder.verify(mask))
+            return Verdict(row, buckets, None, probe)
         except Unusable as error:
             return Verdict(row, [], error, probe)
 
