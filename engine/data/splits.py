@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from ...utils.caption_prefix import with_caption_prefix
 from ...utils.config import Config
@@ -15,7 +16,7 @@ from ..distributed.world import World
 
 @contextmanager
 def open_splits(
-    data: Config, run_dir: Path, seed: int, world: World, *held_out: str
+    data: Config, run_dir: Path, seed: int, world: World, *held_out: Literal["val", "test"]
 ) -> Iterator[dict[str, Dataset]]:
     """The "train" data set, and those of the `held_out` splits ("val", "test") that have rows."""
     seed_globally(derive_seed(seed, "dataset"))

@@ -68,7 +68,7 @@ def _with_folder(listing: Listing, folder: Path) -> Listing:
     spans = np.full((len(listing), 3), -1, np.int64)
     for row, file in _pairs(listing, found, [row for row, name in enumerate(names) if not name]):
         used.add(_real(file))
-        if file.member is None:
+        if file.size is None:  # it is no member of a tar
             names[row] = printable(file.path)
             loose.exact |= {names[row]: file.path} if names[row] != file.path else {}
         else:
