@@ -8,11 +8,14 @@ import numpy as np
 import torch
 
 from ...utils.arguments import named_parameters, takes_any_name
+from ...utils.caption_prefix import with_caption_prefix
 from ...utils.config import Config
 from ...utils.errors import Unfit, Unreadable, UserError
 from ...utils.interfaces.base import implements
 from ...utils.interfaces.data import Bucket, Dataset, Pool, is_indexed, pools_of, slot_buckets
 from ...utils.registry import DATASETS
+from ..datasets.video.clips import Clips
+from ..datasets.video.masks import collate_masked
 from ..pretrained.vision import CLIP_MEAN, CLIP_STD
 from .reference_frames import CLIP_SIZE, Deviation, Mean, Size, View
 
@@ -30,6 +33,8 @@ class VGenDataset(Dataset):
         reference_frames: keep `ref_frame` and `vit_frame` in the batches.
         vit_resolution, vit_mean, vit_std: what the `vit_transforms` that they are given does.
     """
+
+    applied_keys = ("caption_prefix",)  # part by part, since those of ours apply it themselves
 
     def __init__(
         self,
@@ -64,6 +69,7 @@ class VGenDataset(Dataset):
                 self._parts.append(Dataset.adapt(built))
             else:
                 self._parts.append(_PerBucket(spec, buckets, kind, view, reference_frames))
+        self._parts = [with_caption_prefix(part, data.caption_prefix) for part in self._parts]
         self._starts = np.cumsum([0, *map(len, self._parts)]).tolist()
 
     def __len__(self) -> int:
@@ -77,6 +83,13 @@ class VGenDataset(Dataset):
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Any:
         part = self._part_of.get(bucket, 0)
         return self._parts[part].load(row - self._starts[part], bucket, rng)
+
+    def collate(self, samples: list[Any]) -> Any:
+        has_masks = any(isinstance(part, Clips) and part.has_masks for part in self._parts)
+        return collate_masked(super().collate, samples) if has_masks else super().collate(samples)
+
+    def stray_files(self) -> dict[str, str]:
+        return {name: reason for part in self._parts for name, reason in part.stray_files().items()}
 
     def name(self, row: int) -> str:
         part = int(row >= self._starts[1])

@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     ValidationInfo,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -27,6 +28,12 @@ def _path_text(value: Any) -> Any:
     if isinstance(text, str) and (not text.strip() or "\0" in text):
         raise ValueError("should be a path that is not empty")
     return text
+
+
+def _not_blank(text: str | None) -> str | None:
+    if text and text.isspace():
+        raise ValueError("should be more than white space")
+    return text or None
 
 
 def _absolute(path: str) -> str:
@@ -115,6 +122,13 @@ class Source(Section):
     """The layout, where it cannot be detected."""
     caption_column: str | None = None
     """The column or field that holds the caption."""
+    masks: FilePath | Literal[False] | None = None
+    """A folder of loss masks, each with its sample's stem. `false` ignores a listing's mask column."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset_masks(self, dump: Any) -> Any:
+        """A resume compares a list of sources whole, and the first release's lack this key."""
+        return {key: value for key, value in dump(self).items() if key != "masks" or value is not None}
 
 
 def as_sources(value: Any) -> list[Source]:
@@ -137,12 +151,16 @@ class Data(Section):
     """The test data, which only `evaluate` reads."""
     val_fraction: Annotated[Share, Field(lt=1)] | Literal["auto"] = "auto"
     """Without `val_path`, the share of rows held out. `auto` is 2%, and none below 20 rows."""
+    caption_prefix: Annotated[str | None, AfterValidator(_not_blank)] = None
+    """A trigger word, put before every caption of the data. Prompts are left as they are typed."""
     resolution: tuple[Size, Size] = (256, 256)
     """`[width, height]` in pixels."""
     aspect_buckets: list[tuple[Size, Size]] = Field(default=[])
     """Further `[width, height]` sizes. Each sample trains at the size nearest to its own shape."""
     frame_lens: Annotated[list[Size], Field(min_length=1)] = Field(default=[1])
     """Each slot's frame count."""
+    shorter_frame_lens: list[Size] = Field(default=[])
+    """A row too short for a slot trains there at the longest of these that it fills. 1 takes photos."""
     sample_fps: list[Positive] = Field(default=[8.0])
     """Each slot's frame rate."""
     batch_sizes: dict[str, Size] | Size | Literal["auto"] = 1

@@ -1,10 +1,10 @@
 """The base class of data sets, and the buckets that their samples fill."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict
+from typing import Any, ClassVar, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
 import numpy as np
 from torch import Tensor
@@ -27,10 +27,14 @@ class Bucket(NamedTuple):
         return f"{frames} at {self.fps:g} fps, {self.width}x{self.height}"
 
 
+class Shortened(Bucket):
+    """A bucket that only `data.shorter_frame_lens` asks for, so that a refusal can name that key."""
+
+
 class Pool(NamedTuple):
     """Rows that are shuffled together."""
 
-    bucket: Bucket  # the slot's bucket, or the same at another size
+    bucket: Bucket  # the slot's bucket, or the same at another size or a shorter length
     rows: Sequence[int] | np.ndarray
     weight: float  # its share of the slot's samples, relative to the other pools
 
@@ -42,6 +46,9 @@ class ClipBatch(TypedDict):
     fps: Tensor  # float [batch]
     #: uint8 `[samples, frames, height, width, 3]`: all samples, but for those whose latents the cache has.
     video: NotRequired[Tensor]
+    #: uint8 `[batch, frames, height, width]`, 255 where the loss counts in full, if any sample has a mask. It
+    #: has all samples, also with the cache, and one frame if all masks are still.
+    loss_mask: NotRequired[Tensor]
     # These come only with the cache.
     cached: NotRequired[list[Any]]  # for each sample, what the cache has of it
     encoded: NotRequired[Tensor]  # the posteriors that it has, [samples, channels, frames, height, width]
@@ -52,6 +59,10 @@ class ClipBatch(TypedDict):
 
 class Dataset(Component):
     """A `DATASETS` entry. It needs `__len__` and `load`, and is copied into the loader's workers."""
+
+    #: Which it applies of the keys "shorter_frame_lens" and "caption_prefix" of `data`. Otherwise the first
+    #: is refused, and the second is put before each sample's `caption`.
+    applied_keys: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def adapt(cls, plugin: Any) -> Any:
@@ -91,6 +102,10 @@ class Dataset(Component):
     def describe(self) -> str:
         """A text for the log."""
         return ""
+
+    def stray_files(self) -> Mapping[str, str]:
+        """Files that it was given and no row uses, with the reasons. They are reported as bad rows are."""
+        return {}
 
     def close(self) -> None:
         """Called at the end of the job."""
@@ -166,10 +181,11 @@ def slot_buckets(data: Any) -> list[Bucket]:
 
 
 def all_buckets(data: Any) -> list[Bucket]:
-    """Every distinct bucket, at every size. Those at `data.resolution` come first."""
-    sizes = [data.resolution, *data.aspect_buckets]
-    buckets = (slot._replace(width=w, height=h) for w, h in sizes for slot in slot_buckets(data))
-    return list(dict.fromkeys(buckets))
+    """Every distinct bucket, at every size and length. The slots' own come first."""
+    sizes, slots = [data.resolution, *data.aspect_buckets], slot_buckets(data)
+    lengths = sorted(data.shorter_frame_lens, reverse=True)
+    shorter = [Shortened(frames, *slot[1:]) for slot in slots for frames in lengths if frames < slot.frames]
+    return list(dict.fromkeys(b._replace(width=w, height=h) for w, h in sizes for b in slots + shorter))
 
 
 def bucket_to_sample(

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from ....utils.caption_prefix import prefixed
 from ....utils.errors import NotDownloaded, Unfit, Unreadable
-from ....utils.interfaces.data import Bucket, Dataset, all_buckets
+from ....utils.interfaces.data import Bucket, Dataset, all_buckets, slot_buckets
 from ....utils.media.decoder import Decoder
 from ....utils.media.types import Crop, MediaFile, MediaInfo
-from .aspects import nearest_size
+from .bucketing import longest_filled, nearest_size
 from .findings import Finding, Findings
+from .masks import blaming, brightness, collate_masked, require_suited
 from .sources import Rows
 
 REMEMBERED_FILES = 65536
@@ -36,19 +38,22 @@ class Window(NamedTuple):
 
 
 class Clips(Dataset):
-    """A sample is `video` (uint8 `[frames, height, width, 3]`), `caption` and `fps`."""
+    """A sample is `video` (uint8 `[frames, height, width, 3]`), `caption`, `fps` and perhaps `loss_mask`."""
 
+    applied_keys: ClassVar[tuple[str, ...]] = ("shorter_frame_lens", "caption_prefix")
     window_stride: int | Literal["auto"] = 1
 
     def __init__(self, rows: Rows, data: Any, crop: CropMode, flip: bool) -> None:
         self.rows, self.crop, self.flip, self.backend = rows, crop, flip, data.backend
-        self.buckets = all_buckets(data)
+        self.buckets, self.slots = all_buckets(data), list(dict.fromkeys(slot_buckets(data)))
+        self._shorter, self._prefix = sorted(set(data.shorter_frame_lens)), data.caption_prefix
         self.sizes = list(dict.fromkeys((bucket.width, bucket.height) for bucket in self.buckets))
         self.decoder = Decoder(data.backend, data.timeout)
         self.findings = Findings(part.listing.path for part in rows.parts)
         self._frames_from_images = max(data.frame_lens) > 1 and any(
             part.listing.is_image.all() for part in rows.parts
         )
+        self.has_masks = any(part.listing.masks is not None for part in rows.parts)
         self._probed: LRUCache[str, Finding] = LRUCache(REMEMBERED_FILES)
         self._decoded: LRUCache[Window, Tensor | Unreadable] = LRUCache(REMEMBERED_BYTES, _bytes_held)
 
@@ -61,14 +66,21 @@ class Clips(Dataset):
 
     def captions(self, row: int) -> list[str]:
         listing, number = self.rows[row]
-        return listing.captions(number)
+        own = listing.captions(number) or [""] * bool(self._prefix)
+        return [prefixed(self._prefix, caption) for caption in own]
 
     def close(self) -> None:
         self.decoder.close()
 
-    def suits(self, is_image: Any, bucket: Bucket) -> Any:
+    def lengths(self, slot: Bucket) -> list[int]:
+        """The frame counts at which rows train in a slot, from the shortest to its own."""
+        return [*(frames for frames in self._shorter if frames < slot.frames), slot.frames]
+
+    def suits(self, is_image: Any, slot: Bucket) -> Any:
         """Clips come from videos. Frames come from any row, or from images if a source is all images."""
-        return ~is_image if bucket.frames > 1 else is_image | (not self._frames_from_images)
+        if slot.frames > 1:
+            return ~is_image | (1 in self._shorter)
+        return is_image | (not self._frames_from_images)
 
     def size_of(self, row: int, info: MediaInfo) -> tuple[int, int]:
         """The size at which the row trains. The listing's word on its shape comes before the file's."""
@@ -82,16 +94,49 @@ class Clips(Dataset):
     def buckets_for(self, row: int, info: MediaInfo) -> list[Bucket]:
         """The buckets that train on the row. Raises `Unfit` if there is none."""
         listing, number = self.rows[row]
-        size, is_image = self.size_of(row, info), listing.is_image[number]
-        suited = [b for b in self.buckets if (b.width, b.height) == size and self.suits(is_image, b)]
-        if fitting := [bucket for bucket in suited if info.windows(bucket.frames, bucket.fps)]:
-            return fitting
-        nearest = min(suited or self.buckets, key=_seconds)
-        raise too_short(info._replace(duration=0.0) if is_image else info, nearest)
+        (width, height), is_image = self.size_of(row, info), listing.is_image[number]
+        info = info._replace(duration=0.0) if is_image else info
+        suited = [slot for slot in self.slots if self.suits(is_image, slot)]
+        filled = (longest_filled(np.array([info.duration]), self.lengths(s), s.fps).item() for s in suited)
+        if fitting := [Bucket(n, s.fps, width, height) for n, s in zip(filled, suited, strict=True) if n]:
+            return list(dict.fromkeys(fitting))
+        shortest = (slot._replace(frames=self.lengths(slot)[0]) for slot in suited or self.slots)
+        raise too_short(info, min(shortest, key=_seconds))
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
         window, caption = self.draw(row, bucket, rng, self.info)
-        return {"video": self.read(window), "caption": caption, "fps": np.float32(bucket.fps)}
+        mask = self.read_mask(row, window, self.info)
+        return {"video": self.read(window), "caption": caption, "fps": np.float32(bucket.fps), **mask}
+
+    def collate(self, samples: list[Any]) -> Any:
+        return collate_masked(super().collate, samples) if self.has_masks else super().collate(samples)
+
+    def find_mask(self, row: int, info: MediaInfo, probe: Measure) -> tuple[MediaFile, str, MediaInfo] | None:
+        """The row's mask, its signature and what it holds. Raises `Unreadable` unless it suits the row."""
+        listing, number = self.rows[row]
+        if (mask := listing.mask(number)) is None:
+            return None
+        with blaming(mask):
+            if mask == listing.file(number):
+                raise Unreadable("it is the sample itself")
+            own = probe(mask, signature := mask.signature())
+            require_suited(own, info)
+        return mask, signature, own
+
+    def read_mask(self, row: int, window: Window, probe: Measure) -> dict[str, Tensor]:
+        """Nothing, or `loss_mask`: uint8 `[frames or 1, height, width]`, with the window's times and crop."""
+        if not self.has_masks:
+            return {}
+        if (found := self.find_mask(row, probe(window.file, window.signature), self.info)) is None:
+            return {}
+        (mask, signature, info), bucket = found, window.bucket
+        last = info.windows(1, bucket.fps) - 1  # a video may end a moment before its clip
+        first = min(window.first, last)
+        there = bucket._replace(frames=min(bucket.frames, last - first + 1))
+        with blaming(mask):
+            frames = brightness(self.read(Window(mask, signature, there, first, window.crop)))
+        held = torch.arange(bucket.frames if info.duration else 1).clamp(max=len(frames) - 1)
+        return {"loss_mask": frames[held]}
 
     def locate(self, row: int) -> tuple[MediaFile, str]:
         """The row's file and its signature. This does not open it."""
@@ -103,7 +148,7 @@ class Clips(Dataset):
             if listing.partial and error.kind == "missing":
                 raise NotDownloaded(error.kind, error.detail) from None
             raise
-        if not listing.captions(number):
+        if not (self._prefix or listing.captions(number)):
             raise Unreadable("no caption")
         return file, signature
 

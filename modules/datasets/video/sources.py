@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from ....utils.config.schema import Source, as_sources
 from ....utils.errors import UserError
 from ..listing import Listing, read_listing
+from ..listing.masks import likely_masks
 
 log = logging.getLogger(__name__)
 
@@ -63,12 +64,16 @@ class Rows:
         return digest.hexdigest()
 
 
-def read_source(source: Source, key: str, split: Split | None) -> Part:
-    """`key` is the config key that named the source. A source with one split gives it, whatever its name."""
+def read_source(source: Source, key: str, split: Split | None, has_prefix: bool = False) -> Part:
+    """`key` is the config key that named the source. A source with one split gives it, whatever its name.
+
+    With a caption prefix, a file that has no caption needs none.
+    """
 
     def read(split: Split | None) -> Listing:
         root = Path(source.root) if source.root else None
         options: dict[str, Any] = {"layout": source.layout, "caption_column": source.caption_column}
+        options |= {"names_as_captions": not has_prefix, "masks": source.masks and Path(source.masks)}
         try:
             return read_listing(Path(source.path), root=root, split=split, **options)
         except UserError as error:
@@ -83,21 +88,46 @@ def read_source(source: Source, key: str, split: Split | None) -> Part:
     return Part(listing, np.arange(len(listing), dtype=np.int32), source)
 
 
-def read_split(paths: Any, key: str, split: Split | None) -> list[Part]:
-    parts = [read_source(source, key, split) for source in as_sources(paths)]
+def read_split(paths: Any, key: str, split: Split | None, has_prefix: bool) -> list[Part]:
+    parts = [read_source(source, key, split, has_prefix) for source in as_sources(paths)]
     for listing, _, _ in parts:
         log.info("%s: %s rows in %s, read as %s", key, f"{len(listing):,}", listing.path, listing.layout)
         for note in listing.notes:
             log.info("  %s", note)
+    warn_of_masks(parts, key)
     return parts
 
 
-def read_training(paths: Any, val_fraction: float | Literal["auto"], wanted: int = 0) -> tuple[Rows, Rows]:
+def warn_of_masks(parts: Sequence[Part], key: str) -> None:
+    """Only a source's `masks` makes a file a mask, since any picture may be a sample."""
+    for listing, _, source in parts:
+        if source.masks is not False and (likely := likely_masks(listing)):
+            log.warning(
+                "%s: %s files, such as %s, are named like loss masks but are trained on as samples. "
+                "If they are masks, give their folder: {path: %s, masks: FOLDER}. If not, set 'masks: false'",
+                *(key, f"{len(likely):,}", likely[0], source.path),
+            )
+
+
+def stray_masks(parts: Iterable[Part]) -> dict[str, str]:
+    """Each mask that belongs to no row, with that reason. Sources may share a folder of masks."""
+    by_folder: dict[object, set[str]] = {}
+    for listing, _, source in parts:
+        own = set(listing.stray_masks)
+        by_folder[source.masks] = by_folder.get(source.masks, own) & own
+    return dict.fromkeys(
+        sorted(set().union(*by_folder.values())), "no sample: it is a mask that matches none"
+    )
+
+
+def read_training(
+    paths: Any, val_fraction: float | Literal["auto"], wanted: int = 0, has_prefix: bool = False
+) -> tuple[Rows, Rows]:
     """The training and validation rows. A listing's own validation split comes before the hashed one.
 
     For a small set, `auto` rises towards `wanted` rows.
     """
-    train = read_split(paths, "data.path", "train")
+    train = read_split(paths, "data.path", "train", has_prefix)
     val = {
         number: read_source(part.source, "data.path", "val")
         for number, part in enumerate(train)
@@ -120,10 +150,10 @@ def read_training(paths: Any, val_fraction: float | Literal["auto"], wanted: int
     return training, validation
 
 
-def read_held_out(paths: Any, split: Split, train: Rows) -> Rows:
+def read_held_out(paths: Any, split: Split, train: Rows, has_prefix: bool) -> Rows:
     """The rows of `data.val_path` or `data.test_path`. They are taken as given, even if training has them."""
     key = f"data.{split}_path"
-    rows = Rows(read_split(paths, key, split))
+    rows = Rows(read_split(paths, key, split, has_prefix))
     if shared := sum(_shared(part, other).sum() for part in train.parts for other in rows.parts):
         log.warning("%s: %s of its files are in the training data too", key, f"{shared:,}")
     return rows
