@@ -3,8 +3,9 @@
     python benchmarks/memory.py wan        # a LoRA of Wan 14B: needs 30 GB of disk and 22 GB of memory
     python benchmarks/memory.py rounding   # the held-out loss on each type of frozen base
     python benchmarks/memory.py ranks      # DDP and FSDP beside the estimate; four DDP ranks need 20 GB
+    python benchmarks/memory.py families   # the estimates for each open model at its published size
 
-Without a name it makes all three tables. TMPDIR says where their files go.
+Without a name it makes all tables. TMPDIR says where their files go.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from peaks import ranks, rounding, wan
+from peaks import families, ranks, rounding, wan
 
 
 def case(text: str) -> tuple[str, int]:
@@ -36,11 +37,13 @@ def main() -> None:
     parser.add_argument("--base", type=Path, help="for rounding: a finished run of the default recipe")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--strategies", nargs="+", default=["ddp", "fsdp"])
+    parser.add_argument("--memory-gb", type=float, default=24, help="for families: the card")
     options = parser.parse_args()
     tables = {
         "wan": partial(wan.table, cases=options.cases),
         "rounding": partial(rounding.table, base=options.base),
         "ranks": partial(ranks.table, strategies=options.strategies, ranks=options.ranks),
+        "families": partial(families.table, memory_gb=options.memory_gb),
     }
     if unknown := set(options.tables) - tables.keys():
         parser.error(f"no table is called {min(unknown)}; choose from {', '.join(tables)}")

@@ -17,7 +17,7 @@ from ..checkpoint.stored import MODEL
 from ..setup.assembly import Parts
 from ..setup.copying import copy_as, without_memory
 from ..setup.encoders import ENCODERS
-from .sketch import Sketch, Usage, coding_bytes, offloaded, total_bytes
+from .sketch import Offloaded, Sketch, Usage, coding_bytes, offloaded, total_bytes
 from .tracing import tensors_in
 
 T = TypeVar("T")
@@ -95,9 +95,9 @@ class Estimator:
     def _staying(self, train: Train) -> Estimate:
         device, host = {"weights": 0.0}, {"offloaded weights": 0.0}
         for sketch in self.sketches.values():
-            away = self._offloaded(sketch, train).host
+            away, kept, _ = self._offloaded(sketch, train)
             whole = self._once(("weights", sketch, train.frozen_dtype), lambda s=sketch: _weights(s, train))
-            device["weights"] += (whole - away) / self._shards(sketch)
+            device["weights"] += (whole - away) / self.shards(sketch) + kept
             host["offloaded weights"] += away
         leaving = {name for name in self._encoders if train.offload_encoders and name in ENCODERS}
         dropped = {name for name in leaving if self.drops(name)}
@@ -108,23 +108,23 @@ class Estimator:
         )
         return Estimate(device, host)
 
-    def _shards(self, sketch: Sketch) -> int:
+    def shards(self, sketch: Sketch) -> int:
         return 1
 
     def drops(self, name: str) -> bool:
         """Whether this encoder, if it is offloaded, leaves the host too."""
         return name == "embedder" and self.encodes_rarely and self.parts.encoders.can_drop(name)
 
-    def _offloaded(self, sketch: Sketch, train: Train) -> Usage:
+    def _offloaded(self, sketch: Sketch, train: Train) -> Offloaded:
         if not train.offload_blocks:
-            return Usage()
+            return Offloaded()
         kind = train.frozen_dtype
         return offloaded(
             self._once(("blocks", sketch, kind), lambda: sketch.block_sizes(kind)), int(train.offload_blocks)
         )
 
     def _fetched(self, train: Train) -> int:
-        return max(self._offloaded(sketch, train).device for sketch in self.sketches.values())
+        return max(self._offloaded(sketch, train).fetched for sketch in self.sketches.values())
 
     @cached_property
     def _encoders(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Keeps frozen blocks, and the inputs that recomputation saves, in host memory between their uses.
 
 What the next block needs is fetched while the present one runs, in the forward and in the backward pass.
+Of a model's experts, all blocks live on the host, and only the expert at work keeps some on the device.
 """
 
 import itertools
@@ -21,14 +22,25 @@ from ..setup.initialise import replace_parameter, source_of
 from .frozen import frozen_layers, stored_key, stored_weight
 from .link import PIECE, Link, Transfer
 
-ON_HOST = "_weight_is_on_host"  # marks a layer, also in a copy of its network
+ON_HOST = "_weight_is_on_host"  # marks a layer, also in a copy of its network; it is one of these two
+STREAMED, KEPT = "fetched for each use", "kept while its expert works"
 
 
-def offloadable(network: Model) -> list[list[nn.Module]]:
-    """The frozen layers of each block that has any."""
+def blocks_by_expert(network: Model) -> list[list[nn.Module]]:
+    """A network without experts is one."""
+    members = [set(expert.module.modules()) for expert in network.timestep_experts()]
+    blocks = repeated_blocks(network)
+    groups = [[block for block in blocks if block in within] for within in members]
+    return groups if groups and sum(map(len, groups)) == len(blocks) else [blocks]
+
+
+def offloadable(network: Model) -> list[list[list[nn.Module]]]:
+    """For each expert, the frozen layers of each block that has any."""
     frozen = set(frozen_layers(network))
-    found = ([layer for layer in block.modules() if layer in frozen] for block in repeated_blocks(network))
-    return list(filter(None, found))
+    return [
+        [layers for block in blocks if (layers := [layer for layer in block.modules() if layer in frozen])]
+        for blocks in blocks_by_expert(network)
+    ]
 
 
 def spread_evenly(count: int, total: int) -> list[int]:
@@ -40,14 +52,17 @@ def spread_evenly(count: int, total: int) -> list[int]:
 @torch.no_grad()
 def move_to_host(network: Model, blocks: int, link: Link) -> None:
     """Load the frozen layers of so many blocks into pinned memory, which is their place from now on."""
-    candidates = offloadable(network)
-    layers = [layer for index in spread_evenly(blocks, len(candidates)) for layer in candidates[index]]
+    experts, layers = offloadable(network), {}
+    for candidates in experts if blocks else ():
+        streamed = spread_evenly(blocks, len(candidates))
+        for index in range(len(candidates)) if len(experts) > 1 else streamed:
+            layers |= dict.fromkeys(candidates[index], STREAMED if index in streamed else KEPT)
     places = link.host_tensors([stored_weight(layer) for layer in layers])
     for layer, place in zip(layers, places, strict=True):
         key = stored_key(layer)
         value = stored_weight(layer) if (source := source_of(layer, key)) is None else source
         replace_parameter(layer, key, key, place if value.is_meta else place.copy_(value), later=False)
-        vars(layer)[ON_HOST] = True
+        vars(layer)[ON_HOST] = layers[layer]
 
 
 def on_host(module: nn.Module) -> set[nn.Parameter]:
@@ -74,12 +89,13 @@ def using(layers: Sequence[nn.Module], weights: Sequence[Any]) -> Iterator[None]
         put(own)
 
 
-def wrap_offloaded(network: Model, activations: bool, link: Link) -> None:
+def wrap_offloaded(network: Model, activations: bool, link: Link, kept: "Kept") -> None:
     """Recompute each block in the backward pass, with its weights and its input fetched for that."""
-    blocks = repeated_blocks(network)
-    weights, inputs = _Weights(blocks, link), _Inputs(link) if activations else None
-    for block in blocks:
-        block.forward = partial(_run, block.forward, partial(weights.holding, block), inputs)
+    inputs = _Inputs(link) if activations else None
+    for blocks in blocks_by_expert(network):
+        weights = _Weights(blocks, link, kept)
+        for block in blocks:
+            block.forward = partial(_run, block.forward, partial(weights.holding, block), inputs)
 
 
 def _run(
@@ -102,11 +118,33 @@ def _run(
         return checkpoint(run, *leaves, use_reentrant=False)
 
 
+Fetched = tuple[list[Tensor], Transfer]
+
+
+class Kept:
+    """The blocks on the device of the expert at work. A network shares this with its copies."""
+
+    def __init__(self) -> None:
+        self._expert: int | None = None
+        self._blocks: dict[int, Fetched] = {}
+
+    def of(self, expert: int) -> dict[int, Fetched]:
+        """Those of any other leave."""
+        if expert != self._expert:
+            self._expert, self._blocks = expert, {}
+        return self._blocks
+
+
 class _Weights:
-    def __init__(self, blocks: list[nn.Module], link: Link) -> None:
+    """Those of one expert's blocks."""
+
+    def __init__(self, blocks: list[nn.Module], link: Link, kept: Kept) -> None:
         self._blocks = [block for block in blocks if host_layers(block)]
-        self._layers, self._link = [host_layers(block) for block in self._blocks], link
-        self._ahead: dict[int, tuple[list[Tensor], Transfer]] = {}
+        self._layers, self._link, self._kept = [host_layers(block) for block in self._blocks], link, kept
+        self._streamed = [i for i, layers in enumerate(self._layers) if vars(layers[0])[ON_HOST] == STREAMED]
+        self._ahead: dict[int, Fetched] = {}
+        # Copies of a network share their frozen weights, and so this.
+        self._expert = stored_weight(self._layers[0][0]).data_ptr() if self._blocks else 0
 
     @contextmanager
     def holding(self, block: nn.Module, direction: int) -> Iterator[None]:
@@ -114,16 +152,21 @@ class _Weights:
         if block not in self._blocks:
             yield
             return
-        index = self._blocks.index(block)
-        fetched, transfer = self._ahead.get(index) or self._fetch(index)
-        self._ahead.clear()
-        if 0 <= index + direction < len(self._blocks):
-            self._ahead[index + direction] = self._fetch(index + direction)
+        index, kept = self._blocks.index(block), self._kept.of(self._expert)
+        if index in self._streamed:
+            fetched, transfer = self._ahead.get(index) or self._fetch(index)
+            self._ahead.clear()
+            if 0 <= (following := self._streamed.index(index) + direction) < len(self._streamed):
+                self._ahead[self._streamed[following]] = self._fetch(self._streamed[following])
+        else:
+            if not kept:
+                kept |= {i: self._fetch(i) for i in range(len(self._blocks)) if i not in self._streamed}
+            fetched, transfer = kept[index]
         transfer.wait()
         with using(self._layers[index], fetched):
             yield
 
-    def _fetch(self, index: int) -> tuple[list[Tensor], Transfer]:
+    def _fetch(self, index: int) -> Fetched:
         own = [stored_weight(layer) for layer in self._layers[index]]
         fetched = [torch.empty(w.shape, dtype=w.dtype, device=self._link.device) for w in own]
         return fetched, self._link.copy(fetched, own)

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 from ...utils.config.schema import NO_SAVINGS, Train
 from ...utils.errors import UserError
 from ...utils.interfaces.components import AutoEncoder, Model
+from ..checkpoint.stored import MODEL
 from ..setup.encoders import ENCODERS
 from .chunks import chunkable
 from .estimate import Estimator
+from .offload import blocks_by_expert
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ def options_for(
     if train.feed_forward_chunks not in ("auto", 1):  # adapters may bring dropout into those layers
         modules = [sketch.stored_as("fp32") for sketch in estimator.sketches.values()]
     has_blocks = any(module.repeated_blocks() for module in modules)
-    blocks = max((len(module.repeated_blocks()) for module in frozen), default=0)
+    blocks = max((len(blocks) for module in frozen for blocks in blocks_by_expert(module)), default=0)
     multiple = parts.encoders.modules.get("auto_encoder", AutoEncoder).tile_multiple
     side = max(max(load.bucket.width, load.bucket.height) for load in estimator.loads)
     tiles = [size for size in (tile // multiple * multiple for tile in TILES if multiple) if 0 < size < side]
@@ -48,6 +50,10 @@ def options_for(
         "offload_activations": [False, True][: 1 + (on_cuda and has_blocks)],
         "offload_blocks": list(range(1 + blocks * on_cuda)),
     }
+    may_offload = not estimator.has_backward or train.activation_checkpointing in ("auto", "full")
+    if on_cuda and may_offload and any(module.timestep_experts() for module in frozen):
+        # Any offloading sends the idle expert to the host. Sharded, they would be whole there for each rank.
+        start = {"offload_blocks": int(estimator.shards(estimator.sketches[MODEL]) == 1), **start}
     given = _usable(
         {key: vars(train)[key] for key in ladders if vars(train)[key] != "auto"}, ladders, on_cuda
     )

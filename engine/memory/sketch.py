@@ -58,10 +58,10 @@ class Sketch:
             narrow(self._stored[kind], kind, META)
         return self._stored[kind]
 
-    def block_sizes(self, kind: str) -> list[int]:
-        """The bytes that offloading takes from each block."""
-        blocks = offloadable(self.stored_as(kind)) if self.is_frozen else []
-        return [total_bytes(map(stored_weight, layers)) for layers in blocks]
+    def block_sizes(self, kind: str) -> list[list[int]]:
+        """For each expert, the bytes that offloading takes from each block."""
+        experts = offloadable(self.stored_as(kind)) if self.is_frozen else []
+        return [[total_bytes(map(stored_weight, layers)) for layers in blocks] for blocks in experts]
 
     def passes(self, train: Train, inputs: Any, on_cuda: bool, *, backward: bool, **sharing: bool) -> Usage:
         """What one call holds beside the weights.
@@ -91,10 +91,22 @@ class Sketch:
         return Usage(trace.tally.peak, trace.tally.host)
 
 
-def offloaded(sizes: list[int], blocks: int) -> Usage:
-    """Of blocks of these sizes, those on the host, and the two that are fetched at a time."""
-    chosen = sorted(sizes[index] for index in spread_evenly(blocks, len(sizes)))
-    return Usage(sum(chosen[-2:]), sum(chosen))
+class Offloaded(NamedTuple):
+    """Bytes of blocks."""
+
+    on_host: int = 0
+    kept: int = 0  # of those, what the expert at work has on the device too
+    fetched: int = 0  # the two that visit at a time
+
+
+def offloaded(experts: list[list[int]], blocks: int) -> Offloaded:
+    """For blocks of these sizes, of which each expert streams so many."""
+    streamed = [sorted(sizes[index] for index in spread_evenly(blocks, len(sizes))) for sizes in experts]
+    fetched = max((sum(sizes[-2:]) for sizes in streamed), default=0)
+    if len(experts) < 2:
+        return Offloaded(sum(map(sum, streamed)), 0, fetched)
+    kept = max(sum(sizes) - sum(chosen) for sizes, chosen in zip(experts, streamed, strict=True))
+    return Offloaded(sum(map(sum, experts)), kept, fetched)
 
 
 def coding_bytes(auto_encoder: Any, train: Train, on_cuda: bool, shape: tuple[int, ...], decode: bool) -> int:

@@ -47,7 +47,7 @@ class Training(Estimator):
             for name, network in self.parts.networks.items()
         }
 
-    def _shards(self, sketch: Sketch) -> int:
+    def shards(self, sketch: Sketch) -> int:
         return self._stage.mesh.shard if sketch.network.is_spread else 1
 
     @cached_property

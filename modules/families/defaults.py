@@ -14,12 +14,17 @@ from ..pretrained.hub import Published, optional_json, pipeline_index
 
 KEY = "model.pretrained"
 COMMON_PARTS = ("scheduler", "text_encoder", "tokenizer", "transformer", "vae")
+SHORTER = [1, 9, *range(17, 258, 16)]  # for photos and short clips; each family takes these lengths
 #: The options of diffusers' schedulers that `FlowMatching` lacks, each at the value where it has no effect.
 PLAIN_SCHEDULER = {
     **dict.fromkeys(("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"), False),
     **dict.fromkeys(("stochastic_sampling", "invert_sigmas", "thresholding"), False),
-    "num_train_timesteps": TIME_SCALE, "time_shift_type": "exponential", "final_sigmas_type": "zero",
-    "algorithm_type": "dpmsolver++", "predict_x0": True, "lower_order_final": True,
+    "num_train_timesteps": TIME_SCALE,
+    "time_shift_type": "exponential",
+    "final_sigmas_type": "zero",
+    "algorithm_type": "dpmsolver++",
+    "predict_x0": True,
+    "lower_order_final": True,
 }
 
 #: Under the name of a diffusers pipeline's class, a function from a `Pipeline` to a recipe.
@@ -73,6 +78,9 @@ class Pipeline:
         lengths = self.given("data", "frame_lens")
         slots = len(lengths) if isinstance(lengths, list) else 1
         data = {"resolution": list(size), "frame_lens": [frames], "sample_fps": [fps] * slots}
+        dataset = self.given("data", "dataset")
+        if not isinstance(dataset, dict) or dataset.get("type", "MediaDataset") == "MediaDataset":
+            data["shorter_frame_lens"] = SHORTER
         has_size = self.given("data", "resolution") is not None
         return data | ({} if has_size else {"aspect_buckets": [[size[1], size[0]], [side, side]]})
 

@@ -89,7 +89,7 @@ class StockPipeline(NamedTuple):
     name: str
     parts: Mapping[str, tuple[str, ...]]  # the classes that it needs some of its parts to have
     #: Its constructor's other arguments, or a function that gives them for the run's config.
-    options: Mapping[str, object] | Callable[[Mapping[str, Any]], Mapping[str, object]] = {}
+    options: Mapping[str, object] | Callable[[Mapping[str, Any]], Mapping[str, object]] = lambda cfg: {}
     #: Given the run's config, warnings of where the pipeline would not sample as the run does.
     caveats: Callable[[Mapping[str, Any]], Iterable[str]] = lambda cfg: ()
 

@@ -10,7 +10,7 @@ from ....utils.libraries import library
 
 
 class JointAttention:
-    """A processor for diffusers' `Attention`. Only the padding's own outputs differ, and nothing reads them."""
+    """A processor for diffusers' `Attention`. Only the padding's outputs differ, which nothing reads."""
 
     def __call__(
         self,

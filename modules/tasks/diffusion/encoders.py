@@ -37,7 +37,7 @@ class Encoders:
     ) -> None:
         if opening_use and opening_use.has_features and not auto_encoder.feature_shape:
             raise UserError(
-                f"auto_encoder: the model takes an image encoder's features, and {type(auto_encoder).__name__} "
+                f"auto_encoder: the model takes a picture's features, and {type(auto_encoder).__name__} "
                 "gives none. The recipe finetune chooses the parts that a pipeline needs"
             )
         self._opening_use = opening_use
