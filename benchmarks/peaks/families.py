@@ -1,4 +1,4 @@
-"""The plan of `finetune` for each open model at its published size. These are estimates, from configs alone."""
+"""The plan of `finetune` for each open model at its published size: estimates, from configs alone."""
 
 import json
 import re

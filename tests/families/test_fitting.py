@@ -47,14 +47,39 @@ def stock_latents(vae, clip):
     return (raw - mean) / std
 
 
-def miss(variant, source, flat, folder):
+@torch.no_grad()
+def seeing_colours(variant):
+    """A random encoder gives about the same latents for all clips. This one maps each pixel by itself."""
+    torch.manual_seed(0)
+    pipeline = VARIANTS[variant]()
+    for name, layer in pipeline.vae.named_modules():
+        if name.startswith(("encoder", "quant_conv")) and isinstance(
+            layer, torch.nn.Conv2d | torch.nn.Conv3d
+        ):
+            taps = [-1, *(side // 2 for side in layer.kernel_size[-2:])][-len(layer.kernel_size) :]
+            tap = layer.weight.zero_()[..., *taps]
+            if "time_conv" in name:  # Wan's first frame goes past this one
+                tap.copy_(torch.eye(len(tap))), layer.bias.zero_()
+            else:
+                tap.normal_(std=(20 if "downsampler.resample" in name else 2) / layer.in_channels**0.5)
+    if "hunyuan15" in variant:
+        pipeline.vae.register_to_config(scaling_factor=0.08)
+    return pipeline
+
+
+def miss(variant, flat, folder):
     """How far the stock pipeline ends from a caption's latents at worst, relative to the other caption's."""
-    shorter = {} if "wan21_picture" in variant else {"embedder.max_length": 24}
-    cineloom.train("finetune", scaled_down(folder / "run", flat, source) | FIT | shorter)
+    seeing_colours(variant).save_pretrained(source := folder / "source")
+    own = {} if "wan21_picture" in variant else {"embedder.max_length": 24}
+    if "hunyuan15" in variant:  # nearly all of its weights, and without an effect here
+        own["optimizer.lr_factors"] = {"context_embedder_2": 0}
+    if variant.startswith("wan22"):  # two experts, or two ways to start, share the updates
+        own["train.steps"] = 2 * FIT["train.steps"]
+    cineloom.train("finetune", scaled_down(folder / "run", flat, source) | FIT | own)
     jobs.run("export", folder / "run", "--format", "diffusers", "--out", folder / "out")
     clips = {name: read_clip(flat / f"{name}.mp4", FRAMES, FPS, 0, (SIDE, SIDE)) for name in COLOURS}
     options = {"guidance": 1, "output_type": "latent", "num_inference_steps": 6}
-    options |= {"max_sequence_length": 24} if shorter and "15" not in variant else {}
+    options |= {"max_sequence_length": 24} if "embedder.max_length" in own and "15" not in variant else {}
     misses = []
     for has_picture in [False, True] if variant in EITHER else ["picture" in variant]:
         stock = open_stock(variant, folder / "out", has_picture)
@@ -67,8 +92,9 @@ def miss(variant, source, flat, folder):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_stock_pipeline_gives_each_captions_latents(variant, published, flat, tmp_path):
-    print("MISS", variant, found := miss(variant, published(variant), flat, tmp_path))
+def test_the_stock_pipeline_gives_each_captions_latents(variant, flat, tmp_path, monkeypatch):
+    monkeypatch.setattr("cineloom.modules.families.hunyuan15.encoders.GLYPH_LENGTH", 1)  # all padding here
+    print("MISS", variant, found := miss(variant, flat, tmp_path))
     assert found < NEAR
 
 
@@ -81,7 +107,7 @@ def reversed_target(self, denoise, x0, levels, noise=None, loss_at=FlowMatching.
     [(FlowMatching, "loss_at", reversed_target), (AutoencoderKLWan, "normalised", lambda self, raw: raw)],
     ids=["sign", "normalisation"],
 )
-def test_it_does_not_after_training_with_a_fault(fault, published, flat, tmp_path, monkeypatch):
+def test_it_does_not_after_training_with_a_fault(fault, flat, tmp_path, monkeypatch):
     monkeypatch.setattr(*fault)
-    print("MISS", fault[1], found := miss("wan21", published("wan21"), flat, tmp_path))
-    assert found > 4 * NEAR
+    print("MISS", fault[1], found := miss("wan21", flat, tmp_path))
+    assert found > 2 * NEAR

@@ -199,6 +199,11 @@ def scaled_down(run_dir, clips, folder):
     }
 
 
+def arguments(*where, **more):
+    """Those of the command `train`."""
+    return ["--cfg", "finetune", *(f"{key}={value}" for key, value in (scaled_down(*where) | more).items())]
+
+
 def open_stock(variant, folder, from_picture=False):
     import diffusers
 
