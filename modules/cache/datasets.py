@@ -152,10 +152,10 @@ class CachedMedia(CachedRows):
         if self.with_video and "video" not in sample:
             sample["video"] = self.dataset.read(window)
         if (place := sample["cached"].place) and place.opening:
-            found = self.cache.read_opening(place.opening)
-            sample["opening"] = (
-                found or (sample["video"] if "video" in sample else self.dataset.read(window))[0]
-            )
+            sample["opening"] = self.cache.read_opening(place.opening)
+            if sample["opening"] is None:  # as an array it stays on the host, where it is preprocessed
+                frames = sample["video"] if "video" in sample else self.dataset.read(window)
+                sample["opening"] = frames[0].numpy()
         return sample
 
     def collate(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

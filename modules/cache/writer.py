@@ -91,7 +91,7 @@ class ClipWriter:
     def openings(self, batch: ClipBatch) -> Opening:
         """Those of all of its samples."""
         found = [
-            self._opening(entry.place, item) if isinstance(item, Tensor) else item
+            item if isinstance(item, Opening) else self._opening(entry.place, torch.from_numpy(item))
             for entry, item in zip(batch["cached"], batch["opening"], strict=True)
         ]
         fields = (each for each in zip(*found, strict=True) if each[0] is not None)

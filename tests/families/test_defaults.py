@@ -11,7 +11,7 @@ from cineloom.utils.config import load_config
 from cineloom.utils.errors import UserError
 
 PARAMETERS = {
-    "Wan 2.1 14B, picture": 16_395_083_584,
+    "Wan 2.1 14B, picture": 16_395_083_584 - 40 * 5120,  # its files have a norm that nothing uses
     "Wan 2.2 5B": 4_999_787_712,
     "LTX-Video 2B": 1_923_385_472,
     "HunyuanVideo": 12_821_012_544,

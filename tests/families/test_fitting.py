@@ -74,7 +74,7 @@ def miss(variant, flat, folder):
     if "hunyuan15" in variant:  # nearly all of its weights, and without an effect here
         own["optimizer.lr_factors"] = {"context_embedder_2": 0}
     if variant.startswith("wan22"):  # two experts, or two ways to start, share the updates
-        own["train.steps"] = 2 * FIT["train.steps"]
+        own |= {"train.steps": 300, "data.batch_sizes": 8}
     cineloom.train("finetune", scaled_down(folder / "run", flat, source) | FIT | own)
     jobs.run("export", folder / "run", "--format", "diffusers", "--out", folder / "out")
     clips = {name: read_clip(flat / f"{name}.mp4", FRAMES, FPS, 0, (SIDE, SIDE)) for name in COLOURS}

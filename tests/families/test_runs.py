@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from support import jobs, pretend, runs
-from support.families import EITHER, SIDE, arguments
+from support.families import EITHER, arguments
 
 import cineloom
 from cineloom.modules.autoencoders.video import VideoAutoEncoder
@@ -136,7 +136,8 @@ def test_previews_start_from_the_given_picture(published, clips, picture, tmp_pa
     more = {"preview": f"{{every: 2, prompts: [a], first_frame: {picture}}}", "embedder.max_length": 8}
     jobs.run("train", *arguments(tmp_path, clips, published("ltx"), **more))
     prompted, real = sorted((tmp_path / "samples/step_00000002").glob("*.mp4"))
-    assert [probe(MediaFile(str(file))).width // SIDE for file in (prompted, real)] == [1, 4]
+    sizes = [probe(MediaFile(str(file))) for file in (prompted, real)]
+    assert [size.width / size.height for size in sizes] == [1, 4]
     more["preview"] = "{every: 2, prompts: [a], first_frame: nowhere.png}"
     refused = jobs.run("train", *arguments(tmp_path / "other", clips, published("ltx"), **more), expect=2)
     assert "preview.first_frame" in refused.err and "nowhere.png" in refused.err

@@ -53,7 +53,7 @@ def _check_conditions(named: Mapping[str, Path], stored: Stored) -> None:
     """The likely mistakes, before a large model has loaded. The task finds the others."""
     known = [spec["name"] for spec in stored.config.get("conditions", ())]
     for key, file in named.items():
-        if key.partition(".")[0] not in known:
+        if key.partition(".")[0] not in (*known, "first_frame"):  # a model may take that one itself
             advice = suggest(key, known) if known else "It was trained without any."
             raise UserError(f"condition {key}: the model has no such condition. {advice}")
         if not file.exists():
