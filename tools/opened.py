@@ -24,6 +24,7 @@ from ..utils.config.schema import NO_SAVINGS
 from ..utils.config.specs import frozen_section
 from ..utils.deferred import Deferred, loaded
 from ..utils.errors import UserError
+from ..utils.published_names import from_published
 from ..utils.seeding import keeping_generators
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class Opened:
         self._kind, self._has_adapters = weights, bool(stored.info.get("lora_base"))
         if self._has_adapters and self.cfg.lora is None:
             raise UserError(f"lora: cannot be switched off, since {stored.folder} holds adapters")
-        trained = stored.trained_weights(weights) if self._has_adapters else {}
+        trained = from_published(self.model, stored.trained_weights(weights)) if self._has_adapters else {}
         self.adapters = {name: loaded(t) for name, t in trained.items() if name.endswith((DOWN, UP))}
         #: The `train.frozen_dtype` of a LoRA's base, or of the export that it was merged into.
         self.base_dtype: str = (
@@ -52,9 +53,9 @@ class Opened:
             if self.adapters
             else stored.info.get("frozen_dtype", "fp32")
         )
-        self._prepare()
+        self._prepare(trained)
 
-    def _prepare(self) -> None:
+    def _prepare(self, with_adapters: dict[str, Tensor]) -> None:
         """Check the weights, and tell each network where its own are."""
         stored = self.stored
         self.frozen.restore(stored)
@@ -63,9 +64,7 @@ class Opened:
                 with keeping_generators():
                     build_base(network, Origin.of(self.cfg), stored)
                 own = network.state_dict().keys()  # the buffers, such as running statistics
-                supply(
-                    network, {key: t for key, t in stored.trained_weights(self._kind).items() if key in own}
-                )
+                supply(network, {key: t for key, t in with_adapters.items() if key in own})
             elif name in stored.networks:
                 supply_stored(network, stored.trained_weights(self._kind, name), str(stored.folder))
             elif self.parts.networks[name].is_trained or any(p.is_meta for p in network.parameters()):

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from .deferred import Deferred, loaded, raw_bytes
 from .errors import UserError, first_sentence
 from .interfaces.components import Model
+from .published_names import as_published, from_published
 from .vgen.names import vgen_spelling
 from .vgen.rank_files import RankSet, is_rank_file
 
@@ -205,8 +206,8 @@ def compare_state(
 
 
 def own_names(model: nn.Module, named: Mapping[str, T]) -> dict[str, T]:
-    """`named` with its keys translated by the model's `rename_foreign`, if it has one."""
-    return dict(getattr(model, "rename_foreign", dict)(named))
+    """`named` with its keys translated from published ones, and by the model's `rename_foreign`."""
+    return from_published(model, getattr(model, "rename_foreign", dict)(named))
 
 
 def list_misfits(misfits: Mapping[str, Sequence[str]]) -> str:
@@ -218,10 +219,24 @@ def first_few(items: Sequence[str]) -> str:
 
 
 def state_digest(module: nn.Module, values: Mapping[str, Tensor] | None = None) -> str:
-    """The SHA-256 of a module's state dict, as it is or with `values`. Device and layout do not change it."""
+    """The SHA-256 of a module's state dict, as it is or with `values`.
+
+    Device and layout do not change it, and neither do the names that transformers uses in memory.
+    """
+    state = module.state_dict()
+    given = {name: (values or {}).get(name, tensor) for name, tensor in state.items()}
+    return _digest(as_published(module, state), as_published(module, given))
+
+
+def first_release_digest(module: nn.Module, values: Mapping[str, Tensor] | None = None) -> str:
+    """What the first release stored for `state_digest`: it hashed the names in memory."""
+    return _digest(module.state_dict(), values or {})
+
+
+def _digest(state: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(module.state_dict().items()):
+    for name, tensor in sorted(state.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        for piece in loaded((values or {}).get(name, tensor)).cpu().reshape(-1).split(HASHED_AT_ONCE):
+        for piece in loaded(values.get(name, tensor)).cpu().reshape(-1).split(HASHED_AT_ONCE):
             digest.update(raw_bytes(piece.to(tensor.dtype)))
     return digest.hexdigest()

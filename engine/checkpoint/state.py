@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_map_only
 
+from ...utils.published_names import from_published, to_published
 from ...utils.weights import match_state
 from ..distributed.shards import as_sharded, beside, is_cut_by_rows, whole
 from ..optim.optimization import Optimization
@@ -23,12 +24,13 @@ log = logging.getLogger(__name__)
 def tied_names(model: nn.Module) -> dict[str, str]:
     """For each further name of a shared tensor, its first name. Only that one is stored."""
     first: dict[int, str] = {}
-    names = {name: first.setdefault(id(t), name) for name, t in model.state_dict(keep_vars=True).items()}
+    state = to_published(model, model.state_dict(keep_vars=True))
+    names = {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
     return {alias: name for alias, name in names.items() if alias != name}
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    tied = tied_names(module)
+    tied = from_published(module, tied_names(module))
     return {name: tensor for name, tensor in module.state_dict().items() if name not in tied}
 
 
@@ -36,14 +38,15 @@ def collect_state(
     network: str, module: nn.Module, own: Optimization | None, mesh: DeviceMesh | None
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A network's tensors, and its optimizer's other values. Under DDP too, a rank gives only its slice."""
-    prefix, parameters = network_prefix(network), dict(module.named_parameters())
+    prefix, parameters = network_prefix(network), to_published(module, dict(module.named_parameters()))
     tensors = {
         f"{prefix}model/{name}": as_sharded(tensor, mesh) if name in parameters else tensor
-        for name, tensor in _own_tensors(module).items()
+        for name, tensor in to_published(module, _own_tensors(module)).items()
     }
     if own is None:
         return tensors, {}
-    tensors |= {f"{prefix}ema/{name}": t for name, t in own.ema.weights.items()} if own.ema else {}
+    if own.ema:
+        tensors |= {f"{prefix}ema/{name}": t for name, t in to_published(module, own.ema.weights).items()}
     scalars: dict[str, Any] = defaultdict(dict)
     for name, parameter in parameters.items():
         for key, value in own.optimizer.state.get(parameter, {}).items():
@@ -64,15 +67,22 @@ def collect_state(
 def restore_state(network: str, module: nn.Module, own: Optimization | None, checkpoint: Checkpoint) -> None:
     """Load a network's weights, its optimizer's state and its EMA. Rates and decays come from the config."""
     prefix = network_prefix(network)
-    match_state(module, checkpoint.listed(f"{prefix}model/"), str(checkpoint.folder / prefix))
-    _read(checkpoint, f"{prefix}model/", _own_tensors(module))
+    listed = checkpoint.listed(f"{prefix}model/")
+    match_state(module, listed, str(checkpoint.folder / prefix))
+    names = from_published(module, {name: name for name in listed})
+
+    def as_stored(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        return {names.get(name, name): tensor for name, tensor in tensors}
+
+    _read(checkpoint, f"{prefix}model/", as_stored(_own_tensors(module).items()))
     if own is None:
         return
-    _restore_optimizer(prefix, dict(module.named_parameters()), own, checkpoint)
+    _restore_optimizer(prefix, as_stored(module.named_parameters()), own, checkpoint)
     if own.ema:
         own.ema.reset()
-        if averaged := checkpoint.listed(f"{prefix}ema/").keys() & own.ema.weights.keys():
-            _read(checkpoint, f"{prefix}ema/", {name: own.ema.weights[name] for name in averaged})
+        averages = as_stored(own.ema.weights.items())
+        if averaged := checkpoint.listed(f"{prefix}ema/").keys() & averages.keys():
+            _read(checkpoint, f"{prefix}ema/", {name: averages[name] for name in averaged})
         else:
             log.warning("The checkpoint has no EMA of the %s. It starts from the current weights", network)
 

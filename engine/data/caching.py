@@ -147,7 +147,7 @@ def _identity(name: str, stage: Stage, encoders: Encoders) -> str:
     tiles = (
         [stage.train.tile_size] if name == "auto_encoder" and isinstance(stage.train.tile_size, int) else []
     )
-    return json.dumps([spec, encoders.digests.get(name), precision, code, *tiles], sort_keys=True)
+    return json.dumps([spec, encoders.cached_as(name), precision, code, *tiles], sort_keys=True)
 
 
 def _survey(dataset: CachedDataset, row: int) -> Iterator[Any]:

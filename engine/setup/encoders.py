@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,12 +13,12 @@ from torch import Tensor
 from ...utils.config.specs import SELECTORS, frozen_section
 from ...utils.errors import UserError
 from ...utils.interfaces.data import CacheStore
+from ...utils.published_names import to_published
 from ...utils.resident import Resident
-from ...utils.weights import match_state, read_state
+from ...utils.weights import first_release_digest, match_state, read_state
 from ..checkpoint.stored import Stored, for_saving, frozen_file
 
 ENCODERS = ("auto_encoder", "embedder")
-LIBRARIES = ("diffusers", "transformers")
 
 
 def encoder_specs(cfg: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,10 +49,7 @@ class Encoders:
         resident, store = self._residents[name], self.store
         if store is None or not resident.can_drop:
             return resident.digest(lambda signature: None)
-        # The libraries name the tensors, and those names are hashed too.
-        reading = json.dumps(
-            [SELECTORS[name].spec(self._specs[name]), *map(version, LIBRARIES)], sort_keys=True
-        )
+        reading = json.dumps(SELECTORS[name].spec(self._specs[name]), sort_keys=True)
 
         def recall(signature: str) -> str | None:
             found = store.read(f"weights/{reading}/{signature}")
@@ -63,6 +59,12 @@ class Encoders:
         if (signature := resident.known_signature) and recall(signature) is None:
             store.write(f"weights/{reading}/{signature}", [digest.encode()])
         return digest
+
+    def cached_as(self, name: str) -> str | None:
+        """The hash under which the store has this encoder's outputs: its own, or the first release's."""
+        digest = self.digests.get(name)
+        found = self.store.read(f"cached as/{digest}") if self.store and digest else None
+        return found[0].decode() if found else digest
 
     def can_drop(self, name: str) -> bool:
         """Whether this encoder can give up its weights, and read them again."""
@@ -121,7 +123,8 @@ class Encoders:
 
     def held_states(self) -> dict[str, dict[str, Tensor]]:
         """The weights that a checkpoint must hold, on the CPU."""
-        states = {name: m.state_dict() for name, m in self.modules.items() if name not in self.pretrained}
+        held = {name: module for name, module in self.modules.items() if name not in self.pretrained}
+        states = {name: to_published(module, module.state_dict()) for name, module in held.items()}
         return {name: for_saving(state) for name, state in states.items() if state}
 
     def load(self, files: Mapping[str, Path]) -> None:
@@ -137,7 +140,9 @@ class Encoders:
             {name: path for name in self.modules if (path := frozen_file(stored.folder, name)).is_file()}
         )
         for name, digest in self.digests.items():
-            if stored.info["frozen"].get(name, digest) != digest:
+            if (expected := stored.info["frozen"].get(name, digest)) == digest:
+                continue
+            if expected != first_release_digest(self.loaded(name)):
                 source = self.pretrained.get(name, "the config")
                 other_cause = f", or {name}.dtype has changed" * (
                     "dtype" in frozen_section(stored.config, name)
@@ -146,3 +151,5 @@ class Encoders:
                     f"{name}: the weights from {source} are not those that {stored.folder} trained with"
                     + other_cause
                 )
+            if self.store and self.cached_as(name) == digest:
+                self.store.write(f"cached as/{digest}", [expected.encode()])

@@ -1,7 +1,7 @@
 """Networks of the transformers library that look at pictures, and the pixels that they expect."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...utils.devices import to_device
+from ...utils.published_names import from_published, to_published
 from .hub import Published, find, library_class, optional_json
 
 HALF = (0.5, 0.5, 0.5)
@@ -44,13 +45,14 @@ def open_network(key: str, name: str, kind: Architecture, stored: Mapping[str, A
     cls = library_class("transformers", kind.class_name)
     if stored:
         network = cls(cls.config_class.from_dict(dict(stored["config"])), **without_pooler(cls))
-        _untie(network, stored["tied"])
+        _untie(network, from_published(network, dict.fromkeys(stored["tied"])))
         return Opened(network, None, dict(stored))
     source, read, pixels = find_network(key, name, kind)
     network = read()
     config = json.loads(network.config.to_json_string(use_diff=False))
     config.pop("_name_or_path", None)
-    return Opened(network, source, {"config": config, "tied": _tied(network)} | pixels)
+    tied = list(to_published(network, dict.fromkeys(_tied(network))))
+    return Opened(network, source, {"config": config, "tied": tied} | pixels)
 
 
 def find_network(
@@ -129,7 +131,7 @@ def _tied(network: nn.Module) -> list[str]:
     return [name for name, _ in network.named_parameters(remove_duplicate=False) if name not in first]
 
 
-def _untie(network: nn.Module, tied: Sequence[str]) -> None:
+def _untie(network: nn.Module, tied: Iterable[str]) -> None:
     """The library leaves weights apart that differ in a file, whatever its config says."""
     for name in set(_tied(network)) - set(tied):
         owner, _, attribute = name.rpartition(".")
