@@ -12,9 +12,10 @@ from ...utils.config.specs import build, is_rehearsable
 from ...utils.errors import UserError
 from ...utils.interfaces.components import Model
 from ...utils.interfaces.training import Start
+from ...utils.published_names import from_published
 from ...utils.registry import PRETRAIN
 from ...utils.seeding import derive_seed, seed_globally
-from ...utils.weights import match_start, match_state, on_meta, state_digest
+from ...utils.weights import first_release_digest, match_start, match_state, on_meta, state_digest
 from ..checkpoint.locate import read_weights
 from ..checkpoint.stored import MODEL, Stored
 from ..memory.frozen import narrow
@@ -87,7 +88,7 @@ def supply_published(network: Model) -> None:
 
 def supply_stored(network: nn.Module, state: Mapping[str, Tensor], source: str) -> None:
     """Give it a whole state dict, which may have been stored quantised."""
-    supply(network, match_state(network, unpacked_state(network, state), source))
+    supply(network, match_state(network, unpacked_state(network, from_published(network, state)), source))
 
 
 def _leave_empty(network: nn.Module) -> None:
@@ -96,7 +97,7 @@ def _leave_empty(network: nn.Module) -> None:
 
 
 def _initial_weights(model: nn.Module, origin: Origin) -> dict[str, Tensor]:
-    state = unpacked_state(model, origin.initial_weights())
+    state = unpacked_state(model, from_published(model, origin.initial_weights()))
     return match_start(model, state, f"init_from: {origin.init_from}")
 
 
@@ -137,7 +138,8 @@ def build_base(model: Model, origin: Origin, adapters: Stored | None) -> str:
         supply(model, _initial_weights(model, origin))
     initialise(model, origin.seed)
     digest = state_digest(model, supplied_state(model))
-    if adapters and adapters.info["lora_base"] != digest:
+    expected = adapters.info["lora_base"] if adapters else digest
+    if adapters and expected != digest and expected != first_release_digest(model, supplied_state(model)):
         key, source = origin.last_word()
         raise UserError(
             f"{key}: the weights from {source} are not the base that the adapters in {adapters.folder} "

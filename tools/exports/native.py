@@ -24,14 +24,15 @@ from ...utils.config.schema import NO_SAVINGS
 from ...utils.deferred import write_safetensors
 from ...utils.errors import UserError
 from ...utils.interfaces.base import attributes
+from ...utils.published_names import to_published
 from ..opened import Opened
 
 
 def write(run: Opened, folder: Path) -> None:
     stored = run.stored
-    for name in run.networks:
+    for name, network in run.networks.items():
         (place := folder / network_prefix(name)).mkdir(parents=True, exist_ok=True)
-        write_safetensors(place / EXPORTED_MODEL, run.exported_state(name))
+        write_safetensors(place / EXPORTED_MODEL, to_published(network, run.exported_state(name)))
     train = run.cfg.train | {key: stored.config["train"].get(key) for key in (*NO_SAVINGS, "memory_gb")}
     write_config(Config(run.cfg | {"lora": None, "train": train}), folder)  # the adapters are merged
     torch.save({key: state for key, state in stored.state.items() if key == "task"}, folder / STATE)
