@@ -54,6 +54,7 @@ class RunState:
     hooks: Mapping[str, Hook]
     listing: str  # the data's fingerprint
     lora_base: str | None
+    commits: Mapping[str, str]
 
     def snapshot(self, progress: Progress, total_steps: int) -> Snapshot:
         parallel, model = self.updater.parallel, self.updater.task.model
@@ -69,6 +70,7 @@ class RunState:
             "network_config": model.network_config,
             "vocabulary": model.vocabulary,
             "lora_base": self.lora_base,
+            "commits": dict(self.commits),
             "tied": tied_names(model),
             "networks": self._optimizer_types(),
         }

@@ -119,6 +119,11 @@ class Stored(ABC):
         return list(self.info.get("networks", [MODEL]))
 
     @property
+    def commits(self) -> dict[str, str]:
+        """The commit at which the run read each hub name."""
+        return dict(self.info.get("commits", {}))
+
+    @property
     @abstractmethod
     def kinds(self) -> list[Weights]:
         """The weights that are here, the default first."""

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...utils.arguments import named_parameters
+from ...utils.commits import pinning
 from ...utils.config import Config
 from ...utils.config.specs import SELECTORS, build, is_built_in, is_rehearsable, promises
 from ...utils.errors import UserError
@@ -32,15 +33,26 @@ class Parts(NamedTuple):
     networks: Mapping[str, Network]  # they may still be on the meta device
     encoders: Encoders
     diffusion: Any = None
+    commits: Mapping[str, str] = {}  # of the hub names that the run has read
 
 
 def assemble(
-    cfg: Config, device: torch.device, stored: Stored | None = None, vocabulary: Any = None
+    cfg: Config,
+    device: torch.device,
+    stored: Stored | None = None,
+    vocabulary: Any = None,
+    commits: Mapping[str, str] | None = None,
 ) -> Parts:
     """`stored` is the checkpoint or export whose weights the model is about to be given.
 
-    `vocabulary` is for a model that names it, where `stored` has none.
+    `vocabulary` is for a model that names it, where `stored` has none. Hub names are read at `commits`, by
+    default those of `stored`.
     """
+    with pinning(found := dict(commits or (stored.commits if stored else {}))):
+        return _assembled(cfg, device, stored, vocabulary)._replace(commits=found)
+
+
+def _assembled(cfg: Config, device: torch.device, stored: Stored | None, vocabulary: Any) -> Parts:
     built = {key: _build(key, cfg) for key in (*ENCODERS, "diffusion")}
     widths = _model_widths(cfg, built, rehearsing=device.type == "meta")
     conditions = _conditions(cfg, widths.get("in_dim"))

@@ -92,6 +92,16 @@ def check_best(stage: Stage, task: Task, metrics: Mapping[str, Metric]) -> None:
         raise UserError(f"checkpoint.best: this would keep the worst {best}; set checkpoint.best_mode={mode}")
 
 
+def check_commits(of_ranks: Sequence[Mapping[str, str]]) -> None:
+    """A branch may move while the ranks start, and machines without a network have their own caches."""
+    for name, commit in of_ranks[0].items():
+        if others := {found.get(name, commit) for found in of_ranks} - {commit}:
+            raise UserError(
+                f"{name}: the ranks found different commits of it, {commit} and {min(others)}. "
+                f"Choose one, as in {name.partition('@')[0]}@{commit}"
+            )
+
+
 def check_compiler(stage: Stage, device: torch.device) -> None:
     """torch compiles C++ for the CPU. For CUDA it uses Triton, which builds its launchers from C."""
     if not stage.train.compile or device.type not in ("cpu", "cuda"):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ...utils.commits import pinning
 from ...utils.config import Config
 from ...utils.errors import UserError
 from ...utils.interfaces.base import implements
@@ -98,9 +99,13 @@ def open_run(cfg: Config, world: World) -> Iterator[Run]:
         if rehearsal := rehearse(cfg, stage.resumed):
             with torch.device("meta"):
                 run_strategy(rehearsal.task.model, plan.origin, bool(stage.resumed or cfg.init_from))
-        parts = assemble(cfg, world.device, stage.resumed, _vocabulary(stored, datasets["train"]))
+        vocabulary = _vocabulary(stored, datasets["train"])
+        parts = assemble(cfg, world.device, stage.resumed, vocabulary, stored.commits if stored else None)
         preflight.check_task(stage, parts)
-        metrics = build_metrics(stage, parts.task) if stage.eval.every else {}
+        with pinning(commits := dict(parts.commits)):
+            metrics = build_metrics(stage, parts.task) if stage.eval.every else {}
+        parts = parts._replace(commits=commits)
+        preflight.check_commits(world.gather(commits))
         preflight.check_best(stage, parts.task, metrics)
         if plan.cache and not parts.task.can_cache(datasets["train"]):
             reason = f"the task '{cfg.task.type}' cannot cache {cfg.data.dataset.type}"

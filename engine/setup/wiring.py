@@ -74,7 +74,7 @@ def build_trainer(
     hooks["metrics"] = MetricsWriter(stage.log.every, hooks.values())
     hooks["progress"] = ProgressBar(recipe.task.type)
 
-    state = RunState(stage, updater, parts.encoders, hooks, str(listing), beginning.lora_base)
+    state = RunState(stage, updater, parts.encoders, hooks, str(listing), beginning.lora_base, parts.commits)
     source = MicroBatches(read["train"], SampleOrder(read["train"], stage.slots, stage.seed))
     trainer = Trainer(stage, updater, state, copies, source, rejects)
     if stage.resumed and trainer.step >= trainer.total_steps:

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ import torch
 from ...utils.errors import UserError, first_sentence
 from ...utils.libraries import library
 from ...utils.weights import first_few, on_meta, published_files, variant_of
+from .copies import FILES, Copy, first_copy
+from .repository import Repository, require_hub_name
 
 CONFIG = "config.json"
 VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "vocab.json", "vocab.txt", "tokenizer.model")
@@ -29,9 +32,10 @@ class Published(NamedTuple):
     """One model or tokenizer, of which only the config has been read."""
 
     key: str  # the config path that names it, for messages
-    name: str  # a folder or a hub name
+    name: str  # a folder, or a hub name with an optional `@REVISION`
     subfolder: str  # empty, unless it is part of a pipeline
     config: dict[str, Any]
+    commit: str | None = None  # at which all files of a hub name are read
 
     def __str__(self) -> str:
         return f"{self.key}: {self.name}" + f"/{self.subfolder}" * bool(self.subfolder)
@@ -57,17 +61,19 @@ class Published(NamedTuple):
     def load(self, cls: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         """The model as a `cls`, with all of its weights. On the meta device it has none."""
         is_diffusers = cls.__module__.startswith("diffusers")
-        files = published_files(Path(self.name, self.subfolder), "*model")
         with self.reading(), _without_load_report():
+            if on_meta() and is_diffusers:
+                return torch.nn.Module.to(cls.from_config(self.config), dtype)
+            # The libraries get a folder, since for a name they would ask the hub even for cached files.
+            folder = self._folder()
             if on_meta():
-                if is_diffusers:
-                    return torch.nn.Module.to(cls.from_config(self.config), dtype)
-                config = cls.config_class.from_pretrained(self.name, subfolder=self.subfolder)
-                return cls(config, **options).to(dtype)
+                return cls(cls.config_class.from_pretrained(folder), **options).to(dtype)
+            variant = self.weights("diffusers" if is_diffusers else "transformers").variant
+            if not is_diffusers and cls.can_generate():
+                self._fetch(self.subfolder, "generation_config.json")
             model, report = cls.from_pretrained(
-                self.name,
-                subfolder=self.subfolder,
-                variant=(variant_of(files[0]) or None) if files else None,  # a folder may have only fp16
+                str(folder),
+                variant=variant or None,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # they are refused below, by name
                 **{"torch_dtype" if is_diffusers else "dtype": dtype},
@@ -79,10 +85,25 @@ class Published(NamedTuple):
             raise UserError(f"{self}: {len(unfit)} tensors are missing or misshapen: {first_few(unfit)}")
         return model
 
+    def weights(self, package: str) -> Copy:
+        """Its weights files, as diffusers or transformers names them. Those of a hub name are downloaded."""
+        with self.reading():
+            folder = self._folder()
+            copy = first_copy(package, lambda file: path if (path := folder / file).is_file() else None)
+            if not self.is_local and not (copy and (copy.is_preferred or not self._repository().answers())):
+                copy = first_copy(package, partial(self._fetch, self.subfolder))
+        if copy:
+            return copy
+        if indexes := sorted(folder.glob("*.index*.json")):
+            raise UserError(f"{self}: lacks some of the files that {indexes[0].name} lists")
+        if files := published_files(folder, Path(FILES[package][0]).stem):  # a variant of another name
+            return Copy(files, variant_of(files[0]))
+        raise UserError(f"{self}: has no {' or '.join(FILES[package])}")
+
     def files(self) -> list[Path]:
         """Those in the model's folder. A hub model has none until its weights have been downloaded."""
         with self.reading():
-            folder = _fetch(self.name, self.subfolder, CONFIG).parent
+            folder = self._folder()
         return (
             [path for path in folder.iterdir() if path.is_file()] if published_files(folder, "*model") else []
         )
@@ -90,16 +111,50 @@ class Published(NamedTuple):
     def load_tokenizer(self, needs_vocabulary: bool = True) -> Any:
         """The tokenizer in the model's folder, or beside it in a pipeline."""
         beside = "tokenizer" + "_2" * self.subfolder.endswith("_2")
-        name, subfolder = self.name, beside if self.subfolder else ""
-        if self.is_local and needs_vocabulary:
-            # Given a folder without a vocabulary, transformers makes up an empty one.
+        name, subfolder, options = self.name, beside if self.subfolder else "", {}
+        # Given no vocabulary, transformers makes up an empty one.
+        if not self.is_local:
+            name, options = self._hub_tokenizer(subfolder, needs_vocabulary)
+        elif needs_vocabulary:
             places = (Path(name, subfolder), Path(name, self.subfolder).resolve().parent / beside)
             found = [place for place in places if any((place / file).is_file() for file in VOCABULARY_FILES)]
             if not found:
-                raise UserError(f"{self.key}: {places[0]} has no tokenizer ({', '.join(VOCABULARY_FILES)})")
+                raise self._no_tokenizer(places[0])
             name, subfolder = str(found[0]), ""
         with self.reading():
-            return library_class("transformers", "AutoTokenizer").from_pretrained(name, subfolder=subfolder)
+            auto = library_class("transformers", "AutoTokenizer")
+            return auto.from_pretrained(name, subfolder=subfolder, **options)
+
+    def _hub_tokenizer(self, subfolder: str, needs_vocabulary: bool) -> tuple[str, dict[str, Any]]:
+        """transformers' arguments. It takes a file that it cannot get for one that is not published."""
+        repository, files = self._repository(), [_within(subfolder, file) for file in VOCABULARY_FILES]
+        with self.reading():
+            repository.fetch(_within(subfolder, "tokenizer_config.json"))
+            if needs_vocabulary and not any(
+                map(repository.fetch, [*filter(repository.cached, files), *files])
+            ):
+                raise self._no_tokenizer(_within(self.name, subfolder))
+        return repository.id, {"revision": repository.revision, "local_files_only": not repository.answers()}
+
+    def _no_tokenizer(self, place: object) -> UserError:
+        return UserError(f"{self.key}: {place} has no tokenizer ({', '.join(VOCABULARY_FILES)})")
+
+    def _repository(self) -> Repository:
+        return Repository(self.name, self.commit)
+
+    def _fetch(self, subfolder: str, file: str) -> Path | None:
+        """None if it is not published."""
+        if not self.is_local:
+            return self._repository().fetch(_within(subfolder, file))
+        return path if (path := Path(self.name, subfolder, file)).is_file() else None
+
+    def _folder(self) -> Path:
+        """For a hub name, the one in the client's cache."""
+        if self.is_local:
+            return Path(self.name, self.subfolder)
+        if (config := self._fetch(self.subfolder, CONFIG)) is None:
+            raise UserError(f"{self}: has no {CONFIG}")
+        return config.parent
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -110,7 +165,7 @@ class Published(NamedTuple):
             raise
         except Exception as error:  # the hub client and the parsers share no base class
             if not self.is_local:
-                raise _not_downloaded(self.key, self.name, error) from error
+                raise self._repository().not_downloaded(self.key, error) from error
             raise UserError(f"{self}: cannot be read ({first_sentence(error)})") from error
 
 
@@ -122,21 +177,23 @@ def find(key: str, name: str, subfolder: str) -> Published | None:
     is_local = Path(name).is_dir()
     if on_meta() and not is_local and name not in _indexed:
         return None
+    places = list(dict.fromkeys((subfolder, "")))
     if not is_local:
-        _require_hub_name(key, name)
-    elif Path(name).name == subfolder and Path(name).with_name("model_index.json").is_file():
-        name = str(Path(name).parent)  # the pipeline's other parts say how this one was trained
-    failure: Exception | None = None
-    for place in dict.fromkeys((subfolder, "")):
-        try:
-            path = _fetch(name, place, CONFIG)
-        except Exception as error:  # as above
-            failure = error
-            continue
-        if path.is_file():
-            return Published(key, name, place, _read_json(key, path))
-    if failure is not None:
-        raise _not_downloaded(key, name, failure) from failure
+        require_hub_name(key, name)
+        repository = Repository(name)
+        with Published(key, name, "", {}).reading():
+            cached = [place for place in places if repository.cached(_within(place, CONFIG))]
+            for place in (
+                cached if cached and places[0] not in cached and not repository.answers() else places
+            ):
+                if path := repository.fetch(_within(place, CONFIG)):
+                    return Published(key, name, place, _read_json(key, path), repository.revision)
+    else:
+        if Path(name).name == subfolder and Path(name).with_name("model_index.json").is_file():
+            name = str(Path(name).parent)  # the pipeline's other parts say how this one was trained
+        for place in places:
+            if (path := Path(name, place, CONFIG)).is_file():
+                return Published(key, name, place, _read_json(key, path))
     lacks = f"neither {CONFIG} nor {subfolder}/{CONFIG}" if subfolder else f"no {CONFIG}"
     raise UserError(f"{key}: {name} has {lacks}")
 
@@ -144,7 +201,7 @@ def find(key: str, name: str, subfolder: str) -> Published | None:
 def pipeline_index(key: str, name: str) -> dict[str, Any] | None:
     """The `model_index.json` of a folder or a hub name, if it is a diffusers pipeline."""
     if not Path(name).is_dir():
-        _require_hub_name(key, name)
+        require_hub_name(key, name)
     if index := optional_json(Published(key, name, "", {}), "", "model_index.json"):
         _indexed.add(name)
     return index
@@ -156,15 +213,14 @@ def sibling_config(model: Published, subfolder: str, file: str) -> dict[str, Any
 
 
 def optional_json(model: Published, subfolder: str, file: str) -> dict[str, Any] | None:
-    """A JSON file that was published with `model`, if there is one."""
-    from huggingface_hub.errors import EntryNotFoundError
-
+    """A JSON file that was published with `model`, if there is one. Not being able to tell is an error."""
     with model.reading():
-        try:
-            path = _fetch(model.name, subfolder, file)
-        except EntryNotFoundError:
-            return None
-    return _read_json(model.key, path) if path.is_file() else None
+        path = model._fetch(subfolder, file)
+    return _read_json(model.key, path) if path else None
+
+
+def _within(folder: str, file: str) -> str:
+    return "/".join(filter(None, (folder, file)))
 
 
 def _read_json(key: str, path: Path) -> dict[str, Any]:
@@ -190,31 +246,3 @@ def _without_load_report() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(is_other)
-
-
-def _require_hub_name(key: str, name: str) -> None:
-    from huggingface_hub.errors import HFValidationError
-    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-
-    if Path(name).exists():
-        raise UserError(f"{key}: {name} is a file; give the model's folder, or its name on the hub")
-    try:
-        validate_repo_id(name)
-    except HFValidationError:
-        raise UserError(f"{key}: no such folder: {name}. If it has moved, set {key} to where it is") from None
-
-
-def _fetch(name: str, subfolder: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    if Path(name).is_dir():
-        return Path(name, subfolder, file)
-    return Path(hf_hub_download(name, file, subfolder=subfolder or None))
-
-
-def _not_downloaded(key: str, name: str, error: Exception) -> UserError:
-    cause = first_sentence(error.__cause__ or error)
-    return UserError(
-        f"{key}: '{name}' is no folder here, and cannot be downloaded ({cause}). "
-        f"Fetch it elsewhere with `hf download {name} --local-dir FOLDER`, and set {key}=FOLDER"
-    )
