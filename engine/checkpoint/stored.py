@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ...utils.config.parse import read_yaml
 from ...utils.config.schema import NO_SAVINGS
+from ...utils.deferred import write_safetensors
 from ...utils.errors import UserError
 from ...utils.files import sync, write_text
 from ...utils.weights import open_state
@@ -55,7 +55,7 @@ def write_held(states: Mapping[str, dict[str, Tensor]], folder: Path) -> None:
     for name, state in states.items():
         path = frozen_file(folder, name)
         path.parent.mkdir(exist_ok=True)
-        save_file(state, path)
+        write_safetensors(path, state)
 
 
 def file_digest(path: Path) -> str:

@@ -1,9 +1,9 @@
 """The stage that fits an autoencoder without pretrained weights, through the same loop."""
 
 import torch
-from safetensors.torch import save_file
 
 from ...utils.config.specs import build
+from ...utils.deferred import write_safetensors
 from ...utils.files import replacing, sync
 from ...utils.interfaces.data import Dataset, all_buckets
 from ...utils.seeding import derive_seed, seed_globally
@@ -43,7 +43,7 @@ def fit_auto_encoder(
             with torch.no_grad():
                 task.calibrate(batches)
             with replacing(fitted) as temporary:
-                save_file(for_saving(auto_encoder.state_dict()), temporary)
+                write_safetensors(temporary, for_saving(auto_encoder.state_dict()))
                 sync(temporary)
 
         world.on_main(calibrate)

@@ -1,5 +1,6 @@
 """`cineloom export`."""
 
+import stat
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -23,4 +24,15 @@ def export(run: Path, out: Path, format: str, weights: Weights | None, overrides
     with replacing(out) as folder:
         folder.mkdir()
         import_module(f"..exports.{format}", __package__).write(opened, folder)
+        _apply_umask(folder)
     print(out)
+
+
+def _apply_umask(folder: Path) -> None:
+    """safetensors writes private files, and copies keep their source's mode. A new folder shows the umask."""
+    allowed = stat.S_IMODE(folder.stat().st_mode)
+    for path in folder.rglob("*"):
+        mode = stat.S_IMODE(path.stat().st_mode)
+        wanted = allowed if path.is_dir() else allowed & (0o777 if mode & stat.S_IXUSR else 0o666)
+        if mode != wanted:
+            path.chmod(wanted)
