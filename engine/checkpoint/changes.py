@@ -65,6 +65,13 @@ def shared_argument_changes(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -
     return [change for change in changes if breaks_resume(change, cfg)]
 
 
+def process_changes(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[Change]:
+    """How two diffusion processes differ in what the model sees or predicts. That changes no shape."""
+    old, new = stored.get("diffusion"), plain(cfg["diffusion"])
+    changes = _differences("diffusion", old, new) if old and new else ()
+    return [change for change in changes if breaks_resume(change, cfg)]
+
+
 def _differences(key: str, old: Any, new: Any) -> Iterator[Change]:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         if old != new:

@@ -1,5 +1,6 @@
 """The plan: all that is decided about a job before anything is built. Making it writes nothing."""
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,13 +12,13 @@ from torch import Tensor
 
 from ...utils.config import Config, schema
 from ...utils.config.parse import read_yaml
-from ...utils.errors import UserError
+from ...utils.errors import UserError, first_sentence
 from ...utils.interfaces.data import slot_buckets
 from ...utils.weights import diffusers_files
-from ..checkpoint.changes import config_changes, encoder_changes, shared_argument_changes
+from ..checkpoint.changes import config_changes, encoder_changes, process_changes, shared_argument_changes
 from ..checkpoint.locate import open_stored, read_weights
 from ..checkpoint.resume import find_checkpoint
-from ..checkpoint.stored import Checkpoint, Stored, frozen_file
+from ..checkpoint.stored import MANIFEST, Checkpoint, Stored, frozen_file
 from ..data.order import Slots
 from ..distributed.mesh import Mesh
 from ..distributed.world import World
@@ -173,12 +174,28 @@ def _opened(origin: Origin, cfg: Config) -> Origin:
         return origin
     if not (path := Path(origin.init_from)).exists():
         raise UserError(f"init_from: no such file or folder: {path}")
-    if path.is_file() or diffusers_files(path):
-        return origin
-    stored = open_stored(path)
-    if changes := shared_argument_changes(stored.config, cfg):
+    stored = None if path.is_file() or diffusers_files(path) else open_stored(path)
+    before = stored.config if stored else _known_settings(path, cfg)
+    if changes := shared_argument_changes(before, cfg) + process_changes(before, cfg):
         log.warning("init_from was trained with other settings (%s)", ", ".join(map(str, changes)))
     return origin._replace(stored=stored)
+
+
+def _known_settings(path: Path, cfg: Config) -> dict[str, Any]:
+    """What lies beside bare weights: an export's config, or a pipeline's scheduler, for its process."""
+    if path.is_file() and all(path.with_name(name).is_file() for name in (MANIFEST, CONFIG)):
+        return read_yaml(path.with_name(CONFIG))
+    folder = (path.parent if path.is_file() else path).absolute()
+    files = (pipeline / "scheduler" / "scheduler_config.json" for pipeline in (folder, folder.parent))
+    if (file := next(filter(Path.is_file, files), None)) is None:
+        return {}
+    try:
+        scheduler = dict(json.loads(file.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise UserError(f"init_from: cannot read {file} ({first_sentence(error)})") from error
+    is_flow = "flow" in f"{scheduler.get('_class_name')} {scheduler.get('prediction_type')}".lower()
+    kind, other = ("FlowMatching", "GaussianDiffusion") if is_flow else ("GaussianDiffusion", "FlowMatching")
+    return {"diffusion": {"type": kind}} if cfg.diffusion and cfg.diffusion.type == other else {}
 
 
 def _inherited_encoders(stored: Stored, cfg: Config) -> dict[str, Path]:
