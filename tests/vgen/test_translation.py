@@ -203,3 +203,21 @@ def test_vgens_p_zero_comes_with_a_warning():
 def test_a_mistake_is_named_as_the_user_wrote_it(config, override, message):
     with pytest.raises(UserError, match=re.escape(message)):
         load_config(config, [override])
+
+
+def test_a_repeated_key_takes_its_last_value_in_vgens_files_only(tmp_path):
+    (tmp_path / "base.yaml").write_text("seed: 1\nseed: 2\n")
+    (file := tmp_path / "twice.yaml").write_text(
+        "TASK_TYPE: train_t2v_entrance\n_BASE: ./base.yaml\nlr: 0.1\nlr: 0.2\n"
+        "UNet: {'dim': 32}\nUNet: {'dropout': 0.2, 'dropout': 0.3}\n"
+    )
+    cfg = load_config(file)
+    assert (cfg.seed, cfg.optimizer.lr, cfg.model.dropout, cfg.model.dim) == (2, 0.2, 0.3, 320)
+    assert f"{file}, line 4: 'lr' is given twice, and the last value counts" in notices_of(file)
+
+    file.write_text("TASK_TYPE: train_videolcm_t2v_entrance\nseed: 1\nseed: 2\n")
+    with pytest.raises(UserError, match="only train_t2v_entrance can be translated"):
+        load_config(file)
+    file.write_text("base: [t2v, base.yaml]\n")
+    with pytest.raises(UserError, match=r"base\.yaml, line 2: 'seed' is given twice"):
+        load_config(file)

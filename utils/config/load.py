@@ -36,14 +36,17 @@ def load_config(
     """
     from ..vgen.translation import in_vgen_names, is_vgen, translate  # they need this package's schema
 
+    repeats: list[str] = []  # of keys, which only VGen allows
     if isinstance(source, Mapping):
-        name, folder, content = "run", Path.cwd(), inherit(source, Path.cwd())
+        name, folder, content = "run", Path.cwd(), inherit(source, Path.cwd(), repeats=repeats)
     else:
         path = find_recipe(source, Path())
-        name, folder, content = path.stem, path.parent, read_recipe(path)
+        name, folder, content = path.stem, path.parent, read_recipe(path, repeats=repeats)
     if not is_vgen(content):
+        if repeats:
+            raise UserError(repeats[0])
         return resolve_config({"run_dir": _default_run_dir(name, overrides)} | override(content, overrides))
-    content, notices = translate(content, folder, name, overrides)
+    content, notices = translate(content, folder, name, overrides, repeats)
     try:
         config = resolve_config(content)
     except UserError as error:

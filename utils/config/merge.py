@@ -35,17 +35,19 @@ def find_recipe(name: str | os.PathLike[str], folder: Path) -> Path:
     raise UserError(f"{path}: no such config file or bundled recipe. {suggest(path.stem, bundled)}")
 
 
-def read_recipe(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """The content of a YAML file, merged over its bases."""
+def read_recipe(path: Path, heirs: tuple[Path, ...] = (), repeats: list[str] | None = None) -> dict[str, Any]:
+    """The content of a YAML file, merged over its bases. `repeats` is as for `parse_yaml`."""
     path = path.resolve()
     if path in heirs:
         raise UserError(f"base: {' -> '.join(p.name for p in (*heirs, path))} goes in a circle")
     if len(heirs) >= MAX_DEPTH:
         raise UserError(f"base: {heirs[0]} has more than {MAX_DEPTH} levels of bases")
-    return inherit(read_yaml(path), path.parent, (*heirs, path))
+    return inherit(read_yaml(path, repeats), path.parent, (*heirs, path), repeats)
 
 
-def inherit(content: Mapping[str, Any], folder: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
+def inherit(
+    content: Mapping[str, Any], folder: Path, heirs: tuple[Path, ...] = (), repeats: list[str] | None = None
+) -> dict[str, Any]:
     """Merge `content` over the bases that it names. They, and its plugin files, resolve from `folder`."""
     content = plain(content)
     merged: dict[str, Any] = {}
@@ -53,7 +55,7 @@ def inherit(content: Mapping[str, Any], folder: Path, heirs: tuple[Path, ...] = 
         base = find_recipe(name, folder)
         if heirs and base.resolve() == heirs[-1] and (RECIPES / base.name).is_file():
             base = RECIPES / base.name  # the user's t2v.yaml extends the bundled one
-        merged = _with_imports(merged, read_recipe(base, heirs), folder)
+        merged = _with_imports(merged, read_recipe(base, heirs, repeats), folder)
     return _with_imports(merged, content, folder)
 
 

@@ -1,7 +1,8 @@
 """YAML, without the readings that surprise people and with limits on nesting and aliases."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,14 @@ _FLOAT = re.compile(
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-4` as a number, and `007`, `16:9` and `2026-01-01` as text. Refuses repeated keys."""
+    """Reads `1e-4` as a number, and `007`, `16:9` and `2026-01-01` as text. Refuses repeated keys.
 
-    def __init__(self, text: str) -> None:
+    Given `on_repeat`, it tells that of each repeated key and its line instead, and takes the last value.
+    """
+
+    def __init__(self, text: str, on_repeat: Callable[[str, int], object] | None = None) -> None:
         super().__init__(text)
+        self._on_repeat = on_repeat
         self._depth = 0
         self._extents: dict[int, tuple[int, int]] = {}  # a node's values and depth, aliases expanded
 
@@ -46,7 +51,7 @@ class _Loader(yaml.SafeLoader):
         _require(depth <= MAX_DEPTH, f"nested more than {MAX_DEPTH} levels deep", mark)
         self._extents[id(node)] = values, depth
         if isinstance(node, yaml.MappingNode):
-            _check_keys(node)
+            _check_keys(node, self._on_repeat)
         return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
@@ -75,11 +80,15 @@ def _children(node: Any) -> list[yaml.Node]:
     return list(node.value) if isinstance(node, yaml.SequenceNode) else []
 
 
-def _check_keys(node: yaml.MappingNode) -> None:
+def _check_keys(node: yaml.MappingNode, on_repeat: Callable[[str, int], object] | None) -> None:
     seen = set()
     for key, _ in node.value:
         _require(isinstance(key, yaml.ScalarNode), "a key must be a name", key.start_mark)
-        _require(key.value not in seen or key.value == "<<", f"'{key.value}' is given twice", key.start_mark)
+        if key.value in seen and key.value != "<<":
+            problem = f"'{key.value}' is given twice"
+            if on_repeat is None:
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            on_repeat(problem, key.start_mark.line + 1)
         seen.add(key.value)
 
 
@@ -88,10 +97,19 @@ def _require(condition: bool, problem: str, mark: Any) -> None:
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-def parse_yaml(text: str, source: str) -> Any:
-    """The value in `text`. Errors name `source` and the line."""
+def parse_yaml(text: str, source: str, repeats: list[str] | None = None) -> Any:
+    """The value in `text`. Errors name `source` and the line.
+
+    Given `repeats`, a repeated key takes its last value, and what would be its error is added there.
+    """
+
+    def note(problem: str, line: int) -> None:
+        assert repeats is not None
+        repeats.append(f"{source}, line {line}: {problem}")
+
     try:
-        return yaml.load(text, _Loader)
+        loader: Any = partial(_Loader, on_repeat=None if repeats is None else note)
+        return yaml.load(text, loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = f", line {mark.line + 1}" if mark and "\n" in text else ""
@@ -111,11 +129,11 @@ def parse_yaml(text: str, source: str) -> Any:
         raise UserError(f"{source}: not valid YAML: {str(error).splitlines()[0]}") from None
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, repeats: list[str] | None = None) -> dict[str, Any]:
     """The mapping in a YAML file."""
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path}: a config may be at most {MAX_BYTES:,} bytes")
-    content = parse_yaml(read_text(path), str(path))
+    content = parse_yaml(read_text(path), str(path), repeats)
     if not isinstance(content, dict):
         found = "is empty" if content is None else "should hold 'key: value' lines"
         raise UserError(f"{path}: the config {found}")

@@ -39,9 +39,14 @@ def is_vgen(content: Mapping[str, Any]) -> bool:
     return "TASK_TYPE" in content or "_BASE" in content
 
 
-def translate(content: Spec, folder: Path, name: str, overrides: Overrides) -> tuple[Spec, list[str]]:
-    """Our config for the file `name` in `folder`, and what its user should be told."""
-    content, layer = _with_base(content, folder), override({}, overrides)
+def translate(
+    content: Spec, folder: Path, name: str, overrides: Overrides, repeats: list[str]
+) -> tuple[Spec, list[str]]:
+    """Our config for the file `name` in `folder`, and what its user should be told.
+
+    `repeats` tells of the keys that the file has twice, and gains those of its `_BASE`.
+    """
+    content, layer = _with_base(content, folder, repeats), override({}, overrides)
     load_plugins(imports := list(dict.fromkeys([*content["imports"], *layer["imports"]])))
     for key in layer.keys() & SECTIONS.keys():
         if isinstance(layer[key], dict) and is_only_ours(key, layer[key].get("type")):
@@ -57,7 +62,7 @@ def translate(content: Spec, folder: Path, name: str, overrides: Overrides) -> t
     theirs = {key: value for key, value in combine(content, layer).items() if key not in OURS}
     file = VGenFile(theirs, merge(ours, late))
     config = merge(merge(_config(file, name), ours), late) | {"imports": imports}
-    return config, _notices(file, config)
+    return config, [*(f"{repeat}, and the last value counts" for repeat in repeats), *_notices(file, config)]
 
 
 def in_vgen_names(message: str) -> str:
@@ -67,7 +72,7 @@ def in_vgen_names(message: str) -> str:
     return re.sub(r"\b[a-z]+\.[a-z_]+\b", lambda match: names.get(match[0], match[0]), message)
 
 
-def _with_base(content: Spec, folder: Path, depth: int = 0) -> Spec:
+def _with_base(content: Spec, folder: Path, repeats: list[str], depth: int = 0) -> Spec:
     """`content` over its `_BASE`, merged at every level. A name like `./base.yaml` starts at `folder`."""
     if (name := content.pop("_BASE", None)) is None:
         return content
@@ -78,7 +83,7 @@ def _with_base(content: Spec, folder: Path, depth: int = 0) -> Spec:
         raise UserError(f"_BASE: no such file: {path}")
     if depth >= MAX_DEPTH:
         raise UserError(f"_BASE: {path.name} goes in a circle")
-    base = _with_base(read_recipe(path), path.parent, depth + 1)
+    base = _with_base(read_recipe(path, repeats=repeats), path.parent, repeats, depth + 1)
     merged: Spec = combine(base, content)
     return merged | {"imports": [*base["imports"], *content["imports"]]}
 
