@@ -6,7 +6,7 @@ them, and their parts, in any way.
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -59,7 +59,9 @@ class Parallel:
         self._root: Any = _Root([network.module for network in sharded] or trained)
         self._lockstep: Lockstep | None = None
         if sharded:
-            is_regular = all(promises(kind, "fixed_calls") for kind in (task_class, *map(type, self._root)))
+            is_regular = all(
+                promises(kind, "fixed_calls") for kind in (task_class, *map(type, self._root.children()))
+            )
             self._shard(sharded, seed, is_regular, DTYPES[precision])
         elif world.size > 1:
             self._root = _replicate(self._root)
@@ -122,8 +124,15 @@ class Parallel:
             torch._foreach_zero_(views)  # they are views of DDP's buckets, and stay so
 
 
-class _Root(nn.ModuleList):
+class _Root(nn.Module):
+    """It is no `ModuleList`, which torch 2.11 refuses to shard."""
+
     _is_running = False
+
+    def __init__(self, networks: Iterable[nn.Module]) -> None:
+        super().__init__()
+        for index, network in enumerate(networks):
+            self.add_module(str(index), network)
 
     def forward(self, action: Callable[[], Any]) -> Any:
         self._is_running = True
