@@ -111,30 +111,30 @@ class Published(NamedTuple):
     def load_tokenizer(self, needs_vocabulary: bool = True) -> Any:
         """The tokenizer in the model's folder, or beside it in a pipeline."""
         beside = "tokenizer" + "_2" * self.subfolder.endswith("_2")
-        name, subfolder, options = self.name, beside if self.subfolder else "", {}
+        name, subfolder = self.name, beside if self.subfolder else ""
+        read = library_class("transformers", "AutoTokenizer").from_pretrained
         # Given no vocabulary, transformers makes up an empty one.
-        if not self.is_local:
-            name, options = self._hub_tokenizer(subfolder, needs_vocabulary)
-        elif needs_vocabulary:
+        if self.is_local and needs_vocabulary:
             places = (Path(name, subfolder), Path(name, self.subfolder).resolve().parent / beside)
             found = [place for place in places if any((place / file).is_file() for file in VOCABULARY_FILES)]
             if not found:
                 raise self._no_tokenizer(places[0])
             name, subfolder = str(found[0]), ""
         with self.reading():
-            auto = library_class("transformers", "AutoTokenizer")
-            return auto.from_pretrained(name, subfolder=subfolder, **options)
-
-    def _hub_tokenizer(self, subfolder: str, needs_vocabulary: bool) -> tuple[str, dict[str, Any]]:
-        """transformers' arguments. It takes a file that it cannot get for one that is not published."""
-        repository, files = self._repository(), [_within(subfolder, file) for file in VOCABULARY_FILES]
-        with self.reading():
-            repository.fetch(_within(subfolder, "tokenizer_config.json"))
-            if needs_vocabulary and not any(
-                map(repository.fetch, [*filter(repository.cached, files), *files])
-            ):
-                raise self._no_tokenizer(_within(self.name, subfolder))
-        return repository.id, {"revision": repository.revision, "local_files_only": not repository.answers()}
+            if self.is_local:
+                return read(name, subfolder=subfolder)
+            # It would also take a file that it cannot get for one that is not published.
+            repository, files = self._repository(), [_within(subfolder, file) for file in VOCABULARY_FILES]
+            known = repository.fetch(_within(subfolder, "tokenizer_config.json"))
+            if needs_vocabulary:
+                known = next(
+                    filter(None, map(repository.fetch, [*filter(repository.cached, files), *files])), None
+                )
+            if known is None:
+                raise self._no_tokenizer(_within(name, subfolder))
+            if not repository.answers():
+                return read(str(known.parent))
+            return read(repository.id, subfolder=subfolder, revision=repository.revision)
 
     def _no_tokenizer(self, place: object) -> UserError:
         return UserError(f"{self.key}: {place} has no tokenizer ({', '.join(VOCABULARY_FILES)})")

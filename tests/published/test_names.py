@@ -65,7 +65,11 @@ def test_a_trained_vit_is_stored_under_published_names_and_the_first_releases_op
     models, brief, tmp_path, lora
 ):
     own = {"embedder": None, "model.encoder": models / "vit", "model.pretrained": models / "gpt2"}
-    settings = brief | own | {"lora": lora, "ema.decay": 0.5, "data.cache": False, "checkpoint": {"every": 1, "keep": 0}}
+    settings = (
+        brief
+        | own
+        | {"lora": lora, "ema.decay": 0.5, "data.cache": False, "checkpoint": {"every": 1, "keep": 0}}
+    )
 
     def train(name, steps):
         return cineloom.train(
@@ -85,7 +89,7 @@ def test_a_trained_vit_is_stored_under_published_names_and_the_first_releases_op
         exported.append(load_file(out / "model.safetensors"))
     assert f"{QUERY}.weight" in exported[0]
     torch.testing.assert_close(*exported, rtol=0, atol=0)
-    assert cineloom.load(out).predict([models / "pictures/red0.png"], max_tokens=2)
+    assert cineloom.load(out).predict([models / "pictures/red0.png"], beams=1)
 
     shutil.rmtree(tmp_path / "new/checkpoints/step_00000002")
     for run in ("old", "new"):
