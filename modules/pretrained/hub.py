@@ -178,24 +178,22 @@ def find(key: str, name: str, subfolder: str) -> Published | None:
     if on_meta() and not is_local and name not in _indexed:
         return None
     places = list(dict.fromkeys((subfolder, "")))
-    if not is_local:
-        require_hub_name(key, name)
-        repository = Repository(name)
-        with Published(key, name, "", {}).reading():
-            cached = [place for place in places if repository.cached(_within(place, CONFIG))]
-            for place in (
-                cached if cached and places[0] not in cached and not repository.answers() else places
-            ):
-                if path := repository.fetch(_within(place, CONFIG)):
-                    return Published(key, name, place, _read_json(key, path), repository.revision)
-    else:
+    lacks = f"neither {CONFIG} nor {subfolder}/{CONFIG}" if subfolder else f"no {CONFIG}"
+    if is_local:
         if Path(name).name == subfolder and Path(name).with_name("model_index.json").is_file():
             name = str(Path(name).parent)  # the pipeline's other parts say how this one was trained
         for place in places:
             if (path := Path(name, place, CONFIG)).is_file():
                 return Published(key, name, place, _read_json(key, path))
-    lacks = f"neither {CONFIG} nor {subfolder}/{CONFIG}" if subfolder else f"no {CONFIG}"
-    raise UserError(f"{key}: {name} has {lacks}")
+        raise UserError(f"{key}: {name} has {lacks}")
+    require_hub_name(key, name)
+    repository = Repository(name)
+    with Published(key, name, "", {}).reading():
+        cached = [place for place in places if repository.cached(_within(place, CONFIG))]
+        for place in cached if cached and places[0] not in cached and not repository.answers() else places:
+            if fetched := repository.fetch(_within(place, CONFIG)):
+                return Published(key, name, place, _read_json(key, fetched), repository.revision)
+    raise repository.not_downloaded(key, FileNotFoundError(f"it has {lacks}"))
 
 
 def pipeline_index(key: str, name: str) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """The files of a repository on the hub, at one commit, from the hub or from the client's cache."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 from ...utils.commits import pinned
 from ...utils.errors import UserError, first_sentence
 from ...utils.libraries import library
+
+log = logging.getLogger(__name__)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -21,13 +24,14 @@ class Repository:
 
     def fetch(self, file: str) -> Path | None:
         """None if it is not published. Where that cannot be told, the client's error is raised."""
-        from huggingface_hub.errors import RemoteEntryNotFoundError
-
         if self._is_known_absent(file) and (_COMMIT.fullmatch(self.revision) or not self.answers()):
             return None
         try:
             path = Path(self._hub.hf_hub_download(self.id, file, revision=self.revision))
-        except RemoteEntryNotFoundError:
+        except Exception as error:  # the client's releases use different HTTP libraries
+            if not _means_absent(error):
+                raise
+            self._note_absent(file)
             return None
         self.revision = path.parents[file.count("/")].name  # the cache has a folder for each commit
         pinned().setdefault(self.name, self.revision)
@@ -39,13 +43,22 @@ class Repository:
 
     def answers(self) -> bool:
         """Whether the hub serves it just now. This asks once, where a download would keep trying."""
-        from huggingface_hub.errors import RemoteEntryNotFoundError
-
         try:
             self._hub.get_hf_file_metadata(self._hub.hf_hub_url(self.id, "README.md", revision=self.revision))
-        except Exception as error:  # the client's releases use different HTTP libraries
-            return isinstance(error, RemoteEntryNotFoundError)
+        except Exception as error:  # as above
+            return _means_absent(error)
         return True
+
+    def _note_absent(self, file: str) -> None:
+        """As the client does itself, unless the answer came from a mirror that leaves out the commit."""
+        folder = Path(self._hub.constants.HF_HUB_CACHE, "--".join(["models", *self.id.split("/")]))
+        if _COMMIT.fullmatch(self.revision) and folder.is_dir():
+            note = folder / ".no_exist" / self.revision / file
+            try:
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
+            except OSError as error:
+                log.warning("The hub's cache cannot note that %s lacks %s: %s", self.id, file, error.strerror)
 
     def _is_known_absent(self, file: str) -> bool:
         """The cache notes each file that the hub denied having, and newer clients list a whole download."""
@@ -102,6 +115,15 @@ def require_hub_name(key: str, name: str) -> None:
         raise UserError(f"{key}: no such folder: {name}. If it has moved, set {key} to where it is") from None
     if at and not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", revision):
         raise UserError(f"{key}: {name} should have a branch, a tag or a commit after the @")
+
+
+def _means_absent(error: BaseException) -> bool:
+    """A 404 for the file, and not for its repository or revision. A mirror's does not say which."""
+    from huggingface_hub import errors
+
+    kinds = (errors.RemoteEntryNotFoundError, errors.HfHubHTTPError)
+    answer = next((cause for cause in _causes(error) if isinstance(cause, errors.HfHubHTTPError)), None)
+    return answer is not None and type(answer) in kinds and answer.response.status_code == 404
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -83,8 +83,11 @@ def test_only_the_main_copy_is_downloaded(hub, tmp_path):
     assert not [path for path in hub.sent if "fp16" in path]
 
 
-def test_a_config_is_absent_only_if_the_hub_has_said_so(hub, cut_off, models):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_config_is_absent_only_if_the_hub_has_said_so(hub, cut_off, models, is_mirror):
     hub.push(models / "gpt2")
+    if is_mirror:
+        hub.refusals = dict.fromkeys(["text_encoder/config.json", "preprocessor_config.json"], (404, None))
     source = find("key", NAME, "text_encoder")
     assert optional_json(source, "", "preprocessor_config.json") is None
     cut_off()

@@ -89,7 +89,8 @@ def test_a_trained_vit_is_stored_under_published_names_and_the_first_releases_op
         exported.append(load_file(out / "model.safetensors"))
     assert f"{QUERY}.weight" in exported[0]
     torch.testing.assert_close(*exported, rtol=0, atol=0)
-    assert cineloom.load(out).predict([models / "pictures/red0.png"], beams=1)
+    weights = from_published(model := cineloom.load(out).model, exported[0])
+    torch.testing.assert_close(dict(model.state_dict()), weights, rtol=0, atol=0)
 
     shutil.rmtree(tmp_path / "new/checkpoints/step_00000002")
     for run in ("old", "new"):
