@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..devices import to_device
+from ..layer_names import OriginalNames
 from .base import Portable, lacking
 
 #: A denoiser with its conditioning bound: `(x_t, t [batch]) -> prediction`, shaped like `x_t`.
@@ -94,6 +95,15 @@ class StockPipeline(NamedTuple):
     caveats: Callable[[Mapping[str, Any]], Iterable[str]] = lambda cfg: ()
 
 
+class PipelinePart(NamedTuple):
+    """A network within a model, which other tools load by itself and give an adapter file of its own."""
+
+    path: str = ""  # of the sub-module
+    name: str = ""  # what its keys start with in diffusers' adapter files
+    expert: str = ""  # `high` or `low`, for the noise that one of a pair serves
+    beside: str = ""  # what the names of the model's other weights that go with it start with
+
+
 class Expert(NamedTuple):
     """A part of a denoiser that serves the timesteps from `low` up to `high` alone."""
 
@@ -136,6 +146,10 @@ class Model(Portable, nn.Module):
     network_config: Any = None  # under LoRA it comes back as `base_config`, since the base is built anew
     optional_parts: Sequence[str] = ()  # the sub-modules that the weights of `init_from` may lack
     stock_pipeline: StockPipeline | None = None
+    original_names: ClassVar[OriginalNames | None] = None  # ComfyUI's, for the layers of its pipeline parts
+
+    def pipeline_parts(self) -> Sequence[PipelinePart]:
+        return [PipelinePart()]
 
     def published_weights(self) -> Mapping[str, Tensor]:
         """The weights that its constructor left in their files, if it was allowed to. They stream in."""
