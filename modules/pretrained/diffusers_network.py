@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...utils.errors import UserError
+from ...utils.interfaces.components import PipelinePart
 from ...utils.weights import on_meta, weights_are_deferred
 from ..models.denoiser import VideoDenoiser
 from .hub import Published, find, library_class
@@ -30,21 +31,29 @@ class DiffusersNetwork(VideoDenoiser):
     text_key: ClassVar[str]  # the key of its config that has the text's width
 
     def __init__(
-        self, pretrained: str | None, network_config: Mapping[str, Any] | None, arguments: Mapping[str, Any]
+        self,
+        pretrained: str | None,
+        network_config: Mapping[str, Any] | None,
+        arguments: Mapping[str, Any],
+        is_replaced: bool = False,
     ) -> None:
+        """With `is_replaced`, the subclass has other weights for the network than those of `pretrained`."""
         wanted = None if network_config else pretrained
         source = find("model.pretrained", wanted, self.subfolder) if wanted else None
-        self._is_deferred = bool(source or network_config) and weights_are_deferred() and not on_meta()
-        network = self.open_network(source, network_config or arguments)
+        has_weights = bool(source or network_config or is_replaced)
+        self._is_deferred = has_weights and weights_are_deferred() and not on_meta()
+        network = self.open_network(source, network_config or arguments, is_replaced)
         super().__init__(network.config.in_channels, network.config[self.text_key], spatial_multiple=1)
         self.network, self.source = network, source
         config = json.loads(network.to_json_string())
         self.network_config = {key: value for key, value in config.items() if not key.startswith("_")}
 
-    def open_network(self, source: Published | None, arguments: Mapping[str, Any]) -> Any:
+    def open_network(
+        self, source: Published | None, arguments: Mapping[str, Any], is_replaced: bool = False
+    ) -> Any:
         from accelerate import init_empty_weights
 
-        if source and not self._is_deferred:
+        if source and not (self._is_deferred or is_replaced):
             return source.load_diffusers(self.network_class)
         if source and (found := source.config.get("_class_name", source.model_type)) != self.network_class:
             raise UserError(
@@ -89,6 +98,9 @@ class DiffusersNetwork(VideoDenoiser):
         if any(name.startswith("network.") for name in state):
             return dict(state)
         return {f"network.{name}": tensor for name, tensor in state.items()}
+
+    def pipeline_parts(self) -> list[PipelinePart]:
+        return [PipelinePart("network", self.subfolder)]
 
     def to_diffusers(self) -> dict[str, Any]:
         return {self.subfolder: self.network}

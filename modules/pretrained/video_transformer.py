@@ -1,24 +1,33 @@
 """The base of the open video models' transformers."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from ...utils.errors import NoCounterpart, UserError
-from ...utils.interfaces.components import Diffusion, Opening
+from ...utils.interfaces.components import Diffusion, Opening, PipelinePart
 from ...utils.interfaces.conditions import ConditionShape, Given
+from ...utils.layer_names import OriginalNames, expert_in
+from ...utils.weights import on_meta
 from ..diffusion.gaussian import GaussianDiffusion
 from ..models.layers.basic import Patch
 from ..models.layers.condition_encoders import ConditionEncoders
 from .diffusers_network import DiffusersNetwork, require_widths
 from .hub import find, sibling_config
+from .single_file import SingleFile
 from .weight_files import published_state
+
+log = logging.getLogger(__name__)
 
 FACTS = "_pipeline"  # the key of `network_config` for what `model_index.json` says
 FACT_NAMES = ("_class_name", "boundary_ratio", "expand_timesteps")
+#: The arguments that name a single file, each with the network whose weights that has.
+FILES = {"file": "network", "file_high": "network", "file_low": "network_2"}
 EULER = ("FlowMatchEulerDiscreteScheduler",)
 
 Caveats = Callable[[Mapping[str, Any]], Iterator[str]]
@@ -28,6 +37,8 @@ class VideoTransformer(DiffusersNetwork):
     """A transformer that was trained by flow matching. Its pipeline may have a second, as `network_2`."""
 
     subfolder = "transformer"
+    adjustable = (*DiffusersNetwork.adjustable, *FILES)  # they may move; a LoRA checks its base's hash
+    original_names: ClassVar[OriginalNames]
     block_lists: ClassVar[tuple[str, ...]]  # the network's attributes that hold its blocks
     patch_embedding: ClassVar[str]  # and the one that makes its tokens
     network_2: Any
@@ -39,8 +50,13 @@ class VideoTransformer(DiffusersNetwork):
         arguments: Mapping[str, Any],
         keep_schedule: bool,
         base_config: Mapping[str, Any] | None = None,
+        **files: str | None,
     ) -> None:
-        super().__init__(pretrained, network_config, arguments)
+        """`files` are those of `FILES`. Stored weights, which `network_config` stands for, need none."""
+        given = {key: Path(path) for key, path in files.items() if path and not network_config}
+        replacements = {FILES[key]: SingleFile(f"model.{key}", path) for key, path in given.items()}
+        super().__init__(pretrained, network_config, arguments, "network" in replacements)
+        self._files = replacements
         self.in_dim = self.network.config.out_channels or self.in_dim
         self._needs_flow = bool(pretrained) and keep_schedule
         self.sources = {"network": self.source}
@@ -54,11 +70,26 @@ class VideoTransformer(DiffusersNetwork):
         if "boundary_ratio" in self.facts:
             self._add_second()
         self.network_config |= {FACTS: self.facts}
+        if self.source or not pretrained:  # a dry run only assumes a hub model's architecture
+            self._check_files(given)
+
+    def _check_files(self, given: Mapping[str, Path]) -> None:
+        is_pair = "network_2" in self.sources
+        if is_pair and "file" in given:
+            raise UserError(
+                "model.file: the pipeline has two experts. Give model.file_high and model.file_low"
+            )
+        if not is_pair and (keys := given.keys() - {"file"}):
+            raise UserError(f"model.{min(keys)}: the pipeline has one transformer. Give model.file")
+        for name, file in self._files.items():
+            state = file.state(network := self.get_submodule(name), self.original_names, quietly=True)
+            if not (self._is_deferred or on_meta()):
+                network.load_state_dict(state)
 
     def _add_second(self) -> None:
         second = self.source and find(self.source.key, self.source.name, "transformer_2")
         self.sources["network_2"] = second
-        self.network_2 = self.open_network(second, self.network_config)
+        self.network_2 = self.open_network(second, self.network_config, "network_2" in self._files)
         if any(self.network_2.config[key] != self.network.config[key] for key in self.network_config):
             raise UserError(f"{second}: should have the architecture of the pipeline's transformer")
 
@@ -66,6 +97,13 @@ class VideoTransformer(DiffusersNetwork):
     def networks(self) -> dict[str, Any]:
         """By their names in a pipeline."""
         return {name.replace("network", self.subfolder): self.get_submodule(name) for name in self.sources}
+
+    def pipeline_parts(self) -> list[PipelinePart]:
+        experts = ("high", "low") if len(self.sources) > 1 else ("",)
+        return [
+            PipelinePart(name, self.subfolder, expert, name.replace("network", "conditions") + ".")
+            for name, expert in zip(self.sources, experts, strict=True)
+        ]
 
     def fit_to(self, in_dim: int, context_dim: int | None, further_channels: int = 0) -> None:
         config = dict(self.network.config, out_channels=self.in_dim)
@@ -120,12 +158,16 @@ class VideoTransformer(DiffusersNetwork):
         return [block for blocks in lists for block in blocks]
 
     def published_weights(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{key}": tensor
-            for name, source in self.sources.items()
-            if source and self._is_deferred
-            for key, tensor in published_state(source, self.get_submodule(name)).items()
-        }
+        parts = self.pipeline_parts() if self._is_deferred else ()
+        return {f"{part.path}.{key}": t for part in parts for key, t in self._weights_of(part).items()}
+
+    def _weights_of(self, part: PipelinePart) -> dict[str, Tensor]:
+        network, source = self.get_submodule(part.path), self.sources[part.path]
+        if not (file := self._files.get(part.path)):
+            return published_state(source, network) if source else {}
+        if part.expert and expert_in(file.path.stem) not in ("", part.expert):
+            log.warning("%s: by its name, this is the other expert", file)
+        return file.state(network, self.original_names)
 
     def to_diffusers(self) -> dict[str, Any]:
         if self.optional_parts:

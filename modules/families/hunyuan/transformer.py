@@ -7,12 +7,14 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from ....utils.config.schema import FilePath
 from ....utils.errors import UserError
 from ....utils.interfaces.components import StockPipeline
 from ....utils.interfaces.conditions import ConditionShape, Given
 from ....utils.registry import MODEL
 from ...pretrained.video_transformer import EULER, VideoTransformer, even_steps, text_length
 from .encoders import TEXT_LENGTH
+from .names import NAMES
 
 GUIDANCE_SCALE = 1000  # it is embedded as a timestep is
 
@@ -28,10 +30,12 @@ class HunyuanVideoTransformer(VideoTransformer):
     Args:
         pretrained: a diffusers folder or hub name. Without one, it has the published architecture.
         keep_schedule: refuse to train pretrained weights with anything but flow matching.
+        file: the transformer in one file, as ComfyUI loads it. It replaces the weights of `pretrained`.
     """
 
     network_class, text_key = "HunyuanVideoTransformer3DModel", "text_embed_dim"
     block_lists, patch_embedding = ("transformer_blocks", "single_transformer_blocks"), "x_embedder"
+    original_names = NAMES
     stock_pipeline = StockPipeline(
         "HunyuanVideoPipeline",
         {"vae": ("AutoencoderKLHunyuanVideo",), "text_encoder": ("LlamaModel",), "scheduler": EULER},
@@ -46,9 +50,10 @@ class HunyuanVideoTransformer(VideoTransformer):
         keep_schedule: bool = True,
         conditions: Mapping[str, ConditionShape] | None = None,
         network_config: dict[str, Any] | None = None,
+        file: FilePath | None = None,
     ) -> None:
         arguments = {"in_channels": in_dim, "out_channels": in_dim, self.text_key: context_dim}
-        super().__init__(pretrained, network_config, arguments, keep_schedule)
+        super().__init__(pretrained, network_config, arguments, keep_schedule, file=file)
         if self.network.config.image_condition_type:
             raise UserError(f"{self.source}: is HunyuanVideo's image-to-video model, which is not supported")
         self.fit_to(in_dim, context_dim)

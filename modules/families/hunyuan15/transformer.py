@@ -9,6 +9,7 @@ from einops import rearrange
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from ....utils.config.schema import FilePath
 from ....utils.errors import UserError
 from ....utils.interfaces.components import Opening, OpeningUse, StockPipeline
 from ....utils.interfaces.conditions import ConditionShape, Given
@@ -17,6 +18,7 @@ from ...pretrained.hub import library_class
 from ...pretrained.video_transformer import EULER, VideoTransformer, even_steps
 from .attention import JointAttention
 from .encoders import TEXT_LENGTH
+from .names import NAMES
 
 PARTS = {
     "vae": ("AutoencoderKLHunyuanVideo15",),
@@ -43,10 +45,12 @@ class HunyuanVideo15Transformer(VideoTransformer):
     Args:
         pretrained: a diffusers folder or hub name. Without one, it has the published architecture.
         keep_schedule: refuse to train pretrained weights with anything but flow matching.
+        file: the transformer in one file, as ComfyUI loads it. It replaces the weights of `pretrained`.
     """
 
     network_class, text_key = "HunyuanVideo15Transformer3DModel", "text_embed_dim"
     block_lists, patch_embedding = ("transformer_blocks",), "x_embedder"
+    original_names = NAMES
 
     def __init__(
         self,
@@ -56,9 +60,12 @@ class HunyuanVideo15Transformer(VideoTransformer):
         keep_schedule: bool = True,
         conditions: Mapping[str, ConditionShape] | None = None,
         network_config: dict[str, Any] | None = None,
+        file: FilePath | None = None,
     ) -> None:
         arguments = {"in_channels": 2 * in_dim + 1, "out_channels": in_dim, "task_type": "t2v"}
-        super().__init__(pretrained, network_config, arguments | {self.text_key: context_dim}, keep_schedule)
+        super().__init__(
+            pretrained, network_config, arguments | {self.text_key: context_dim}, keep_schedule, file=file
+        )
         if self.network.config.get("use_meanflow"):
             raise UserError(f"{self.source}: was distilled to a mean flow, which cannot be fine-tuned here")
         self.fit_to(in_dim, context_dim, in_dim + 1)

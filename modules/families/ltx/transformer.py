@@ -6,10 +6,12 @@ from typing import Any
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from ....utils.config.schema import FilePath
 from ....utils.interfaces.components import Opening, OpeningUse, StockPipeline
 from ....utils.interfaces.conditions import ConditionShape, Given
 from ....utils.registry import MODEL
 from ...pretrained.video_transformer import EULER, VideoTransformer, even_steps, text_length
+from .names import NAMES
 
 TEXT_LENGTH, FPS = 128, 25  # the stock pipelines' defaults
 PARTS = {"vae": ("AutoencoderKLLTXVideo",), "text_encoder": ("T5EncoderModel",), "scheduler": EULER}
@@ -29,10 +31,12 @@ class LTXTransformer(VideoTransformer):
         pretrained: a diffusers folder or hub name. Without one, it has the 2B model's architecture.
         compression: the autoencoder's, in time and in space. Positions are in seconds and pixels.
         keep_schedule: refuse to train pretrained weights with anything but flow matching.
+        file: the transformer in one file, as ComfyUI loads it. It replaces the weights of `pretrained`.
     """
 
     network_class, text_key = "LTXVideoTransformer3DModel", "caption_channels"
     block_lists, patch_embedding = ("transformer_blocks",), "proj_in"
+    original_names = NAMES
     opening_use = OpeningUse(is_kept=True)
 
     def __init__(
@@ -44,9 +48,10 @@ class LTXTransformer(VideoTransformer):
         keep_schedule: bool = True,
         conditions: Mapping[str, ConditionShape] | None = None,
         network_config: dict[str, Any] | None = None,
+        file: FilePath | None = None,
     ) -> None:
         arguments = {"in_channels": in_dim, "out_channels": in_dim, self.text_key: context_dim}
-        super().__init__(pretrained, network_config, arguments, keep_schedule)
+        super().__init__(pretrained, network_config, arguments, keep_schedule, file=file)
         self.fit_to(in_dim, context_dim)
         self.take_conditions(conditions)
         self._compression = compression

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from ....utils.config.schema import FilePath
 from ....utils.errors import UserError
 from ....utils.interfaces.components import Expert, Opening, OpeningUse, StockPipeline
 from ....utils.interfaces.conditions import ConditionShape, Given
@@ -16,6 +17,7 @@ from ...diffusion.flow import TIME_SCALE
 from ...diffusion.multistep import SCHEDULERS
 from ...pretrained.diffusers_network import in_float32
 from ...pretrained.video_transformer import EULER, VideoTransformer, text_length
+from .names import NAMES
 
 TEXT_LENGTH = 512  # the stock pipeline's default
 MASK_CHANNELS = 4  # one for each of the frames that make a latent
@@ -45,10 +47,13 @@ class WanTransformer(VideoTransformer):
         ffn_dim: the width within a feed-forward layer.
         keep_schedule: refuse to train pretrained weights with anything but flow matching.
         expert: which of a pair is trained: that for `high` noise, that for `low` noise, or `both` in turns.
+        file: the transformer in one file, as ComfyUI loads it. It replaces the weights of `pretrained`.
+        file_high, file_low: the same for each of a pair of experts.
     """
 
     network_class, text_key = "WanTransformer3DModel", "text_dim"
     block_lists, patch_embedding = ("blocks",), "patch_embedding"
+    original_names = NAMES
 
     def __init__(
         self,
@@ -64,6 +69,9 @@ class WanTransformer(VideoTransformer):
         expert: Literal["both", "high", "low"] = "both",
         conditions: Mapping[str, ConditionShape] | None = None,
         base_config: dict[str, Any] | None = None,
+        file: FilePath | None = None,
+        file_high: FilePath | None = None,
+        file_low: FilePath | None = None,
     ) -> None:
         arguments = {
             "in_channels": in_dim,
@@ -74,7 +82,8 @@ class WanTransformer(VideoTransformer):
             "attention_head_dim": head_dim,
             "ffn_dim": ffn_dim,
         }
-        super().__init__(pretrained, network_config, arguments, keep_schedule, base_config)
+        files = {"file": file, "file_high": file_high, "file_low": file_low}
+        super().__init__(pretrained, network_config, arguments, keep_schedule, base_config, **files)
         config = self.network.config
         joins_picture = config.in_channels == 2 * self.in_dim + MASK_CHANNELS
         if config.pos_embed_seq_len:
