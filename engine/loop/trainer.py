@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...utils.errors import RunError, UserError, suggest
 from ...utils.interfaces.data import Dataset
@@ -22,6 +22,7 @@ from ..data.loader import MicroBatch, MicroBatches
 from ..data.rejects import Rejects
 from ..data.workers import Workers
 from ..distributed.inference import Copies, Replacements
+from ..distributed.shards import whole
 from ..distributed.world import World
 from ..profiling.speed import rank_costs, speed_metrics
 from ..setup.plan import Stage
@@ -81,6 +82,8 @@ class Trainer:
                 wanted = improved or self.stopping or self.step == self.total_steps
                 if self.step > saved_step and (wanted or self._checkpoint_due()):
                     saver.wait()
+                    for hook in self._hooks:
+                        hook.before_save(self)
                     saver.save(self._state.snapshot(self.progress, self.total_steps))
                     saved_step = self.step
 
@@ -95,6 +98,12 @@ class Trainer:
         return self.step == self.total_steps or (
             self._epoch_ended if every == "epoch" else self.step % every == 0
         )
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        parameters = dict(self.task.model.named_parameters())
+        trained = {name: t for name, t in self.task.model.state_dict().items() if name in parameters}
+        trained |= self._averages().get(MODEL, {})
+        return {name: whole(tensor).to("cpu", copy=True) for name, tensor in trained.items()}
 
     @contextmanager
     def inference_model(self) -> Iterator[nn.Module]:

@@ -29,7 +29,7 @@ from .plan import Stage
 
 log = logging.getLogger(__name__)
 
-HOOK_EVENTS = ("before_train", "after_step", "after_log", "after_train", "close")
+HOOK_EVENTS = ("before_train", "after_step", "after_log", "before_save", "after_train", "close")
 LOOP_METRICS = ("val_loss", "loss", "grad_norm")
 PROBED_VALIDATION_ROWS = 32
 

@@ -214,6 +214,9 @@ class Training(Protocol):
     def due(self, every: int | Literal["epoch"]) -> bool:
         """Whether the update just made ends such an interval, or the run. Never, for 0."""
 
+    def trained_weights(self) -> dict[str, Tensor]:
+        """The model's parameters without a LoRA's base: whole, on the CPU, with the EMA. All ranks call."""
+
     def inference_model(self) -> AbstractContextManager[nn.Module]:
         """A whole, unwrapped copy of the model in eval mode, with the EMA weights. All ranks enter."""
 
@@ -238,6 +241,9 @@ class Hook(Stateful):
 
     def after_log(self, training: Training, values: Mapping[str, float]) -> None:
         """On rank 0 alone, with each line of `metrics.jsonl`."""
+
+    def before_save(self, training: Training) -> None:
+        """Before each checkpoint is written."""
 
     def after_train(self, training: Training) -> None:
         """After the last checkpoint, also when a signal stopped the run."""
