@@ -9,7 +9,7 @@ data:
   dataset: {type: MediaDataset, window_stride: auto} # windows start a second apart, so the cache warms
   cache: auto # latents and text, so that no encoder is needed once it is full
 
-lora: {rank: 32}
+lora: {snapshots: true} # at rank 32, or that of the adapter file in init_from
 
 optimizer: {type: AdamW, lr: 1e-4, weight_decay: 0.01}
 schedule: {type: constant, warmup_steps: 100}

@@ -138,7 +138,7 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
 
     export = command("export", "write a model with all that sampling needs", takes_run=True)
     export.add_argument("--out", type=Path, required=True, metavar="DIR")
-    export.add_argument("--format", choices=["native", "diffusers", "vgen"], default="native")
+    export.add_argument("--format", choices=["native", "diffusers", "comfyui", "vgen"], default="native")
 
     for sub in commands.choices.values():
         sub.add_argument(

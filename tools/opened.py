@@ -29,12 +29,21 @@ from ..utils.seeding import keeping_generators
 log = logging.getLogger(__name__)
 
 
-class Opened:
-    """`model` is the trained module, and `cfg` the config that it was built from."""
+class Configured:
+    """A stored run with its config, of which nothing has been built."""
 
     def __init__(self, stored: Stored, weights: Weights | None, overrides: Overrides) -> None:
         self.stored, self.weights = stored, weights or stored.kinds[0]
         self.cfg = _config_of(stored, overrides)
+        if stored.info.get("lora_base") and self.cfg.lora is None:
+            raise UserError(f"lora: cannot be switched off, since {stored.folder} holds adapters")
+
+
+class Opened(Configured):
+    """`model` is the trained module, and `cfg` the config that it was built from."""
+
+    def __init__(self, stored: Stored, weights: Weights | None, overrides: Overrides) -> None:
+        super().__init__(stored, weights, overrides)
         self.device = choose_device(self.cfg.device)
         with keeping_generators():
             self.parts = parts = assemble(self.cfg, self.device, stored)
@@ -42,8 +51,6 @@ class Opened:
         self.model, self.frozen, self.diffusion = parts.task.model, parts.encoders, parts.diffusion
         self.networks = {name: network.module for name, network in parts.networks.items()}
         self._kind, self._has_adapters = weights, bool(stored.info.get("lora_base"))
-        if self._has_adapters and self.cfg.lora is None:
-            raise UserError(f"lora: cannot be switched off, since {stored.folder} holds adapters")
         trained = stored.trained_weights(weights) if self._has_adapters else {}
         self.adapters = {name: loaded(t) for name, t in trained.items() if name.endswith((DOWN, UP))}
         #: The `train.frozen_dtype` of a LoRA's base, or of the export that it was merged into.
@@ -62,7 +69,7 @@ class Opened:
             if name == MODEL and self._has_adapters:
                 with keeping_generators():
                     build_base(network, Origin.of(self.cfg), stored)
-                own = network.state_dict().keys()  # the buffers, such as running statistics
+                own = network.state_dict().keys()  # buffers, and the conditions' encoders
                 supply(
                     network, {key: t for key, t in stored.trained_weights(self._kind).items() if key in own}
                 )

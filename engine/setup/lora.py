@@ -7,6 +7,7 @@ the base again the way the run did.
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -21,12 +22,14 @@ from ...utils.interfaces.components import Model
 from ...utils.libraries import library
 from ...utils.seeding import derive_seed, keeping_generators
 from ...utils.weights import on_meta
-from .initialise import allocate
+from ..adapters.files import Adapter
+from .initialise import allocate, supplied_state, supply
 
 ADAPTER = "default"  # peft's name for a model's only adapter
 DOWN, UP = f".lora_A.{ADAPTER}.weight", f".lora_B.{ADAPTER}.weight"
 DEFAULT_TARGET = "*Attention*"
 LAYER_TYPES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+WHOLE = "_trained_beside_adapters"  # on the model, from where a deep copy takes it along
 
 
 def merged_state(
@@ -64,8 +67,48 @@ def add_adapters(model: nn.Module, lora: Config, seed: int) -> None:
             torch.default_generator.manual_seed(derive_seed(seed, "lora", name))
             layer.reset_lora_parameters(ADAPTER, True)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name.endswith((DOWN, UP)))
+        parameter.requires_grad_(_is_trained(model, name))
     model.register_state_dict_post_hook(_omit_base)
+
+
+@torch.no_grad()
+def continue_adapters(model: nn.Module, adapters: Mapping[str, Adapter], lora: Config) -> None:
+    """Give new adapters these weight changes. Rank that is left over stays as new, and changes nothing."""
+    for layer, (down, up, scale) in adapters.items():
+        model.get_parameter(layer + DOWN).flatten(1)[: len(down)] = down
+        model.get_parameter(layer + UP).flatten(1)[:, : len(down)] = up * (scale / (lora.alpha / lora.rank))
+
+
+def merge_adapters(model: nn.Module, adapters: Mapping[str, Adapter]) -> None:
+    """Add their changes to the weights that `model` has, or is about to read."""
+    state = {}
+    for layer, (down, up, scale) in adapters.items():
+        state |= {layer + DOWN: down, layer + UP: up * (scale * len(down))}
+    supply(model, merged_state(supplied_state(model), state, alpha=1))
+
+
+def train_whole(model: nn.Module, parts: Sequence[str]) -> None:
+    """Have these sub-modules trained beside the adapters. They are then no part of the base."""
+    vars(model)[WHOLE] = tuple(f"{part}." for part in parts)
+
+
+def trained_whole(model: nn.Module) -> tuple[str, ...]:
+    """What the names of their weights start with."""
+    return tuple(vars(model).get(WHOLE, ()))
+
+
+def base_alone(model: nn.Module) -> AbstractContextManager[object]:
+    """Within this, its state dict omits what is trained whole."""
+
+    def omit(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+        for name in [name for name in state if name.removeprefix(prefix).startswith(trained_whole(model))]:
+            del state[name]
+
+    return model.register_state_dict_post_hook(omit)  # type: ignore[no-untyped-call, no-any-return]
+
+
+def _is_trained(model: nn.Module, parameter: str) -> bool:
+    return parameter.endswith((DOWN, UP)) or parameter.startswith(trained_whole(model))
 
 
 def trained_parameters(model: nn.Module) -> int:
@@ -74,13 +117,13 @@ def trained_parameters(model: nn.Module) -> int:
 
 def _omit_base(model: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
     for name, _ in model.named_parameters(remove_duplicate=False):
-        if not name.endswith((DOWN, UP)):
+        if not _is_trained(model, name):
             del state[prefix + name]
 
 
 def target_layers(model: nn.Module, targets: Sequence[str] | None) -> list[str]:
     """The names of the layers to adapt. By default those of attention, or all in a model without any."""
-    adaptable, kind = _adaptable_layers(model), type(model).__name__
+    adaptable, kind = adaptable_layers(model), type(model).__name__
     if not adaptable:
         raise UserError(f"lora: {kind} has no plain linear or convolutional layers to adapt")
     chosen: set[str] = set()
@@ -108,13 +151,14 @@ def _select(model: nn.Module, target: str) -> set[str]:
     return selected
 
 
-def _adaptable_layers(model: nn.Module) -> list[str]:
+def adaptable_layers(model: nn.Module) -> list[str]:
     """The layers in which an adapter does the same as a change of the weight, and of nothing else."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     # Torch's attention reads this layer's weight, and never calls it.
     bypassed = {part.out_proj for part in model.modules() if isinstance(part, nn.MultiheadAttention)}
     experts = model.timestep_experts() if isinstance(model, Model) else ()
     bypassed |= {layer for expert in experts if not expert.is_trained for layer in expert.module.modules()}
+    bypassed |= {part for name, part in model.named_modules() if f"{name}.".startswith(trained_whole(model))}
     return [
         name
         for name, layer in model.named_modules()

@@ -16,6 +16,7 @@ from ...utils.interfaces.base import attributes
 from ...utils.interfaces.components import Model
 from ...utils.interfaces.training import Frozen, Task, Trained
 from ..checkpoint.stored import MODEL
+from .lora import train_whole
 
 MARK = "_path_as_built"  # on each part of the model, from where a deep copy takes it along
 SEARCH_DEPTH = 3  # through this many of a task's helper objects
@@ -64,6 +65,12 @@ def find_networks(task: Task, recipe: Config, components: Collection[Any]) -> di
                 raise UserError(f"task: the networks '{owners[parameter]}' and '{name}' share weights")
     if not any(network.is_trained for network in networks.values()):
         raise UserError("task: none of its networks is trained")
+    if recipe.lora and recipe.conditions:
+        if not (encoders := networks[MODEL].module.optional_parts):
+            raise UserError(
+                "lora: would freeze the conditions' encoders. Name them in the model's optional_parts"
+            )
+        train_whole(task.model, encoders)
 
     # A task without the base class looks after its own frozen modules, unless they have no weights yet.
     known = {*owners, *(p for part in components if isinstance(part, nn.Module) for p in part.parameters())}

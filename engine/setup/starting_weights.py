@@ -21,7 +21,7 @@ from ..memory.frozen import narrow
 from ..memory.packing import unpacked_state
 from ..optim.param_groups import freeze_unrated
 from .initialise import initialise, materialise, supplied_state, supply
-from .lora import add_adapters, trained_parameters
+from .lora import add_adapters, base_alone, continue_adapters, merge_adapters, trained_parameters
 from .networks import Network
 from .plan import Origin, Stage
 
@@ -56,18 +56,31 @@ def begin(networks: Mapping[str, Network], origin: Origin, stage: Stage, device:
             supply_published(model)
         start = run_strategy(model, origin, has_weights=bool(resumed or origin.init_from))
         supply(model, _initial_weights(model, origin) if origin.init_from and not resumed else start.weights)
+        if origin.continued:
+            log.warning(
+                "The adapters of %s are merged into the model, and all of it is trained. "
+                "With a lora section, such as lora={}, they would be trained alone",
+                origin.adapter,
+            )
+            initialise(model, origin.seed)
+            merge_adapters(model, origin.continued.adapters)
+    if origin.continued:
+        supply(model, origin.continued.whole)
     for name, network in networks.items():
         if name != MODEL and name in restored:
             _leave_empty(network.module)
         elif name != MODEL:
             supply_published(network.module)
             supply(network.module, _further_weights(network, supplied_state(model), origin.stored))
+    if (lora or origin.continued) and origin.last_word()[0] == "seed":
+        log.warning(
+            "LoRA may be adapting random weights: there is no model.pretrained, init_from or pretrain"
+        )
     if lora:
-        if origin.last_word()[0] == "seed":
-            log.warning(
-                "LoRA may be adapting random weights: there is no model.pretrained, init_from or pretrain"
-            )
         add_adapters(model, lora, origin.seed)
+        if origin.continued:
+            continue_adapters(model, origin.continued.adapters, lora)
+            log.info("Continuing the %d adapters of %s", len(origin.continued.adapters), origin.adapter)
         log.info("LoRA of rank %d trains %s parameters", lora.rank, f"{trained_parameters(model):,}")
     for network in networks.values():
         if network.is_frozen(lora) and (stage.train.frozen_dtype != "fp32" or stage.train.offload_blocks):
@@ -136,7 +149,8 @@ def build_base(model: Model, origin: Origin, adapters: Stored | None) -> str:
             )
         supply(model, _initial_weights(model, origin))
     initialise(model, origin.seed)
-    digest = state_digest(model, supplied_state(model))
+    with base_alone(model):
+        digest = state_digest(model, supplied_state(model))
     if adapters and adapters.info["lora_base"] != digest:
         key, source = origin.last_word()
         raise UserError(

@@ -279,9 +279,18 @@ class Lora(Section):
     """Dropout on the adapters' inputs."""
     targets: Annotated[list[str], Field(min_length=1), BeforeValidator(_as_list)] | None = None
     """Parts of names or classes, such as `to_q` or `TemporalAttention`. Unset, the attention projections."""
+    init_from: FilePath | None = None
+    """The adapter file to continue, where `init_from` names the base. A run's config has it here."""
+    inherited: list[Literal["rank", "alpha", "targets"]] | None = None
+    """The keys that such a file decides. Unset, those of `rank`, `alpha` and `targets` that are not given."""
+    snapshots: bool = False
+    """At every save, keep the adapters alone in `run_dir/adapters`, whatever `checkpoint.keep` is."""
 
     @model_validator(mode="after")
     def _alpha_follows_rank(self) -> Self:
+        if self.inherited is None:
+            given = self.model_dump(exclude_unset=True, exclude_none=True)
+            self.inherited = [key for key in ("rank", "alpha", "targets") if key not in given]  # type: ignore[misc]
         self.alpha = self.alpha or float(self.rank)
         return self
 
@@ -394,7 +403,7 @@ class Recipe(Section):
     ] = "auto"
     """Continue `run_dir`, insist on a fresh start, or continue from a checkpoint folder."""
     init_from: FilePath | None = None
-    """Start at step 0 from these weights: a run, a checkpoint, an export, a file or a diffusers folder."""
+    """Start at step 0 from a run, a checkpoint, an export, a file, a diffusers folder or LoRA adapters."""
     engine: Spec = Field(default={"type": "train"})
     """An `ENGINE` spec: the kind of job."""
     task: Spec = Field(default={"type": "diffusion"})
@@ -440,8 +449,6 @@ class Recipe(Section):
             raise ValueError("give either schedule.warmup_steps or schedule.warmup_ratio")
         _name_each("conditions", self.conditions)
         _name_each("eval.metrics", self.eval.metrics)
-        if self.conditions and self.lora:
-            raise ValueError("lora trains only adapters, so it cannot train the encoders of conditions")
         if self.checkpoint.best and not self.eval.every:
             raise ValueError("checkpoint.best needs evaluations; set eval.every")
         return self

@@ -1,0 +1,1 @@
+"""LoRA adapters in the files that other tools read and write."""
