@@ -8,8 +8,8 @@ from ...utils.config.merge import plain
 from ...utils.config.specs import SELECTORS, frozen_section
 from ...utils.interfaces.base import Component, declared
 
-# These say where a job starts, and not what the run is.
-_UNLISTED = ("run_dir", "resume", "init_from")
+# These say where a job starts or what it leaves beside its checkpoints, and not what the run is.
+_UNLISTED = ("run_dir", "resume", "init_from", "lora.init_from", "lora.inherited", "lora.snapshots")
 # The stored weights have their meaning only with these components as they were.
 _FIXED = ("model", "auto_encoder", "embedder", "diffusion")
 _FIXED_TYPES = ("task.type", "optimizer.type")
@@ -26,7 +26,10 @@ class Change(NamedTuple):
 
 
 def config_changes(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[Change]:
-    return [change for change in _differences("", stored, plain(cfg)) if change.key not in _UNLISTED]
+    unlisted = list(_UNLISTED)
+    if (stored.get("lora") or {}).get("init_from") and cfg.get("lora"):  # that file decided these
+        unlisted += [f"lora.{key}" for key in cfg["lora"].get("inherited", ())]
+    return [change for change in _differences("", stored, plain(cfg)) if change.key not in unlisted]
 
 
 def breaks_resume(change: Change, cfg: Mapping[str, Any]) -> bool:

@@ -14,6 +14,8 @@ from ...utils.config.parse import read_yaml
 from ...utils.errors import UserError
 from ...utils.interfaces.data import slot_buckets
 from ...utils.weights import diffusers_files
+from ..adapters.files import adapter_files
+from ..adapters.matching import Continued
 from ..checkpoint.changes import config_changes, encoder_changes, shared_argument_changes
 from ..checkpoint.locate import open_stored, read_weights
 from ..checkpoint.resume import find_checkpoint
@@ -86,16 +88,22 @@ class Origin(NamedTuple):
     pretrain: Config | None
     init_from: str | None
     stored: Stored | None = None  # `init_from`, if it has been opened as a run or an export
+    files: Mapping[str, str] = {}  # `model.file` and its like, which replace the pretrained weights
+    adapter: str | None = None  # the file or folder whose adapters a new run continues
+    continued: Continued | None = None  # those, once there is a model to match them with
 
     @classmethod
     def of(cls, cfg: Config) -> Self:
-        return cls(cfg.seed, (cfg.model or {}).get("pretrained"), cfg.pretrain, cfg.init_from)
+        model = cfg.model or {}
+        files = {f"model.{key}": model[key] for key in ("file", "file_high", "file_low") if model.get(key)}
+        return cls(cfg.seed, model.get("pretrained"), cfg.pretrain, cfg.init_from, files=files)
 
     def last_word(self) -> tuple[str, object]:
         """The config key of the last source, and its value."""
         sources = {
             "init_from": self.init_from,
             "pretrain": self.pretrain and self.pretrain.get("resume_checkpoint", self.pretrain.type),
+            " and ".join(self.files): " and ".join(map(str, self.files.values())),
             "model.pretrained": self.pretrained,
             "seed": f"seed {self.seed}",
         }
@@ -128,7 +136,10 @@ def make_plan(cfg: Config, mesh: Mesh, world: World) -> Plan:
             cfg = Config(cfg, **{k: cfg[k] or checkpoint.config.get(k) for k in ("init_from", "pretrain")})
         return Plan(_continuing(Stage.of(cfg, mesh), checkpoint), Origin.of(cfg))
 
-    training, origin = _continuing(Stage.of(cfg, mesh), None), _opened(Origin.of(cfg), cfg)
+    training, origin = (
+        _continuing(Stage.of(cfg, mesh), None),
+        _opened(_with_adapter(Origin.of(cfg), cfg), cfg),
+    )
     files = _inherited_encoders(origin.stored, cfg) if origin.stored else {}
     settings, fitted = cfg.auto_encoder, training.folder / FIT_FOLDER / FITTED
     needs_fit = settings and settings.fit_steps and not settings.get("pretrained")
@@ -166,6 +177,19 @@ def _continuing(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
             f"frames. Give the whole table; so far it is {sizes}"
         )
     return stage.changed(data={"batch_sizes": sizes})
+
+
+def _with_adapter(origin: Origin, cfg: Config) -> Origin:
+    """`init_from` may name adapters. A diffusers export has weights beside them, and means those."""
+    given, path = cfg.lora and cfg.lora.init_from, origin.init_from and Path(origin.init_from)
+    if path and not diffusers_files(path) and adapter_files(path):
+        if given and given != origin.init_from:
+            raise UserError("init_from and lora.init_from both name adapters. Set one of them to null")
+        return origin._replace(init_from=None, adapter=origin.init_from)
+    if given and not adapter_files(Path(given)):
+        problem = "is no adapter file, nor a folder of them" if Path(given).exists() else "does not exist"
+        raise UserError(f"lora.init_from: {given} {problem}")
+    return origin._replace(adapter=given)
 
 
 def _opened(origin: Origin, cfg: Config) -> Origin:

@@ -31,6 +31,7 @@ from ..memory.training import plan_training
 from ..run_folder import lock_run
 from . import preflight
 from .assembly import Parts, assemble, rehearse
+from .continuing import settle_lora
 from .fit import fit_auto_encoder
 from .plan import Plan, make_plan
 from .starting_weights import run_strategy
@@ -108,6 +109,7 @@ def open_run(cfg: Config, world: World) -> Iterator[Run]:
                 raise UserError(f"data.cache: {reason}; set data.cache=false")
             log.info("Nothing is cached, since %s", reason)
             plan = replace(plan, training=stage.changed(data={"cache": False}))
+        plan = settle_lora(plan, parts.task.model)
         parts.encoders.check_tiles(stage.train.tile_size)
         budget = min(world.gather(Budget.of(stage.train.memory_gb, world.device, world.local_size)))
         memory = world.on_main(lambda: plan_training(plan.training, parts, budget))

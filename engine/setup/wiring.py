@@ -23,6 +23,7 @@ from ..hooks.metrics import MetricsWriter, ProgressBar
 from ..hooks.previews import Previews
 from ..hooks.profiler import Profiler
 from ..hooks.report import Report
+from ..hooks.snapshots import AdapterSnapshots
 from ..loop.trainer import Trainer
 from ..loop.update import Updater
 from ..memory.savings import Savings
@@ -68,6 +69,8 @@ def build_trainer(
         hooks["previews"] = Previews(recipe.preview, parts.task, datasets["train"], stage)
     if recipe.profile:
         hooks["profile"] = Profiler(recipe.profile.after, recipe.profile.steps, ranks=len(stage.slots))
+    if recipe.lora and recipe.lora.snapshots:
+        hooks["snapshots"] = AdapterSnapshots()
     hooks |= _configured_hooks(recipe.hooks)
     if stage.log.report:
         hooks["report"] = Report(recipe.preview.every)

@@ -13,13 +13,18 @@ from ..diffusion.multistep import SCHEDULERS
 from ..pretrained.hub import Published, optional_json, pipeline_index
 
 KEY = "model.pretrained"
+LORA_RANK = 32
 COMMON_PARTS = ("scheduler", "text_encoder", "tokenizer", "transformer", "vae")
 #: The options of diffusers' schedulers that `FlowMatching` lacks, each at the value where it has no effect.
 PLAIN_SCHEDULER = {
     **dict.fromkeys(("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"), False),
     **dict.fromkeys(("stochastic_sampling", "invert_sigmas", "thresholding"), False),
-    "num_train_timesteps": TIME_SCALE, "time_shift_type": "exponential", "final_sigmas_type": "zero",
-    "algorithm_type": "dpmsolver++", "predict_x0": True, "lower_order_final": True,
+    "num_train_timesteps": TIME_SCALE,
+    "time_shift_type": "exponential",
+    "final_sigmas_type": "zero",
+    "algorithm_type": "dpmsolver++",
+    "predict_x0": True,
+    "lower_order_final": True,
 }
 
 #: Under the name of a diffusers pipeline's class, a function from a `Pipeline` to a recipe.
@@ -121,4 +126,7 @@ def auto(recipe: Any, notify: Any) -> dict[str, Any]:
     defaults: dict[str, Any] = FAMILY.build({"type": pipeline.kind}, pipeline=pipeline)
     if "lora" not in recipe:
         del defaults["lora"]
+    else:  # an adapter file that the run continues comes before these defaults
+        unset = [key for key in ("rank", "alpha", "targets") if pipeline.given("lora", key) is None]
+        defaults["lora"] |= {"rank": LORA_RANK, "inherited": unset}
     return defaults

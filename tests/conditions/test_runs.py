@@ -182,7 +182,6 @@ def test_a_new_condition_is_one_decorated_class(clips, tmp_path):
         (["conditions=[edges, edges]"], "conditions[1]: there is a edges already"),
         (["conditions=[depth]"], "conditions[0].pretrained: depth needs this argument"),
         (["conditions=[motion]", "data.frame_lens=[1,1]"], "motion needs longer clips"),
-        (["conditions=[edges]", "lora.rank=2"], "cannot train the encoders of conditions"),
         (["conditions=[edges]", "model={type: UNet2D}"], "the model UNet2D takes none"),
     ],
 )

@@ -16,6 +16,7 @@ from ...engine.memory.budget import Budget
 from ...engine.memory.planner import MemoryPlan
 from ...engine.memory.training import Training, plan_training
 from ...engine.setup.assembly import Parts, assemble
+from ...engine.setup.continuing import settle_lora
 from ...engine.setup.lora import trained_parameters
 from ...engine.setup.plan import Origin, Plan, Stage, make_plan
 from ...utils.config import dump_config, load_config
@@ -45,6 +46,8 @@ def dry_run(cfg: str, overrides: Sequence[str]) -> None:
         if "meta tensor" not in str(error):
             raise
         raise UserError(f"--dry-run builds on the meta device, where a component failed: {error}") from error
+    plan = settle_lora(plan, parts.task.model)
+    stage = plan.training
     parts.encoders.check_tiles(stage.train.tile_size)
     memory = plan_training(stage, parts, _budget(stage, local_size))
     stage = replace(stage, train=memory.train)
@@ -83,6 +86,8 @@ def _stages(plan: Plan, parts: Parts) -> Iterator[str]:
     if plan.cache:
         yield f"  fill the cache in {plan.cache} as rows are met, if the task can"
     yield f"  train {_course(training, str(source) if key == 'seed' else f'{key} {source}')}"
+    if plan.origin.adapter:
+        yield f"    with the adapters of {plan.origin.adapter}"
     for name, network in parts.networks.items():
         turn = "at every update" if network.every == 1 else f"at one update in {network.every}"
         yield f"    {name}: " + (f"{network.optimizer.type}, {turn}" if network.optimizer else "frozen")

@@ -8,7 +8,7 @@ from ...engine.checkpoint.locate import open_stored
 from ...engine.checkpoint.stored import Weights
 from ...utils.errors import UserError
 from ...utils.files import make_folder, replacing
-from ..opened import Opened
+from ..opened import Configured, Opened
 
 
 def export(run: Path, out: Path, format: str, weights: Weights | None, overrides: Sequence[str]) -> None:
@@ -16,7 +16,8 @@ def export(run: Path, out: Path, format: str, weights: Weights | None, overrides
     out = out.resolve()
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise UserError(f"--out: {out} exists and is not an empty folder. Nothing is overwritten")
-    opened = Opened(open_stored(run), weights, ["device=cpu", *overrides])
+    kind = Configured if format == "comfyui" else Opened
+    opened = kind(open_stored(run), weights, ["device=cpu", *overrides])
     if opened.cfg.conditions and format != "native":
         raise UserError(f"--format {format}: has no place for the model's conditions; export it as native")
     make_folder(out.parent, "--out")
