@@ -21,6 +21,7 @@ from ...utils.config.specs import promises
 from ...utils.errors import UserError
 from ..memory.offload import on_host
 from ..precision import DTYPES
+from ..setup.lora import trained_whole
 from ..setup.networks import Network
 from ..setup.placing import arriving, place
 from .blocks import repeated_blocks
@@ -60,6 +61,8 @@ class Parallel:
         self._lockstep: Lockstep | None = None
         if sharded:
             is_regular = all(promises(kind, "fixed_calls") for kind in (task_class, *map(type, self._root)))
+            # Over a frozen base, the first block's input has a gradient only on ranks that got a condition.
+            is_regular &= not any(trained_whole(network.module) for network in sharded)
             self._shard(sharded, seed, is_regular, DTYPES[precision])
         elif world.size > 1:
             self._root = _replicate(self._root)

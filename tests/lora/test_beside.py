@@ -11,7 +11,7 @@ from cineloom.engine.setup.lora import DOWN, UP
 from cineloom.tools.cli import main
 
 LORA = ["lora={rank: 2, alpha: 4, snapshots: true}", "optimizer.lr=0.03", "train.steps=2", "log.report=false"]
-EDGES = "conditions=[{type: edges, p_drop: 0}]"
+EDGES = "conditions=[{type: edges, p_drop: 0.5}]"
 PICTURE = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
 
 
@@ -31,13 +31,15 @@ def assert_follows_its_condition(run, out):
 def test_the_encoders_of_conditions_are_trained_beside_the_adapters(clips, tmp_path, capsys):
     network = cineloom.load(train(tmp_path / "base", clips, "lora=null", "train.steps=1")).model
     save_file(pretrained.shaken(network).state_dict(), base := tmp_path / "base.safetensors")
-    options = [EDGES, f"init_from={base}"]
-    whole = train(tmp_path / "whole", clips, *options, "checkpoint.every=1")
+    options = [EDGES, f"init_from={base}", "data.batch_sizes=1"]  # some ranks then get no condition
+    whole = train(tmp_path / "whole", clips, *options, "checkpoint.every=1", "train.grad_accum=2")
     stored = runs.latest(whole).trained_weights("raw")
     assert {name.split(".")[0] for name in stored if not name.endswith((DOWN, UP))} == {"conditions"}
     assert not [name for name in stored if name.startswith("conditions") and "lora" in name]
     resumed = train(tmp_path / "resumed", clips, *options, f"resume={whole}/checkpoints/step_00000001")
     runs.assert_same_state(resumed, whole)
+    runs.train(tmp_path / "sharded", clips, *LORA, *options, "parallel.strategy=fsdp", ranks=2)
+    runs.assert_same_state(tmp_path / "sharded", whole, tolerance=1e-4)
     assert_follows_its_condition(whole, tmp_path / "native")
     assert main(["export", str(whole), "--out", str(tmp_path / "out"), "--format", "comfyui"]) == 2
     assert "has no place for the model's conditions" in capsys.readouterr().err
