@@ -14,7 +14,7 @@ from ...utils.errors import UserError
 from ...utils.interfaces.components import Opening
 from ...utils.weights import on_meta
 from ..pixels import to_pixels
-from ..pretrained.hub import Published, find, library_class, pipeline_index
+from ..pretrained.hub import find, library_class, pipeline_index
 from .variational import TILE_PARTS, DiffusersAutoEncoder
 
 KEY = "auto_encoder.pretrained"
@@ -104,7 +104,7 @@ class VideoAutoEncoder(DiffusersAutoEncoder):
         self.open_network(partial(source.load, cls), source.files, "image_encoder")
         config = self.image_encoder.config
         self.feature_shape = (config.image_size // config.patch_size) ** 2 + 1, config.hidden_size
-        self._processor: Any = None if on_meta() else _load_processor(source, processor)
+        self._processor: Any = None if on_meta() else source.load_image_processor(processor)
 
     def save_weights(self, folder: Path) -> Path:
         if not self.feature_shape:
@@ -118,9 +118,3 @@ class VideoAutoEncoder(DiffusersAutoEncoder):
         if self.feature_shape:
             parts |= {"image_encoder": self.image_encoder, self._processor_name: self._processor}
         return parts
-
-
-def _load_processor(source: Published, subfolder: str) -> Any:
-    with source._replace(subfolder=subfolder).reading():
-        processors = library_class("transformers", "AutoImageProcessor")
-        return processors.from_pretrained(source.name, subfolder=subfolder)

@@ -13,6 +13,7 @@ from ..diffusion.multistep import SCHEDULERS
 from ..pretrained.hub import Published, optional_json, pipeline_index
 
 KEY = "model.pretrained"
+LORA_RANK = 32
 COMMON_PARTS = ("scheduler", "text_encoder", "tokenizer", "transformer", "vae")
 SHORTER = [1, 9, *range(17, 258, 16)]  # for photos and short clips; each family takes these lengths
 #: The options of diffusers' schedulers that `FlowMatching` lacks, each at the value where it has no effect.
@@ -129,4 +130,7 @@ def auto(recipe: Any, notify: Any) -> dict[str, Any]:
     defaults: dict[str, Any] = FAMILY.build({"type": pipeline.kind}, pipeline=pipeline)
     if "lora" not in recipe:
         del defaults["lora"]
+    else:  # an adapter file that the run continues comes before these defaults
+        unset = [key for key in ("rank", "alpha", "targets") if pipeline.given("lora", key) is None]
+        defaults["lora"] |= {"rank": LORA_RANK, "inherited": unset}
     return defaults

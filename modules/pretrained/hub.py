@@ -136,6 +136,13 @@ class Published(NamedTuple):
                 return read(str(known.parent))
             return read(repository.id, subfolder=subfolder, revision=repository.revision)
 
+    def load_image_processor(self, subfolder: str) -> Any:
+        """The one that its pipeline has there."""
+        with self.reading():
+            if (config := self._fetch(subfolder, "preprocessor_config.json")) is None:
+                raise UserError(f"{self.key}: {self.name} lacks {subfolder}/preprocessor_config.json")
+            return library_class("transformers", "AutoImageProcessor").from_pretrained(config.parent)
+
     def _no_tokenizer(self, place: object) -> UserError:
         return UserError(f"{self.key}: {place} has no tokenizer ({', '.join(VOCABULARY_FILES)})")
 
