@@ -52,7 +52,7 @@ def spread_evenly(count: int, total: int) -> list[int]:
 @torch.no_grad()
 def move_to_host(network: Model, blocks: int, link: Link) -> None:
     """Load the frozen layers of so many blocks into pinned memory, which is their place from now on."""
-    experts, layers = offloadable(network), {}
+    experts, layers = offloadable(network), dict[nn.Module, str]()
     for candidates in experts if blocks else ():
         streamed = spread_evenly(blocks, len(candidates))
         for index in range(len(candidates)) if len(experts) > 1 else streamed:

@@ -155,7 +155,9 @@ def adaptable_layers(model: nn.Module) -> list[str]:
     """The layers in which an adapter does the same as a change of the weight, and of nothing else."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     # Torch's attention reads this layer's weight, and never calls it.
-    bypassed = {part.out_proj for part in model.modules() if isinstance(part, nn.MultiheadAttention)}
+    bypassed: set[nn.Module] = {
+        part.out_proj for part in model.modules() if isinstance(part, nn.MultiheadAttention)
+    }
     experts = model.timestep_experts() if isinstance(model, Model) else ()
     bypassed |= {layer for expert in experts if not expert.is_trained for layer in expert.module.modules()}
     bypassed |= {part for name, part in model.named_modules() if f"{name}.".startswith(trained_whole(model))}

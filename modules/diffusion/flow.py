@@ -57,7 +57,8 @@ class FlowMatching(Process):
     ) -> None:
         super().__init__(sampler, sample_steps)
         self.timesteps, self.logit_mean, self.logit_std = timesteps, logit_mean, logit_std
-        self._points, self.shift = (shift, shift[0][1]) if isinstance(shift, Sequence) else (None, shift)
+        self._points = shift if isinstance(shift, Sequence) else None
+        self.shift: float = shift[0][1] if isinstance(shift, Sequence) else shift
         self.sample_shift, self.even_steps, self.last_sigma = sample_shift, even_steps, last_sigma
         if self._points and self._points[0][0] == self._points[1][0]:
             raise UserError("diffusion.shift: its two points need different numbers of positions")

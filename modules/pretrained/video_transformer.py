@@ -134,8 +134,8 @@ class VideoTransformer(DiffusersNetwork):
             maps, vector = self.get_submodule(f"conditions{suffix}")(
                 given, maps, torch.zeros_like(maps[:, 0, 0, 0])
             )
-            maps = maps + vector[:, None, None, None]
-            return maps.movedim(-1, 1) if tokens.ndim == 5 else maps.flatten(1, 3)
+            both: Tensor = maps + vector[:, None, None, None]
+            return both.movedim(-1, 1) if tokens.ndim == 5 else both.flatten(1, 3)
 
         embedding = self.get_submodule(f"network{suffix}.{self.patch_embedding}")
         return embedding.register_forward_hook(add) if given else nullcontext()

@@ -24,7 +24,7 @@ class JointAttention:
         rotate = library("diffusers.models.embeddings").apply_rotary_emb
 
         def heads(tokens: Tensor) -> Tensor:
-            return tokens.unflatten(2, (attn.heads, -1))
+            return torch.unflatten(tokens, 2, (attn.heads, -1))
 
         def joined(own: Tensor, other: Tensor) -> Tensor:
             return torch.cat([rotate(own, image_rotary_emb, sequence_dim=1), other], dim=1).transpose(1, 2)
