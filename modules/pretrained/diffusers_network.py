@@ -95,7 +95,7 @@ class DiffusersNetwork(VideoDenoiser):
 
     def rename_foreign(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A state dict in diffusers' names under ours. One of ours comes back unchanged."""
-        if any(name.startswith("network.") for name in state):
+        if any(name.startswith(("network.", "network_2.")) for name in state):
             return dict(state)
         return {f"network.{name}": tensor for name, tensor in state.items()}
 

@@ -63,10 +63,11 @@ def test_any_layers_go_to_comfyui_and_come_back(variant, share, published, tmp_p
     torch.testing.assert_close(back, {name: t.flatten(1) for name, t in trained.items()})
 
 
-def test_one_experts_file_names_its_base_and_needs_none(published, clips, tmp_path):
+def test_one_expert_resumes_and_its_file_names_its_base_and_needs_none(published, clips, tmp_path):
     base = shutil.copytree(published("wan22"), tmp_path / "base")
     overrides = {"model.expert": "low", "lora": {"rank": 2, "alpha": 6}, "train.steps": 1}
     finetune(tmp_path / "run", clips, base, overrides)
+    finetune(tmp_path / "run", clips, base, overrides | {"train.steps": 2})
     shutil.rmtree(base)
     (file,) = export(tmp_path / "run", tmp_path / "out", "comfyui", "lora.alpha=3").iterdir()
     assert file.name == "run_low_noise.safetensors"
