@@ -44,15 +44,13 @@ class OriginalNames(NamedTuple):
             numbers[name].append("")
             if number := re.search(r"(?<=\.)\d+(?=\.)", name):
                 numbers[f"{name[: number.start()]}*{name[number.end() :]}"].append(number[0])
-        found = {}
+        found: dict[str, Layer] = {}
         for spellings, fused in self.table.items():
             for block in numbers[fused.split(" + ")[0]]:
-                names, parts = (
-                    spellings.replace("*", block).split(" | "),
-                    fused.replace("*", block).split(" + "),
-                )
+                names = spellings.replace("*", block).split(" | ")
+                parts = fused.replace("*", block).split(" + ")
                 rows = {part: modules[part].out_features if len(parts) > 1 else 0 for part in parts}
-                found |= dict.fromkeys(names, Layer(names[0], rows, fused in self.swapped))  # type: ignore[arg-type]
+                found |= dict.fromkeys(names, Layer(names[0], rows, fused in self.swapped))
         return found | {name: Layer(name, {name: 0}) for name in own if name not in found}
 
 

@@ -77,8 +77,6 @@ def open_adapters(path: Path) -> AdapterFile:
 def _adapter(path: Path, layer: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Adapter:
     if lacking := {"down", "up"} - tensors.keys():
         raise UserError(f"{path}: the adapter of {layer} lacks its '{min(lacking)}' matrix")
-    if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise UserError(f"{path}: the adapter of {layer} has values that are not finite")
     down, up, alpha = tensors["down"], tensors["up"], tensors.get("alpha")
     if min(down.ndim, up.ndim) < 2 or not 0 < len(down) == up.shape[1:].numel():
         raise UserError(
@@ -90,6 +88,8 @@ def _adapter(path: Path, layer: str, tensors: Mapping[str, Tensor], settings: Ma
         scale = _peft_scale(layer, len(down), settings) if alpha is None else float(alpha) / len(down)
     except (TypeError, ValueError, AttributeError, re.error) as error:
         raise UserError(f"{path}: peft's settings for it are not valid ({first_sentence(error)})") from error
+    if not (math.isfinite(scale) and down.isfinite().all() and up.isfinite().all()):
+        raise UserError(f"{path}: the adapter of {layer} has values or an alpha that are not finite")
     return Adapter(down.flatten(1), up.flatten(1), scale)
 
 

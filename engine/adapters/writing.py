@@ -70,14 +70,14 @@ def adapters_within(trained: Mapping[str, Tensor], path: str, alpha: float) -> d
 
 def diffusers_form(adapters: Mapping[str, Adapter], part: str) -> dict[str, Tensor]:
     """A file without an alpha has a scale of 1, so this holds for readers that ignore metadata too."""
-    prefix, tensors = part and f"{part}.", {}
+    prefix, tensors = part and f"{part}.", dict[str, Tensor]()
     for name, (down, up, scale) in adapters.items():
         tensors |= {f"{prefix}{name}.lora_A.weight": down, f"{prefix}{name}.lora_B.weight": up * scale}
     return tensors
 
 
 def _comfyui_form(adapters: Mapping[str, Adapter], layers: Mapping[str, Layer]) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for layer in _covering(set(adapters), layers):
         down, up, scale = _fused(layer, adapters)
         key = f"diffusion_model.{layer.name}"
@@ -98,5 +98,5 @@ def _fused(layer: Layer, adapters: Mapping[str, Adapter]) -> Adapter:
     """The parts' ranks add up, and `up` is block-diagonal. A part without an adapter has rows of zeros."""
     own = [adapters[part] for part in layer.parts if part in adapters]
     ups = [adapters[part].up if part in adapters else torch.zeros(n, 0) for part, n in layer.parts.items()]
-    up = layer.join([torch.block_diag(*ups)] if len(ups) > 1 else ups)  # type: ignore[no-untyped-call]
+    up = layer.join([torch.block_diag(*ups)] if len(ups) > 1 else ups)
     return Adapter(torch.cat([adapter.down for adapter in own]), up, own[0].scale)

@@ -81,7 +81,7 @@ def continue_adapters(model: nn.Module, adapters: Mapping[str, Adapter], lora: C
 
 def merge_adapters(model: nn.Module, adapters: Mapping[str, Adapter]) -> None:
     """Add their changes to the weights that `model` has, or is about to read."""
-    state = {}
+    state: dict[str, Tensor] = {}
     for layer, (down, up, scale) in adapters.items():
         state |= {layer + DOWN: down, layer + UP: up * (scale * len(down))}
     supply(model, merged_state(supplied_state(model), state, alpha=1))
@@ -104,7 +104,7 @@ def base_alone(model: nn.Module) -> AbstractContextManager[object]:
         for name in [name for name in state if name.removeprefix(prefix).startswith(trained_whole(model))]:
             del state[name]
 
-    return model.register_state_dict_post_hook(omit)  # type: ignore[no-untyped-call, no-any-return]
+    return model.register_state_dict_post_hook(omit)  # type: ignore[no-any-return]
 
 
 def _is_trained(model: nn.Module, parameter: str) -> bool:
@@ -155,7 +155,7 @@ def adaptable_layers(model: nn.Module) -> list[str]:
     """The layers in which an adapter does the same as a change of the weight, and of nothing else."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     # Torch's attention reads this layer's weight, and never calls it.
-    bypassed = {part.out_proj for part in model.modules() if isinstance(part, nn.MultiheadAttention)}
+    bypassed: set[nn.Module] = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     experts = model.timestep_experts() if isinstance(model, Model) else ()
     bypassed |= {layer for expert in experts if not expert.is_trained for layer in expert.module.modules()}
     bypassed |= {part for name, part in model.named_modules() if f"{name}.".startswith(trained_whole(model))}

@@ -25,7 +25,7 @@ class DiffusersNetwork(VideoDenoiser):
     """
 
     meta_init = False
-    adjustable = ("keep_schedule",)
+    adjustable: ClassVar[tuple[str, ...]] = ("keep_schedule",)
     network_class: ClassVar[str]  # diffusers'
     subfolder: ClassVar[str]  # in which a pipeline keeps it
     text_key: ClassVar[str]  # the key of its config that has the text's width

@@ -290,7 +290,7 @@ class Lora(Section):
     def _alpha_follows_rank(self) -> Self:
         if self.inherited is None:
             given = self.model_dump(exclude_unset=True, exclude_none=True)
-            self.inherited = [key for key in ("rank", "alpha", "targets") if key not in given]  # type: ignore[misc]
+            self.inherited = [key for key in ("rank", "alpha", "targets") if key not in given]
         self.alpha = self.alpha or float(self.rank)
         return self
 
