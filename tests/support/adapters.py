@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file
 from support import families
 
-import cineloom
+import cineloom.modules  # registers the components, for tests that only load a config
 from cineloom.tools.cli import main
 
 STILL = {"optimizer.lr": 1e-30, "train.steps": 1}  # its checkpoint has what it started from
