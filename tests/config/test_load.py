@@ -5,7 +5,7 @@ import pytest
 from easydict import EasyDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import jobs
+from support import families, jobs
 
 from cineloom import UserError
 from cineloom.utils.config import dump_config, load_config
@@ -31,7 +31,8 @@ def test_a_config_is_an_easydict_with_every_default_filled_in():
 
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_resolved_recipe_resolves_to_itself(tmp_path, recipe):
-    cfg = load_config(recipe)
+    needs = {"model.pretrained": families.write("ltx", tmp_path)} if recipe.stem == "finetune" else {}
+    cfg = load_config(recipe, needs)
     (tmp_path / "config.yaml").write_text(dump_config(cfg))
     assert load_config(tmp_path / "config.yaml") == cfg
 

@@ -93,7 +93,7 @@ def miss(variant, flat, folder):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_stock_pipeline_gives_each_captions_latents(variant, flat, tmp_path, monkeypatch):
-    monkeypatch.setattr("cineloom.modules.families.hunyuan15.encoders.GLYPH_LENGTH", 1)  # all padding here
+    monkeypatch.setattr("cineloom.modules.families.hunyuan.v15.encoders.GLYPH_LENGTH", 1)  # all padding here
     print("MISS", variant, found := miss(variant, flat, tmp_path))
     assert found < NEAR
 

@@ -1,1 +1,1 @@
-"""HunyuanVideo."""
+"""HunyuanVideo, and in `v15` its successor."""

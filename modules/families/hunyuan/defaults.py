@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..defaults import FAMILY, Pipeline
+from ...pretrained.defaults import FAMILY, Pipeline
 
 SECOND_TEXT = ("text_encoder_2", "tokenizer_2")
 TARGETS = ["transformer_blocks.*.attn", "transformer_blocks.*.ff", "ff_context"]

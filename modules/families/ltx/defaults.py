@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..defaults import FAMILY, Pipeline
+from ...pretrained.defaults import FAMILY, Pipeline
 from .transformer import FPS, TEXT_LENGTH
 
 

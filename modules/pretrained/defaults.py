@@ -10,7 +10,7 @@ from ...utils.errors import UserError
 from ...utils.registry import DEFAULTS, Registry
 from ..diffusion.flow import TIME_SCALE
 from ..diffusion.multistep import SCHEDULERS
-from ..pretrained.hub import Published, optional_json, pipeline_index
+from .hub import Published, optional_json, pipeline_index
 
 KEY = "model.pretrained"
 LORA_RANK = 32

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....utils.libraries import library
+from .....utils.libraries import library
 
 
 class JointAttention:

@@ -9,13 +9,13 @@ from einops import rearrange
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from ....utils.config.schema import FilePath
-from ....utils.errors import UserError
-from ....utils.interfaces.components import Opening, OpeningUse, StockPipeline
-from ....utils.interfaces.conditions import ConditionShape, Given
-from ....utils.registry import MODEL
-from ...pretrained.hub import library_class
-from ...pretrained.video_transformer import EULER, VideoTransformer, even_steps
+from .....utils.config.schema import FilePath
+from .....utils.errors import UserError
+from .....utils.interfaces.components import Opening, OpeningUse, StockPipeline
+from .....utils.interfaces.conditions import ConditionShape, Given
+from .....utils.registry import MODEL
+from ....pretrained.hub import library_class
+from ....pretrained.video_transformer import EULER, VideoTransformer, even_steps
 from .attention import JointAttention
 from .encoders import TEXT_LENGTH
 from .names import NAMES

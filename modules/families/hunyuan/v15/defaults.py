@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..defaults import FAMILY, Pipeline
-from ..hunyuan.defaults import SECOND_TEXT, TARGETS
+from ....pretrained.defaults import FAMILY, Pipeline
+from ..defaults import SECOND_TEXT, TARGETS
 
 PLAIN_GUIDER = {
     "_class_name": "ClassifierFreeGuidance",

@@ -1,7 +1,7 @@
 """HunyuanVideo 1.5's layer names. ComfyUI runs it as a HunyuanVideo, and so fuses its projections."""
 
-from ....utils.layer_names import OriginalNames, within
-from ..hunyuan.names import COMMON, EMBEDDER, SWAPPED
+from .....utils.layer_names import OriginalNames, within
+from ..names import COMMON, EMBEDDER, SWAPPED
 
 NAMES = OriginalNames(
     {

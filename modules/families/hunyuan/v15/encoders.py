@@ -5,13 +5,13 @@ from typing import Any
 from pydantic import PositiveInt
 from torch import Tensor
 
-from ....utils.interfaces.components import TextEmbedding
-from ....utils.registry import AUTO_ENCODER, EMBEDDER
-from ...autoencoders.variational import TILE_PARTS
-from ...embedders.pair import EncoderPair, require_past_template
-from ...embedders.transformers import Precision
-from ...pretrained.hub import library_class, sibling_config
-from ..hunyuan.encoders import AutoencoderKLHunyuanVideo
+from .....utils.interfaces.components import TextEmbedding
+from .....utils.registry import AUTO_ENCODER, EMBEDDER
+from ....autoencoders.variational import TILE_PARTS
+from ....embedders.pair import EncoderPair, require_past_template
+from ....embedders.transformers import Precision
+from ....pretrained.hub import library_class, sibling_config
+from ..encoders import AutoencoderKLHunyuanVideo
 
 TEXT_LENGTH, GLYPH_LENGTH = 1000, 256
 
