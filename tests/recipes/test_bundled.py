@@ -27,11 +27,13 @@ SIZES = {
     "t2v_flow": (0.9, 1.1),
     "t2v_modelscope": (1411.23386, 1411.23386),
     "t2v_unet": (1, 5),
+    "wan_14b_lora": (14_300, 14_400),
     "wan_lora": (1, 1500),
 }
+NEED_A_MODEL = {"finetune"}
 
 
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
+@pytest.mark.parametrize("recipe", sorted({path.stem for path in RECIPES.glob("*.yaml")} - NEED_A_MODEL))
 def test_every_recipe_passes_a_dry_run_without_a_connection(recipe, capsys, monkeypatch):
     monkeypatch.setattr("socket.getaddrinfo", lambda *_, **__: pytest.fail("a dry run went online"))
     assert main(["train", "--cfg", recipe, "--dry-run"]) == 0
