@@ -1,5 +1,6 @@
 """GIT, for captioning."""
 
+from importlib.metadata import version
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,9 @@ class GitCaptioner(PublishedCaptioner):
     Args:
         pretrained: a hub name or a transformers folder, with its tokenizer.
     """
+
+    # Older releases of transformers give GIT's cached steps the wrong positions.
+    generates_with_cache = tuple(map(int, version("transformers").split(".")[:2])) >= (5, 19)
 
     def __init__(
         self, pretrained: str = "microsoft/git-base", network_config: dict[str, Any] | None = None

@@ -21,6 +21,7 @@ class PublishedCaptioner(Model):
     """
 
     fixed_calls = True
+    generates_with_cache = True
 
     def __init__(self, decoder: Opened, text_config: Any, start: int | None = None) -> None:
         """`start` is the token that opens a caption, if that is not the tokenizer's own."""
@@ -56,7 +57,7 @@ class PublishedCaptioner(Model):
             num_beams=beams,
             max_new_tokens=min(max_tokens, self.max_length - 1),
             do_sample=False,
-            use_cache=True,
+            use_cache=self.generates_with_cache,
             bos_token_id=start,
             eos_token_id=end,
             pad_token_id=end,
