@@ -114,13 +114,11 @@ def coding_bytes(auto_encoder: Any, train: Train, on_cuda: bool, shape: tuple[in
     batch, frames, height, width = shape
     step: int = auto_encoder.temporal_compression
 
-    if isinstance(tile := train.tile_size, int) and tile < max(height, width):
-        # One tile's work, beside the whole clip as it is given, in pieces, and joined.
-        one = 1, frames, min(height, tile), min(width, tile)
-        untiled = train.model_copy(update={"tile_size": None})
-        return coding_bytes(auto_encoder, untiled, on_cuda, one, decode) + (
-            4 if decode else 1
-        ) * 3 * 4 * math.prod(shape)
+    tile, most = train.tile_size if isinstance(train.tile_size, int) else None, auto_encoder.most_frames
+    one = 1, min(frames, most or frames), min(height, tile or height), min(width, tile or width)
+    if one[1:] != shape[1:]:  # one piece's work, beside the whole clip as it is given, in pieces, and joined
+        whole = (4 if decode else 1) * 3 * 4 * math.prod(shape)
+        return whole + coding_bytes(auto_encoder, train, on_cuda, one, decode)
 
     def traced(batch: int, frames: int) -> int:
         trace = Trace(train.precision, on_cuda)

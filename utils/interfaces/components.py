@@ -289,6 +289,7 @@ class AutoEncoder(Encoder, nn.Module, metaclass=_AnyOrder):
     #: A subclass must repeat this promise.
     is_causal: ClassVar[bool] = False
     chunk_size: int = 16  # the frames that are encoded at a time for the cache
+    most_frames: int | None = None  # if it blends pieces of a longer clip, their length
     #: If it can work in tiles, their side is a multiple of this many pixels.
     tile_multiple: int | None = None
     feature_shape: tuple[int, int] | None = None  # about the tokens and width of its openings' features

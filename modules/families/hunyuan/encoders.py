@@ -27,6 +27,7 @@ class AutoencoderKLHunyuanVideo(VideoAutoEncoder):
     """
 
     network_class = "AutoencoderKLHunyuanVideo"
+    most_frames: int | None = 17
 
     def __init__(self, pretrained: str, posterior: dict[str, Any] | None = None) -> None:
         super().__init__(pretrained, posterior)

@@ -15,6 +15,7 @@ from ....utils.registry import MODEL
 from ...pretrained.video_transformer import EULER, VideoTransformer, even_steps, text_length
 from .encoders import TEXT_LENGTH
 from .names import NAMES
+from .single_block import make_lean
 
 GUIDANCE_SCALE = 1000  # it is embedded as a timestep is
 
@@ -58,10 +59,13 @@ class HunyuanVideoTransformer(VideoTransformer):
             raise UserError(f"{self.source}: is HunyuanVideo's image-to-video model, which is not supported")
         self.fit_to(in_dim, context_dim)
         self.take_conditions(conditions)
+        for block in self.network.single_transformer_blocks:
+            make_lean(block)
         self.embeds_guidance = self.network.config.guidance_embeds
 
     def tokenwise_layers(self) -> list[nn.Module]:
-        return [block.ff for block in self.network.transformer_blocks]
+        double, single = self.network.transformer_blocks, self.network.single_transformer_blocks
+        return [*(block.ff for block in double), *(block.tail for block in single)]
 
     def forward(  # type: ignore[override]
         self,

@@ -26,6 +26,7 @@ class AutoencoderKLHunyuanVideo15(AutoencoderKLHunyuanVideo):
     """
 
     network_class = "AutoencoderKLHunyuanVideo15"
+    most_frames = None
 
     def __init__(self, pretrained: str, posterior: dict[str, Any] | None = None) -> None:
         super().__init__(pretrained, posterior)
