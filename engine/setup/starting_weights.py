@@ -15,6 +15,7 @@ from ...utils.interfaces.training import Start
 from ...utils.published_names import from_published
 from ...utils.registry import PRETRAIN
 from ...utils.seeding import derive_seed, seed_globally
+from ...utils.vgen.rank_files import RankSet
 from ...utils.weights import first_release_digest, match_start, match_state, on_meta, state_digest
 from ..checkpoint.locate import read_weights
 from ..checkpoint.stored import MODEL, Stored
@@ -88,7 +89,12 @@ def supply_published(network: Model) -> None:
 
 def supply_stored(network: nn.Module, state: Mapping[str, Tensor], source: str) -> None:
     """Give it a whole state dict, which may have been stored quantised."""
-    supply(network, match_state(network, unpacked_state(network, from_published(network, state)), source))
+    supply(network, match_state(network, _unpacked(network, state), source))
+
+
+def _unpacked(network: nn.Module, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """A set of VGen's EMA files stays one, so that the files which it lacks can be named."""
+    return state if isinstance(state, RankSet) else unpacked_state(network, from_published(network, state))
 
 
 def _leave_empty(network: nn.Module) -> None:
@@ -97,7 +103,7 @@ def _leave_empty(network: nn.Module) -> None:
 
 
 def _initial_weights(model: nn.Module, origin: Origin) -> dict[str, Tensor]:
-    state = unpacked_state(model, from_published(model, origin.initial_weights()))
+    state = _unpacked(model, origin.initial_weights())
     return match_start(model, state, f"init_from: {origin.init_from}")
 
 
