@@ -95,7 +95,9 @@ class Published(NamedTuple):
         if copy:
             return copy
         if indexes := sorted(folder.glob("*.index*.json")):
-            raise UserError(f"{self}: lacks some of the files that {indexes[0].name} lists")
+            listed = _read_json(self.key, indexes[0]).get("weight_map", {}).values()
+            if lost := [shard for shard in listed if not (folder / shard).is_file()]:
+                raise UserError(f"{self}: cannot be read ({min(lost)}: no such weights file)")
         if files := published_files(folder, Path(FILES[package][0]).stem):  # a variant of another name
             return Copy(files, variant_of(files[0]))
         raise UserError(f"{self}: has no {' or '.join(FILES[package])}")
