@@ -85,7 +85,7 @@ def test_a_dry_run_reads_a_folders_config_and_assumes_dim_for_a_hub_name(folders
         assert build("CLIPEmbedder", folders / "clip").dim == pretrained.TEXT_DIM
         assumed = build("T5Embedder", "someone/t5-xxl", dim=4096)
         assert assumed(["a"]).tokens.shape == (1, 128, 4096)
-        assert sum(p.numel() for p in assumed.parameters()) == pytest.approx(4.76e9, rel=0.01)
+        assert sum(p.numel() for p in assumed.parameters()) == pytest.approx(5.68e9, rel=0.01)  # UMT5
         with pytest.raises(UserError, match=r"embedder\.dim"):
             build("T5Embedder", "someone/t5-xxl")(["a"])
 

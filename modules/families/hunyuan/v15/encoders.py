@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
@@ -34,6 +35,14 @@ class AutoencoderKLHunyuanVideo15(AutoencoderKLHunyuanVideo):
             classes = {"siglip_vision_model": "SiglipVisionModel"}
             self.add_image_encoder(self.source.name, classes, "feature_extractor")
 
+    def encode_clip(self, pixels: Tensor) -> Tensor:
+        self.network.encoder.mid_block.attentions[0].prepare_causal_attention_mask = _earlier_frames
+        return super().encode_clip(pixels)
+
+    def decode_clip(self, latents: Tensor) -> Tensor:
+        self.network.decoder.mid_block.attentions[0].prepare_causal_attention_mask = _earlier_frames
+        return super().decode_clip(latents)
+
     def enable_tiles(self, side: int, decoding: bool) -> None:
         latents = side // self.spatial_compression
         self.network.enable_tiling(side, side, latents, latents, 1 / TILE_PARTS)
@@ -41,6 +50,12 @@ class AutoencoderKLHunyuanVideo15(AutoencoderKLHunyuanVideo):
     def features_of(self, pixels: Tensor) -> Tensor:
         features: Tensor = self.image_encoder(pixels).last_hidden_state
         return features
+
+
+def _earlier_frames(frames: int, area: int, dtype: Any, device: torch.device, batch_size: Any) -> Tensor:
+    """The attention mask, which diffusers fills in a row at a time: 49,000 kernels for a clip at 480p."""
+    frame = torch.arange(frames * area, device=device) // area
+    return frame[:, None] >= frame
 
 
 @EMBEDDER.register_class()
