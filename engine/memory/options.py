@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 DTYPES = ["fp32", "bf16", "int8", "nf4"]  # fp8 is as large as int8, and rounds more
 CHUNKS = 8
-TILES = (512, 256)
+TILES = (512, 256, 128)
 
 
 class Options(NamedTuple):
