@@ -127,7 +127,7 @@ class Parallel:
 
 
 class _Root(nn.Module):
-    """It is no `ModuleList`, which torch 2.11 refuses to shard."""
+    """It is no `ModuleList`, which older versions of torch refuse to shard."""
 
     _is_running = False
 

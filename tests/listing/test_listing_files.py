@@ -69,12 +69,6 @@ def test_untidy_listings_give_the_right_samples(write, samples, name, text):
         ("a.json", "[]", "has no samples"),
         pytest.param("a.json", DEEP, "nested too deeply", id="deep list"),
         pytest.param("a.json", '{"a": ' * 100_000, "nested too deeply", id="deep object"),
-        pytest.param(
-            "a.jsonl",
-            f'{{"path": "a.mp4", "cap": "x"}}\n{{"path": "b.mp4", "cap": "y", "z": {DEEP}}}\n',
-            "line 2: the JSON is nested too deeply",
-            id="deep unread field",
-        ),
         ("a.xlsx", "PK", "Save it as CSV"),
         ("a.csv.gz", "x", "Unpack"),
     ],
@@ -216,3 +210,13 @@ def test_files_resolve_from_the_listing_then_its_subfolders_unless_a_root_is_giv
 def test_an_id_finds_a_video_in_another_container(write):
     folder = write({"a.json": '{"v1.2": ["x"]}', "videos/v1.2.webm": ""})
     assert read_listing(folder).file(0).path == f"{folder}/videos/v1.2.webm"
+
+
+def test_a_deep_field_that_is_not_read_is_passed_over_or_named(write):
+    """Which it is depends on pyarrow's version."""
+    text = f'{{"path": "a.mp4", "cap": "x"}}\n{{"path": "b.mp4", "cap": "y", "z": {DEEP}}}\n'
+    try:
+        outcome = len(read_listing(write({"a.jsonl": text}) / "a.jsonl"))
+    except UserError as error:
+        outcome = str(error)
+    assert outcome == 2 or "line 2: the JSON is nested too deeply" in outcome

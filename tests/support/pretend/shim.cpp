@@ -92,7 +92,7 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   c10::Stream getDefaultStream(c10::Device) const override { return getStream(card); }
   c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override { return getStream(card); }
   c10::Stream exchangeStream(c10::Stream) const noexcept override { return getStream(card); }
-  bool isStreamCapturing(const c10::Stream&) const override { return false; }
+  bool isStreamCapturing(const c10::Stream&) const { return false; }  // virtual in newer versions of torch
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
 };
