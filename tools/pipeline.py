@@ -54,6 +54,9 @@ class Pipeline(Opened):
     ) -> None:
         """The memory settings are chosen for clips of `shape`."""
         super().__init__(stored, weights, overrides)
+        process, trained = self.cfg.diffusion or {}, stored.config.get("diffusion") or {}
+        if process.get("sample_shift") and process["shift"] != trained.get("shift"):
+            log.warning("diffusion.shift has no effect, since this run samples with diffusion.sample_shift")
         train = Train.model_construct(**self.cfg.train)
         budget, adapters = Budget.of(train.memory_gb, self.device), total_bytes(self.adapters.values())
         self._memory = Sampling(self.parts, train, budget, self.base_dtype, adapters)

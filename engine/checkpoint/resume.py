@@ -104,6 +104,8 @@ def announce(cfg: Config, checkpoint: Checkpoint, fingerprint: str) -> None:
     for change in config_changes(checkpoint.config, cfg):
         if change.key.startswith("auto_encoder.fit_"):
             log.warning("%s has no effect: only a new run_dir fits the autoencoder again", change)
+        elif change.key == "model.pretrained" and not cfg.lora:
+            log.warning("%s has no effect: the run has its own weights. A new run_dir starts from it", change)
         else:
             log.info("Changed since then: %s", change)
     if checkpoint.info["listing"] != fingerprint:

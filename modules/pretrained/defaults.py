@@ -39,6 +39,7 @@ class Pipeline:
     name: str
     index: Mapping[str, Any]
     recipe: Mapping[str, Any]
+    earlier: Mapping[str, Any]  # the config in the run's folder, if it has begun
     notify: Callable[[str], object]
 
     @property
@@ -66,8 +67,9 @@ class Pipeline:
         return found.get(key) if isinstance(found := self.recipe.get(section), dict) else None
 
     def components(self, model: str, auto_encoder: str, embedder: str, **of_embedder: Any) -> dict[str, Any]:
-        """The three specs. Text encoders are trained in bf16, and overflow in fp16."""
-        of_embedder |= {"dtype": "bf16" if self.given("train", "precision") in ("bf16", "fp16") else "fp32"}
+        """The three specs. Text encoders overflow in fp16. A run keeps their type when its precision changes."""
+        dtype = "bf16" if self.given("train", "precision") in ("bf16", "fp16") else "fp32"
+        of_embedder["dtype"] = (self.earlier.get("embedder") or {}).get("dtype", dtype)
         return {
             "model": {"type": model, "pretrained": self.name},
             "auto_encoder": {"type": auto_encoder, "pretrained": self.name},
@@ -89,10 +91,8 @@ class Pipeline:
         """The `diffusion` section that samples as the pipeline does."""
         config = self.config("scheduler", "scheduler_config.json")
         kind, samplers = config.get("_class_name"), {theirs: ours for ours, theirs in SCHEDULERS.items()}
-        flow: dict[str, Any] = {
-            "type": "FlowMatching",
-            "shift": config.get("flow_shift", config.get("shift", 1)),
-        }
+        shift = config.get("flow_shift" if kind in samplers else "shift", 1)  # a config may have both
+        flow: dict[str, Any] = {"type": "FlowMatching", "shift": shift, "even_steps": even_steps}
         lost = [
             f"{key}={config[key]}"
             for key, plain in PLAIN_SCHEDULER.items()
@@ -101,9 +101,12 @@ class Pipeline:
         if kind in samplers and config.get("use_flow_sigmas"):
             flow["sampler"] = {"type": samplers[kind], "order": config.get("solver_order", 2)}
             lost += ["solver_type"] * (config.get("solver_type") in ("bh1", "heun"))
+            lost += filter(config.get, ("shift_terminal", "use_dynamic_shifting", "disable_corrector"))
         elif kind != "FlowMatchEulerDiscreteScheduler":
-            lost = [str(kind)]
-        if config.get("use_dynamic_shifting"):
+            lost, flow["shift"] = [str(kind)], config.get("flow_shift", shift)
+        else:
+            flow["last_sigma"] = config.get("shift_terminal") or None
+        if "last_sigma" in flow and config.get("use_dynamic_shifting"):
             ends = {"base": (256, 0.5), "max": (4096, 1.15)}  # diffusers' defaults
             flow["shift"] = [
                 [config.get(f"{end}_image_seq_len", positions), math.exp(config.get(f"{end}_shift", shift))]
@@ -111,11 +114,11 @@ class Pipeline:
             ]
         if lost:
             self.notify(f"Samples are made without the {', '.join(lost)} of {self.name}'s scheduler")
-        return flow | {"even_steps": even_steps, "last_sigma": config.get("shift_terminal") or None}
+        return flow
 
 
 @DEFAULTS.register_function()
-def auto(recipe: Any, notify: Any) -> dict[str, Any]:
+def auto(recipe: Any, earlier: Any, notify: Any) -> dict[str, Any]:
     if not (isinstance(name := recipe["model"].get("pretrained"), str) and name.strip()):
         raise UserError(f"{KEY}: give the folder or the hub name of a diffusers pipeline to fine-tune")
     path = Path(name).expanduser()
@@ -123,7 +126,7 @@ def auto(recipe: Any, notify: Any) -> dict[str, Any]:
         raise UserError(f"{KEY}: {name} is one file. Give it as model.file, and its pipeline as {KEY}")
     if not (index := pipeline_index(KEY, name := str(path) if path.is_dir() else name)):
         raise UserError(f"{KEY}: {name} has no model_index.json; give a pipeline in diffusers' format")
-    pipeline = Pipeline(name, index, recipe, notify)
+    pipeline = Pipeline(name, index, recipe, earlier, notify)
     if pipeline.kind not in FAMILY:
         supported = ", ".join(FAMILY.names())
         raise UserError(f"{KEY}: {name} is a {pipeline.kind}, and the supported pipelines are {supported}")

@@ -1,6 +1,7 @@
 """The base of the open video models' transformers."""
 
 import logging
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -14,6 +15,7 @@ from ...utils.interfaces.components import Diffusion, Opening, PipelinePart
 from ...utils.interfaces.conditions import ConditionShape, Given
 from ...utils.layer_names import OriginalNames, expert_in
 from ...utils.weights import on_meta
+from ...utils.weights import on_meta
 from ..diffusion.gaussian import GaussianDiffusion
 from ..models.layers.basic import Patch
 from ..models.layers.condition_encoders import ConditionEncoders
@@ -21,6 +23,8 @@ from .diffusers_network import DiffusersNetwork, require_widths
 from .hub import find, sibling_config
 from .single_file import SingleFile
 from .weight_files import published_state
+
+log = logging.getLogger(__name__)
 
 log = logging.getLogger(__name__)
 
@@ -60,10 +64,12 @@ class VideoTransformer(DiffusersNetwork):
         self.in_dim = self.network.config.out_channels or self.in_dim
         self._needs_flow = bool(pretrained) and keep_schedule
         self.sources = {"network": self.source}
+        index = (self.source and sibling_config(self.source, "", "model_index.json")) or {}
         if stored := network_config or base_config:  # the first release knew nothing of the pipeline
             self.facts = dict(stored.get(FACTS, {}))
+            if index.get("boundary_ratio") and FACTS not in stored and not on_meta():
+                log.warning("%s has a transformer_2, which this run began without and leaves out", pretrained)
         else:
-            index = (self.source and sibling_config(self.source, "", "model_index.json")) or {}
             self.facts = {name: index[name] for name in FACT_NAMES if index.get(name)}
             if any(index.get("transformer_2") or ()) != ("boundary_ratio" in self.facts):
                 raise UserError(f"{self.source}: its pipeline needs both transformer_2 and boundary_ratio")

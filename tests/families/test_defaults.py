@@ -61,7 +61,7 @@ def test_the_users_keys_win(configs):
     own = {"lora": None, "data.frame_lens": [1, 9], "data.resolution": [64, 64], "diffusion.shift": 2}
     cfg = recipe(configs("Wan 2.2 A14B"), **own, **{"train.precision": "fp32", "embedder.max_length": 9})
     assert cfg.lora is None and list(cfg.data.sample_fps) == [16, 16] and not cfg.data.aspect_buckets
-    assert (cfg.diffusion.shift, cfg.diffusion.sample_shift) == (2, None)
+    assert (cfg.diffusion.shift, cfg.diffusion.sample_shift) == (2, 3)
     assert (cfg.embedder.dtype, cfg.embedder.max_length, cfg.embedder.clean_text) == ("fp32", 9, True)
 
 
@@ -111,4 +111,15 @@ def test_a_scheduler_that_is_not_followed_is_named(configs):
     notices = []
     recipe(configs("LTX-Video 2B", scheduler={"stochastic_sampling": True}), notices.append)
     recipe(configs("Wan 2.1 14B", scheduler={"_class_name": "DEISMultistepScheduler"}), notices.append)
+    cfg = recipe(configs("Wan 2.1 14B", scheduler={"shift_terminal": 0.1}), notices.append)
+    assert "shift_terminal" in notices[2] and cfg.diffusion.last_sigma is None
     assert "stochastic_sampling" in notices[0] and "DEISMultistepScheduler" in notices[1]
+
+
+def test_a_swapped_scheduler_gives_its_own_shift(configs):
+    euler = {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 8}
+    assert recipe(configs("Wan 2.1 14B", scheduler=euler)).diffusion.shift == 8
+
+
+def test_another_model_is_another_run(configs):
+    assert recipe(configs("Wan 2.1 14B")).run_dir != recipe(configs("Wan 2.1 1.3B")).run_dir

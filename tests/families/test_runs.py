@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from support import jobs, pretend, runs
-from support.families import EITHER, arguments
+from support.families import EITHER, arguments, call_stock, open_stock
 
 import cineloom
 from cineloom.modules.autoencoders.video import VideoAutoEncoder
@@ -27,6 +27,10 @@ def picture(tmp_path_factory):
     path = tmp_path_factory.mktemp("picture") / "first.png"
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 60, 3), np.uint8)).save(path)
     return path
+
+
+def always_a_picture(variant):
+    return {"task.p_first_frame": 1} if variant in EITHER else {}
 
 
 def short_texts(variant):
@@ -91,7 +95,7 @@ def test_tiles_give_latents_and_pixels_of_the_same_shapes(variant, adapted):
 def test_a_filled_cache_has_the_first_frames_and_changes_no_bit(
     variant, published, clips, tmp_path, monkeypatch
 ):
-    more = {"task.p_first_frame": 1, "lora": "{rank: 2, alpha: 6}"}
+    more = always_a_picture(variant)
     jobs.run("train", *arguments(tmp_path / "cold", clips, published(variant), **more))
     command = arguments(tmp_path / "warm", clips, published(variant), **more)
     assert main(["cache", *command]) == 0
@@ -127,7 +131,7 @@ def test_photos_and_short_clips_are_trained_on_too(variant, published, picture, 
         return latents, context
 
     monkeypatch.setattr(cineloom.DiffusionTask, "prepare", watched)
-    more = short_texts(variant) | {"data.frame_lens": [17], "train.steps": 9, "task.p_first_frame": 1}
+    more = short_texts(variant) | {"data.frame_lens": [17], "train.steps": 9} | always_a_picture(variant)
     assert main(["train", *arguments(tmp_path / "run", data, published(variant), **more)]) == 0
     assert seen == {(5, True), (3, True), (1, False)}
 
@@ -148,6 +152,25 @@ def test_options_that_a_model_would_ignore_are_refused(adapted, picture):
         cineloom.load(adapted("hunyuan")).generate("a", negative_prompt="blue")
     with pytest.raises(UserError, match="first_frame: the model has no such condition"):
         cineloom.load(adapted("wan21")).generate("a", first_frame=picture)
+
+
+@pytest.mark.parametrize(
+    ("variant", "key"),
+    [("hunyuan", "guidance_rescale"), ("wan21", "p_first_frame"), ("wan22_picture", "p_first_frame")],
+)
+def test_so_are_such_keys(variant, key, published, clips, tmp_path):
+    command = arguments(tmp_path, clips, published(variant), **{f"task.{key}": 0.7})
+    assert f"task.{key}: this model" in jobs.run("train", *command, expect=2).err
+
+
+def test_a_bf16_run_goes_on_in_fp32_and_its_export_runs_as_it_loads(published, clips, tmp_path):
+    for steps, precision in enumerate(("bf16", "fp32"), 1):
+        more = {"train.steps": steps, "train.precision": precision, "embedder.max_length": 8}
+        jobs.run("train", *arguments(tmp_path / "run", clips, published("ltx"), **more))
+    assert runs.latest(tmp_path / "run").config["embedder"]["dtype"] == "bf16"
+    jobs.run("export", tmp_path / "run", "--format", "diffusers", "--out", tmp_path / "out")
+    clip = call_stock(open_stock("ltx", tmp_path / "out"), "a", torch.zeros(1, 4, 2, 2, 2))
+    assert np.isfinite(clip).all()
 
 
 def test_a_black_mask_leaves_a_sample_without_loss(published, tmp_path):

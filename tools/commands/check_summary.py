@@ -87,6 +87,8 @@ class Summary:
                 if slot.fps == bucket.fps and bucket.frames in self._clips.lengths(slot)
             ]
             fed |= {*slots} if count else set()
+            if not count and bucket.frames not in (slot.frames for slot in slots):
+                continue  # a shorter length that nothing needs
             if self._batch_sizes == "auto":
                 yield f"  {bucket}: {count:,} clips, in batches that training measures"
             else:

@@ -43,10 +43,13 @@ def write(run: Opened, folder: Path) -> None:
     if stock is not None and not (obstacles := obstacles or _misfits(stock, parts)):
         options = stock.options(run.cfg) if callable(stock.options) else stock.options
         library_class("diffusers", stock.name)(**parts, **options).save_pretrained(folder)
-        return
-    for name, part in parts.items():
-        part.save_pretrained(folder / name)
-    log.warning("The export is no whole pipeline; it has %s. %s", ", ".join(parts), ". ".join(obstacles))
+    else:
+        for name, part in parts.items():
+            part.save_pretrained(folder / name)
+        log.warning("The export is no whole pipeline; it has %s. %s", ", ".join(parts), ". ".join(obstacles))
+    # Unless told a type, diffusers loads float32, and transformers what the config names. Pipelines need one.
+    for file in folder.glob("text_encoder*/config.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"dtype": "float32"}, indent=2) + "\n")
 
 
 def _model_parts(run: Opened) -> dict[str, Any]:

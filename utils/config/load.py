@@ -18,7 +18,7 @@ from ..plugins import load_plugins
 from ..registry import DATASETS, DEFAULTS, TASK
 from .frozen import Config
 from .merge import Overrides, find_recipe, inherit, merge, override, plain, read_recipe
-from .parse import format_yaml
+from .parse import format_yaml, read_yaml
 from .schema import Recipe, Source
 from .specs import SELECTORS, Selector, find_specs
 
@@ -45,8 +45,7 @@ def load_config(
     if not is_vgen(content):
         if repeats:
             raise UserError(repeats[0])
-        content = _over_defaults(override(content, overrides), notify)
-        return resolve_config({"run_dir": _default_run_dir(name, overrides)} | content)
+        return resolve_config(_with_defaults(override(content, overrides), name, overrides, notify))
     content, notices = translate(content, folder, name, overrides, repeats)
     try:
         config = resolve_config(content)
@@ -57,14 +56,19 @@ def load_config(
     return config
 
 
-def _over_defaults(content: dict[str, Any], notify: Callable[[str], object]) -> dict[str, Any]:
+def _with_defaults(
+    content: dict[str, Any], name: str, overrides: Overrides, notify: Callable[[str], object]
+) -> dict[str, Any]:
     """With `model.type: auto`, what the recipe leaves open comes from the pretrained pipeline."""
     match content:
         case {"model": {"type": str(kind), **model}} if kind in DEFAULTS:
-            return merge(
-                DEFAULTS.build({"type": kind}, recipe=content, notify=notify), content | {"model": model}
-            )
-    return content
+            name += "-" + Path(str(model.get("pretrained"))).name  # another model is another run
+            content = {"run_dir": _default_run_dir(name, overrides)} | content
+            stored = Path(str(content["run_dir"]), "config.yaml").expanduser()
+            earlier = read_yaml(stored) if os.path.isfile(stored) else {}
+            defaults = DEFAULTS.build({"type": kind}, recipe=content, earlier=earlier, notify=notify)
+            return merge(defaults, content | {"model": model})
+    return {"run_dir": _default_run_dir(name, overrides)} | content
 
 
 def _default_run_dir(recipe: str, overrides: Overrides) -> str:

@@ -406,7 +406,7 @@ class Condition(Section):
 
 class Recipe(Section):
     run_dir: FilePath
-    """The run folder. The default is `runs/RECIPE`, plus the data's name if an override gives `data.path`."""
+    """The run folder. The default is `runs/RECIPE`, plus the names of `finetune`'s model and of the data."""
     seed: Count = 0
     """Decides the initial weights, the sample order and every random draw."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"

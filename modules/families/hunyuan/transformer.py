@@ -1,6 +1,7 @@
 """The transformer of HunyuanVideo, through diffusers."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +19,13 @@ from .names import NAMES
 from .single_block import make_lean
 
 GUIDANCE_SCALE = 1000  # it is embedded as a timestep is
+PARTS = {"vae": ("AutoencoderKLHunyuanVideo",), "text_encoder": ("LlamaModel",), "scheduler": EULER}
 
 
-def _caveats(cfg: Mapping[str, Any]) -> Iterator[str]:
+def _caveats(embeds_guidance: bool, cfg: Mapping[str, Any]) -> Iterator[str]:
     yield from (*text_length(TEXT_LENGTH)(cfg), *even_steps(cfg))
+    if not embeds_guidance:
+        yield "For the run's guidance, pass true_cfg_scale and a negative_prompt to the pipeline"
 
 
 @MODEL.register_class()
@@ -37,11 +41,6 @@ class HunyuanVideoTransformer(VideoTransformer):
     network_class, text_key = "HunyuanVideoTransformer3DModel", "text_embed_dim"
     block_lists, patch_embedding = ("transformer_blocks", "single_transformer_blocks"), "x_embedder"
     original_names = NAMES
-    stock_pipeline = StockPipeline(
-        "HunyuanVideoPipeline",
-        {"vae": ("AutoencoderKLHunyuanVideo",), "text_encoder": ("LlamaModel",), "scheduler": EULER},
-        caveats=_caveats,
-    )
 
     def __init__(
         self,
@@ -62,6 +61,8 @@ class HunyuanVideoTransformer(VideoTransformer):
         for block in self.network.single_transformer_blocks:
             make_lean(block)
         self.embeds_guidance = self.network.config.guidance_embeds
+        caveats = partial(_caveats, self.embeds_guidance)
+        self.stock_pipeline = StockPipeline("HunyuanVideoPipeline", PARTS, caveats=caveats)
 
     def tokenwise_layers(self) -> list[nn.Module]:
         double, single = self.network.transformer_blocks, self.network.single_transformer_blocks

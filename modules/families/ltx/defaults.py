@@ -26,6 +26,6 @@ def ltx(pipeline: Pipeline) -> dict[str, Any]:
     return recipe | {
         "data": pipeline.clips((704, 512), 608, 121, FPS),
         "diffusion": pipeline.flow(even_steps=True),
-        "task": {"type": "diffusion", "guide_scale": 3, "p_first_frame": 1 if from_picture else 0.5},
+        "task": {"type": "diffusion", "guide_scale": 3, "p_first_frame": 1 if from_picture else None},
         "lora": {"targets": ["attn1", "attn2", "ff"]},
     }

@@ -13,7 +13,7 @@ def wan(pipeline: Pipeline) -> dict[str, Any]:
     # Wan 2.2's pipelines may name a preprocessor that nothing uses.
     pipeline.require_known(["transformer_2", "image_processor", *["image_encoder"] * has_clip])
     from_picture, flow = pipeline.kind == "WanImageToVideoPipeline", pipeline.flow()
-    if "transformer_2" in pipeline.parts and pipeline.given("diffusion", "shift") is None:
+    if "transformer_2" in pipeline.parts and not isinstance(flow["shift"], list):
         flow |= {"shift": 5 if from_picture else 12, "sample_shift": flow["shift"]}  # as Wan trained them
     is_5b = pipeline.index.get("expand_timesteps")
     text = {"max_length": TEXT_LENGTH, "clean_text": True}
@@ -24,6 +24,7 @@ def wan(pipeline: Pipeline) -> dict[str, Any]:
         if is_5b
         else pipeline.clips((832, 480), 624, 81, 16),
         "diffusion": flow,
-        "task": {"type": "diffusion", "guide_scale": 5, "p_first_frame": 1 if from_picture else 0.5},
+        "task": {"type": "diffusion", "guide_scale": 5}
+        | ({"p_first_frame": 1} if is_5b and from_picture else {}),
         "lora": {"targets": ["attn1", "attn2", "ffn"]},
     }

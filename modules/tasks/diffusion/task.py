@@ -43,6 +43,7 @@ class DiffusionTask(Generation):
         p_drop_all, p_keep_all: the chances that a sample has none of the `conditions`, and all of them.
             Otherwise each is dropped by its own `p_drop`.
         p_first_frame: for a model that works with and without a first frame, the share of batches with one.
+            Unset, it is half.
     """
 
     fixed_shapes = fixed_calls = takes_clips = True
@@ -63,7 +64,7 @@ class DiffusionTask(Generation):
         data: Any = None,
         p_drop_all: Share = 0.1,
         p_keep_all: Share = 0.1,
-        p_first_frame: Share = 0.5,
+        p_first_frame: Share | None = None,
     ) -> None:
         if p_drop_all + p_keep_all > 1:
             raise UserError("task.p_keep_all: with task.p_drop_all, it adds up to more than 1")
@@ -75,7 +76,16 @@ class DiffusionTask(Generation):
         self.model, self.diffusion = Denoiser.adapt(model), Diffusion.adapt(diffusion)
         self.buckets, self.device = buckets, device
         self.auto_encoder = NoAutoEncoder() if auto_encoder is None else AutoEncoder.adapt(auto_encoder)
-        use, self.p_first_frame = self.model.opening_use, p_first_frame
+        use, self.p_first_frame = self.model.opening_use, 0.5 if p_first_frame is None else p_first_frame
+        if p_first_frame is not None and not (use and use.is_kept):
+            raise UserError(
+                f"task.p_first_frame: this model {'always' if use else 'never'} starts from a picture"
+            )
+        if self.model.embeds_guidance and (guidance_rescale or (negative_prompt and not p_zero)):
+            key = "guidance_rescale" if guidance_rescale else "negative_prompt"
+            raise UserError(
+                f"task.{key}: this model takes its guidance as an input, and makes no second pass"
+            )
         self.encoders = Encoders(self.auto_encoder, embedder, negative_prompt, device, use)
         if use and "first_frame" in (conditions or ()):
             raise UserError("conditions: the model takes a first frame itself; leave first_frame out")
