@@ -67,7 +67,7 @@ class Pipeline:
         return found.get(key) if isinstance(found := self.recipe.get(section), dict) else None
 
     def components(self, model: str, auto_encoder: str, embedder: str, **of_embedder: Any) -> dict[str, Any]:
-        """The three specs. Text encoders overflow in fp16. A run keeps their type when its precision changes."""
+        """The specs. Text encoders overflow in fp16. A run keeps their type under another precision."""
         dtype = "bf16" if self.given("train", "precision") in ("bf16", "fp16") else "fp32"
         of_embedder["dtype"] = (self.earlier.get("embedder") or {}).get("dtype", dtype)
         return {

@@ -1,7 +1,6 @@
 """The base of the open video models' transformers."""
 
 import logging
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -15,7 +14,6 @@ from ...utils.interfaces.components import Diffusion, Opening, PipelinePart
 from ...utils.interfaces.conditions import ConditionShape, Given
 from ...utils.layer_names import OriginalNames, expert_in
 from ...utils.weights import on_meta
-from ...utils.weights import on_meta
 from ..diffusion.gaussian import GaussianDiffusion
 from ..models.layers.basic import Patch
 from ..models.layers.condition_encoders import ConditionEncoders
@@ -23,8 +21,6 @@ from .diffusers_network import DiffusersNetwork, require_widths
 from .hub import find, sibling_config
 from .single_file import SingleFile
 from .weight_files import published_state
-
-log = logging.getLogger(__name__)
 
 log = logging.getLogger(__name__)
 

@@ -65,7 +65,7 @@ def _with_defaults(
             name += "-" + Path(str(model.get("pretrained"))).name  # another model is another run
             content = {"run_dir": _default_run_dir(name, overrides)} | content
             stored = Path(str(content["run_dir"]), "config.yaml").expanduser()
-            earlier = read_yaml(stored) if os.path.isfile(stored) else {}
+            earlier = read_yaml(stored) if stored.is_file() else {}
             defaults = DEFAULTS.build({"type": kind}, recipe=content, earlier=earlier, notify=notify)
             return merge(defaults, content | {"model": model})
     return {"run_dir": _default_run_dir(name, overrides)} | content
