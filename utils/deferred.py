@@ -28,6 +28,9 @@ class Deferred(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)}, {self.dtype})"
 
+    def tolist(self) -> Any:  # torch does not dispatch this one
+        return loaded(self).tolist()
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(cls, loaded, (args, kwargs or {}))

@@ -73,7 +73,8 @@ def _state(path: Path, read: Callable[[Path], dict[str, Tensor]]) -> dict[str, T
 
 def _deferred_tensors(path: Path) -> dict[str, Tensor]:
     def read(name: str) -> Tensor:
-        with safe_open(path, "pt") as file:  # each has its own mapping, whose pages go when the tensor does
+        # Each has its own mapping, whose pages go when the tensor does.
+        with torch.device("cpu"), safe_open(path, "pt") as file:
             return file.get_tensor(name)  # type: ignore[no-any-return]
 
     return {name: Deferred(t.shape, t.dtype, partial(read, name)) for name, t in load_file(path).items()}
@@ -117,7 +118,8 @@ def _read_file(path: Path, read_safetensors: Callable[[Path], object]) -> object
     if not path.is_file() or suffix not in SUFFIXES:
         raise UserError(f"{path}: weights should be a file that ends in one of {', '.join(SUFFIXES)}")
     try:
-        return _read_torch(path) if suffix in TORCH_SUFFIXES else read_safetensors(path)
+        with torch.device("cpu"):  # older versions of safetensors follow the default device
+            return _read_torch(path) if suffix in TORCH_SUFFIXES else read_safetensors(path)
     except MemoryError:
         raise
     except PermissionError as error:

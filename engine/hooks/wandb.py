@@ -50,7 +50,7 @@ class WeightsAndBiases(Hook):
                 id=self._id,
                 resume="allow",
                 name=self._name or training.run_dir.name,
-                dir=training.run_dir,
+                dir=str(training.run_dir),
                 config=plain(training.cfg),
                 settings=wandb.Settings(console="off", quiet=True),
                 **self._options,

@@ -141,7 +141,7 @@ def test_previews_start_from_the_given_picture(published, clips, picture, tmp_pa
     jobs.run("train", *arguments(tmp_path, clips, published("ltx"), **more))
     prompted, real = sorted((tmp_path / "samples/step_00000002").glob("*.mp4"))
     sizes = [probe(MediaFile(str(file))) for file in (prompted, real)]
-    assert [size.width / size.height for size in sizes] == [1, 4]
+    assert sizes[1].width == 4 * sizes[0].width  # real, reconstructed, from its caption, from its first frame
     more["preview"] = "{every: 2, prompts: [a], first_frame: nowhere.png}"
     refused = jobs.run("train", *arguments(tmp_path / "other", clips, published("ltx"), **more), expect=2)
     assert "preview.first_frame" in refused.err and "nowhere.png" in refused.err

@@ -56,7 +56,8 @@ def test_offloaded_encoders_are_on_the_device_only_at_work_and_alone(arguments, 
     pretend.run("train", *arguments, *options, env=events.env)
     assert set(of_kind("works", events.take())) == ALONE
     if cache == "auto":
-        pretend.run("sample", tmp_path / "run", "--prompt", "a", "--out", tmp_path / "out", env=events.env)
+        sample = ["sample", tmp_path / "run", "--prompt", "a", "--out", tmp_path / "out"]
+        pretend.run(*sample, "train.offload_encoders=true", env=events.env)
         assert set(of_kind("works", events.take())) == ALONE - {"WanEncoder3d AutoencoderKLWan"}
 
 

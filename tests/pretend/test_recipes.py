@@ -7,6 +7,7 @@ import pytest
 from support import captioners, gradients, pages, pretend, pretrained, runs, wan
 
 from cineloom.engine.checkpoint.stored import checkpoint_folder
+from cineloom.modules.embedders.transformers import TAKES_BIAS
 from cineloom.tools.cli import main
 
 BRIEF = ["device=cuda", "train.steps=2", "checkpoint.keep=0", "log={every: 1, report: false}"]
@@ -174,7 +175,9 @@ def test_a_recipe_trains_evaluates_and_is_used(arguments, precision, stored, cli
         steps += [[*train, f"run_dir={resumed}", f"resume={checkpoint_folder(whole, 1)}", *UNWATCHED]]
         steps += [["export", whole, "--out", export]]
     steps += [[use, export if stored else whole, *how, *["--out", out] * (use == "sample"), "device=cuda"]]
-    result = pretend.call(commands, *steps, cwd=tmp_path)
+    # Older versions of transformers wait for the device within these two models.
+    is_exempt = arguments.__name__ in ("caption_blip", "caption_git") and not TAKES_BIAS
+    result = pretend.call(commands, *steps, cwd=tmp_path, waits_per_update=None if is_exempt else 1)
 
     assert result.value == [0] * len(steps), result.err
     assert len(result.updates) >= 2 + stored and all(update.waits for update in result.updates)

@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from safetensors.torch import save
 
 import cineloom
 from cineloom.engine.distributed.mesh import Mesh
@@ -55,9 +56,13 @@ def test_init_from_a_pipeline_warns_of_another_process_than_its_schedulers(model
 
     scheduler = {"_class_name": "UniPCMultistepScheduler", "prediction_type": "flow_prediction"}
     weights = "transformer/diffusion_pytorch_model.safetensors"
-    for name, text in {"scheduler/scheduler_config.json": json.dumps(scheduler), weights: ""}.items():
+    config = json.dumps(scheduler).encode()
+    for name, content in {
+        "scheduler/scheduler_config.json": config,
+        weights: save({"w": torch.ones(1)}),
+    }.items():
         (tmp_path / name).parent.mkdir()
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_bytes(content)
     for source in (tmp_path, tmp_path / "transformer", tmp_path / weights):
         assert '"FlowMatching" -> "GaussianDiffusion"' in warnings_of(source, {})
         assert not warnings_of(source, {"type": "FlowMatching"})

@@ -36,7 +36,8 @@ NEED_A_MODEL = {"finetune"}
 @pytest.mark.parametrize("recipe", sorted({path.stem for path in RECIPES.glob("*.yaml")} - NEED_A_MODEL))
 def test_every_recipe_passes_a_dry_run_without_a_connection(recipe, capsys, monkeypatch):
     monkeypatch.setattr("socket.getaddrinfo", lambda *_, **__: pytest.fail("a dry run went online"))
-    assert main(["train", "--cfg", recipe, "--dry-run"]) == 0
+    # For a card without a limit: a plan for a machine that is too small takes long to give up.
+    assert main(["train", "--cfg", recipe, "--dry-run", "device=cuda"]) == 0
     plan = capsys.readouterr().out
     least, most = SIZES[recipe]
     assert least <= int(re.search(r"^parameters: (\d+)$", plan, re.M)[1]) / 1e6 <= most

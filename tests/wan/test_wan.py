@@ -103,7 +103,7 @@ def test_two_sharded_ranks_equal_one_rank(clips, wan, tmp_path):
 
 def test_the_dry_run_counts_the_published_model_offline(capsys, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: pytest.fail("it downloads"))
-    assert main(["train", "--cfg", "wan_lora", "--dry-run"]) == 0
+    assert main(["train", "--cfg", "wan_lora", "--dry-run", "device=cuda"]) == 0
     out, adapters = capsys.readouterr().out, 30 * 8 * 2 * 32 * 1536
     assert f"trained by LoRA: {adapters}\nparameters: {1_418_996_800 + adapters}\n" in out
     assert "without activations" not in out
