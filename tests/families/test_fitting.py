@@ -71,6 +71,8 @@ def miss(variant, flat, folder):
     """How far the stock pipeline ends from a caption's latents at worst, relative to the other caption's."""
     seeing_colours(variant).save_pretrained(source := folder / "source")
     own = {} if "wan21_picture" in variant else {"embedder.max_length": 24}
+    if variant == "hunyuan":  # its random Llama hardly tells the captions apart
+        own |= {"train.steps": 300, "data.batch_sizes": 4}
     if "hunyuan15" in variant:  # nearly all of its weights, and without an effect here
         own["optimizer.lr_factors"] = {"context_embedder_2": 0}
     if variant.startswith("wan22"):  # two experts, or two ways to start, share the updates
@@ -94,8 +96,7 @@ def miss(variant, flat, folder):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_stock_pipeline_gives_each_captions_latents(variant, flat, tmp_path, monkeypatch):
     monkeypatch.setattr("cineloom.modules.families.hunyuan.v15.encoders.GLYPH_LENGTH", 1)  # all padding here
-    print("MISS", variant, found := miss(variant, flat, tmp_path))
-    assert found < NEAR
+    assert miss(variant, flat, tmp_path) < NEAR
 
 
 def reversed_target(self, denoise, x0, levels, noise=None, loss_at=FlowMatching.loss_at):
@@ -109,5 +110,4 @@ def reversed_target(self, denoise, x0, levels, noise=None, loss_at=FlowMatching.
 )
 def test_it_does_not_after_training_with_a_fault(fault, flat, tmp_path, monkeypatch):
     monkeypatch.setattr(*fault)
-    print("MISS", fault[1], found := miss("wan21", flat, tmp_path))
-    assert found > 2 * NEAR
+    assert miss("wan21", flat, tmp_path) > 2 * NEAR
