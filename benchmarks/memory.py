@@ -30,9 +30,9 @@ def main() -> None:
         "--cases",
         type=case,
         nargs="+",
-        default=[("int8", 40), ("bf16", 24)],
+        default=[("int8", 40), ("bf16", 20)],
         metavar="TYPE:BLOCKS",
-        help="for wan. The real model has 40 blocks, which in bf16 are 28.6 GB (default: int8:40 bf16:24)",
+        help="for wan. The real model has 40 blocks, which in bf16 are 28.6 GB (default: int8:40 bf16:20)",
     )
     parser.add_argument("--base", type=Path, help="for rounding: a finished run of the default recipe")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])

@@ -27,6 +27,7 @@ SMALL_CLIP = [
     "task.guide_scale=1",
     "preview.every=0",
     "device=cpu",
+    "train.precision=fp32",  # without AVX-512, a backward product in bf16 takes 40 times as long
 ]
 
 
