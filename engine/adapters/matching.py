@@ -73,7 +73,7 @@ def _assigned(model: Model, files: Sequence[AdapterFile]) -> dict[PipelinePart, 
 
 
 def _matched(model: Model, part: PipelinePart, file: AdapterFile, adaptable: set[str]) -> dict[str, Adapter]:
-    network, prefix = model.get_submodule(part.path), part.path and f"{part.path}."
+    network, prefix = model.get_submodule(part.path), part.prefix
     layers = (model.original_names or OriginalNames()).layers(network)
     layers = {name.replace(".", "_"): layer for name, layer in layers.items()} | layers
     own = {name: t.shape for name, t in model.named_parameters() if name.startswith(trained_whole(model))}

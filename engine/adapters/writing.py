@@ -23,6 +23,7 @@ def write_named(
 
     What `trained` has beside adapters keeps the model's names.
     """
+    others = {name: tensor for name, tensor in trained.items() if not name.endswith((DOWN, UP))}
     for part in model.pipeline_parts():
         if not (adapters := adapters_within(trained, part.path, cfg.lora.alpha)):
             continue
@@ -30,7 +31,6 @@ def write_named(
             tensors = _comfyui_form(adapters, names.layers(model.get_submodule(part.path)))
         else:
             tensors = diffusers_form(adapters, part.name)
-        others = {name: tensor for name, tensor in trained.items() if not name.endswith((DOWN, UP))}
         tensors |= {name: tensor for name, tensor in others.items() if name.startswith(part.beside)}
         write_file(folder, stem, part.expert, tensors, cfg, step)
 

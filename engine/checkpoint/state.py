@@ -23,14 +23,17 @@ log = logging.getLogger(__name__)
 
 def tied_names(model: nn.Module) -> dict[str, str]:
     """For each further name of a shared tensor, its first name. Only that one is stored."""
+    return _aliases(to_published(model, model.state_dict(keep_vars=True)))
+
+
+def _aliases(state: Mapping[str, Tensor]) -> dict[str, str]:
     first: dict[int, str] = {}
-    state = to_published(model, model.state_dict(keep_vars=True))
     names = {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
     return {alias: name for alias, name in names.items() if alias != name}
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    tied = from_published(module, tied_names(module))
+    tied = _aliases(module.state_dict(keep_vars=True))
     return {name: tensor for name, tensor in module.state_dict().items() if name not in tied}
 
 

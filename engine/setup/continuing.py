@@ -66,7 +66,7 @@ def _fitted(lora: Config, continued: Continued, model: Model, source: object) ->
 
 def _targets_for(model: Model, layers: Collection[str]) -> list[str]:
     """These layers in each trained expert, with a `*` where all blocks have them."""
-    prefixes = [part.path and f"{part.path}." for part in trained_parts(model)]
+    prefixes = [part.prefix for part in trained_parts(model)]
     inner = {name.removeprefix(p) for name in layers for p in prefixes if name.startswith(p)}
     groups = defaultdict(list)
     for name in (prefix + name for prefix in prefixes for name in sorted(inner)):

@@ -103,6 +103,11 @@ class PipelinePart(NamedTuple):
     expert: str = ""  # `high` or `low`, for the noise that one of a pair serves
     beside: str = ""  # what the names of the model's other weights that go with it start with
 
+    @property
+    def prefix(self) -> str:
+        """What the model's names for its layers start with."""
+        return self.path and f"{self.path}."
+
 
 class Expert(NamedTuple):
     """A part of a denoiser that serves the timesteps from `low` up to `high` alone."""
