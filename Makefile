@@ -35,6 +35,6 @@ $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST)/bin/python --resolution lowest-direct \
-		--extra wandb pyproject.toml > $(LOWEST)/floors.txt
+		--extra s3 --extra wandb pyproject.toml > $(LOWEST)/floors.txt
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python -r $(LOWEST)/floors.txt -e ".[dev]"
 	touch $@

@@ -73,3 +73,21 @@ def clips(tmp_path_factory):
     from support.runs import write_clips
 
     return write_clips(tmp_path_factory.mktemp("clips"), 12)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from support.s3 import Server
+
+    yield (server := Server())
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """An S3 server on loopback, at which this process and the jobs that it starts are aimed."""
+    for name, value in s3_server.env.items():
+        monkeypatch.setenv(name, value)
+    s3_server.requests.clear()
+    yield s3_server
+    s3_server.fault = None

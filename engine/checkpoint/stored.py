@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ...utils.config.parse import read_yaml
-from ...utils.config.schema import NO_SAVINGS
+from ...utils.config.schema import NO_SAVINGS, Data
 from ...utils.deferred import write_safetensors
 from ...utils.errors import UserError
 from ...utils.files import sync, write_text
@@ -29,6 +29,13 @@ from .tensors import list_tensors, open_tensors
 MANIFEST, INFO, STATE, EXPORTED_MODEL = "manifest.json", "info.json", "state.pt", "model.safetensors"
 
 MODEL = "model"  # the name of a task's main network
+
+#: Keys that the first release lacks, each with the value that does as it did.
+_LATER_KEYS: dict[str, dict[str, Any]] = {
+    "train": NO_SAVINGS,
+    "data": {"shorter_frame_lens": [], "download_limit_gb": Data().download_limit_gb},
+    "parallel": {"sequence": 1},
+}
 
 Weights = Literal["ema", "raw"]
 
@@ -105,8 +112,7 @@ class Stored(ABC):
     def config(self) -> dict[str, Any]:
         """The config as it was stored. Reading it loads no plugin."""
         config = read_yaml(self.folder / CONFIG)
-        later = {"train": NO_SAVINGS, "data": {"shorter_frame_lens": []}}  # keys that the first release lacks
-        return config | {name: keys | config[name] for name, keys in later.items()}
+        return config | {name: keys | config[name] for name, keys in _LATER_KEYS.items()}
 
     @cached_property
     def state(self) -> dict[str, Any]:

@@ -16,6 +16,9 @@ from pydantic import (
     model_validator,
 )
 
+from ..storage.urls import is_url
+from .locations import check_locations
+
 
 def _not_bool(value: Any) -> Any:
     if isinstance(value, bool):
@@ -37,7 +40,8 @@ def _not_blank(text: str | None) -> str | None:
 
 
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    """A URL stays as it is."""
+    return path.rstrip("/") if is_url(path) else str(Path(path).expanduser().absolute())
 
 
 def _as_list(value: Any) -> Any:
@@ -113,7 +117,7 @@ class Section(BaseModel):
 
 class Source(Section):
     path: FilePath
-    """A folder or a listing."""
+    """A folder or a listing, as a path or a URL."""
     weight: Positive | None = None
     """This source's share of the samples, relative to the others. Without weights, rows count equally."""
     root: FilePath | None = None
@@ -144,7 +148,7 @@ class Data(Section):
     dataset: Spec = Field(default={"type": "MediaDataset"})
     """A `DATASETS` spec."""
     path: DataPath = None
-    """The training data: a folder, a listing, or a list of sources."""
+    """The training data: a folder, a listing, or a list of sources. Each may be a URL."""
     val_path: DataPath = None
     """The validation data."""
     test_path: DataPath = None
@@ -186,6 +190,10 @@ class Data(Section):
     """The folder for cached latents and text embeddings; `auto` is `run_dir/cache`."""
     cache_limit_gb: Positive = 100
     """The cache stops growing at this size."""
+    download_dir: FilePath | None = None
+    """Where a machine keeps its copies of data in object storage. Unset, under `~/.cache/cineloom`."""
+    download_limit_gb: Positive = 20
+    """Beyond this size, the copies that were used longest ago are removed."""
 
     @model_validator(mode="after")
     def _slots_are_whole(self) -> Self:
@@ -279,8 +287,10 @@ class Parallel(Section):
     """Replicate the model, shard it over all ranks, or shard it within groups."""
     shard_size: Size | Literal["auto"] = "auto"
     """Ranks per `hsdp` group. `auto` is one machine's ranks, or pairs on a single machine."""
+    sequence: Size | Literal["auto"] = "auto"
+    """Ranks that share one clip's tokens. `auto` is 1, or the lowest at which `train.memory_gb` is met."""
     timeout: Positive = 1800
-    """Seconds that a rank waits for the others before the job ends."""
+    """Seconds that a rank waits for a stuck rank, or for object storage, before the job ends."""
 
 
 class Ema(Section):
@@ -322,6 +332,8 @@ class Checkpoint(Section):
     """The evaluation metric that picks the best checkpoint, such as `val_loss`."""
     best_mode: Literal["min", "max"] = "min"
     """Whether the lowest or the highest value is best."""
+    mirror: Annotated[FilePath | None, _switch(on=True, off=None)] = None
+    """A URL or a folder that gets each checkpoint, and from which an empty `run_dir` resumes."""
 
 
 class Log(Section):
@@ -455,6 +467,12 @@ class Recipe(Section):
     preview: Preview = Preview()
     profile: Annotated[Profile | None, _switch(on={}, off=None)] = None
     """`true`, or this section, writes a trace of a few updates into `run_dir/profile`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _urls_are_usable(cls, content: Any) -> Any:
+        check_locations(content)
+        return content
 
     @field_validator("ema", "eval", "preview", mode="before")
     @classmethod
