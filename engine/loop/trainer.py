@@ -2,9 +2,8 @@
 
 import logging
 import math
-import sys
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from itertools import islice
@@ -18,9 +17,9 @@ from ...utils.interfaces.data import Dataset
 from ..checkpoint.saver import Saver
 from ..checkpoint.snapshot import Progress, RunState
 from ..checkpoint.stored import MODEL
+from ..data.feed import feed
 from ..data.loader import MicroBatch, MicroBatches
 from ..data.rejects import Rejects
-from ..data.workers import Workers
 from ..distributed.inference import Copies, Replacements
 from ..distributed.shards import whole
 from ..distributed.world import World
@@ -60,7 +59,7 @@ class Trainer:
 
     def run(self) -> None:
         """Train until the last step, or until a signal asks to stop."""
-        micro_batches = self._micro_batches()
+        micro_batches = feed(self._source, self._stage, self.world, self.progress.micro_batches)
         with ExitStack() as stack:
             for hook in reversed(self._hooks):
                 stack.callback(hook.close)
@@ -115,14 +114,6 @@ class Trainer:
 
     def _averages(self) -> Replacements:
         return {name: own.ema.weights for name, own in self._updater.optimizations.items() if own.ema}
-
-    def _micro_batches(self) -> Generator[MicroBatch]:
-        """This rank's, from where the run stands, without end."""
-        stage, mesh = self._stage, self._stage.mesh
-        first = self.progress.micro_batches + mesh.data_rank(self.world.rank)
-        workers = Workers.of(stage.data, stage.recipe.imports, self.world.device)
-        numbers = range(first, sys.maxsize, mesh.data_size)
-        return workers.map(self._source.produce, numbers, ahead=stage.accumulation)
 
     def _checkpoint_due(self) -> bool:
         every = self._stage.checkpoint.every
