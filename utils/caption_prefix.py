@@ -1,6 +1,6 @@
 """`data.caption_prefix`, for a caption and for a data set that knows nothing of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,6 +42,9 @@ class _Prefixed(Dataset):
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    def expect_rows(self, rows: Iterable[int]) -> None:
+        self.dataset.expect_rows(rows)
 
     def collate(self, samples: list[Any]) -> Any:
         return self.dataset.collate(samples)

@@ -7,12 +7,12 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 import chardet
 
 from .errors import UserError
+from .storage.paths import Location
 
 CHUNK_BYTES = 1 << 20
 MAX_LINE_LENGTH = 1 << 26
@@ -24,17 +24,17 @@ _PLAIN = bytes(range(32, 127)) + b"\t\n\r"
 _PLAIN_STRETCH = re.compile(rb"(?<=[\n\r -~]{8})(?:[\n\r -~]{8})+(?=[\n\r -~]{8})")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Location) -> str:
     """The text of a file, without byte-order marks and with "\\n" line ends."""
     return "".join(text_chunks(path))
 
 
-def decode_text(data: bytes, path: Path) -> str:
+def decode_text(data: bytes, path: Location) -> str:
     """`read_text` for bytes that were read already. `path` names them in messages."""
     return "".join(_decode(io.BytesIO(data), path))
 
 
-def text_blocks(path: Path) -> Iterator[tuple[int, str]]:
+def text_blocks(path: Location) -> Iterator[tuple[int, str]]:
     """`read_text` in blocks of whole lines, each ending in "\\n", with the number of its first line."""
     line, unfinished = 1, ""
     for chunk in text_chunks(path):
@@ -49,7 +49,7 @@ def text_blocks(path: Path) -> Iterator[tuple[int, str]]:
         yield line, unfinished + "\n"
 
 
-def text_chunks(path: Path) -> Iterator[str]:
+def text_chunks(path: Location) -> Iterator[str]:
     """`read_text` in pieces of about a megabyte, which may end within a line."""
     try:
         with path.open("rb") as file:
@@ -60,7 +60,7 @@ def text_chunks(path: Path) -> Iterator[str]:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def _decode(file: BinaryIO, path: Path) -> Iterator[str]:
+def _decode(file: BinaryIO, path: Location) -> Iterator[str]:
     encoding, decoder = "", codecs.getincrementaldecoder("ascii")()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line, text, following = 1, "\n", file.read(CHUNK_BYTES)
@@ -85,7 +85,7 @@ def _decode(file: BinaryIO, path: Path) -> Iterator[str]:
         line += text.count("\n")
 
 
-def _encoding(data: bytes, path: Path) -> str:
+def _encoding(data: bytes, path: Location) -> str:
     # chardet weighs only the start of its input, and needs ten bytes to see UTF-16.
     sample = _PLAIN_STRETCH.sub(b"", data) * (5 if len(data) < 10 and 0 in data else 1)
     found = chardet.detect(sample, include_encodings=UNICODE + CODE_PAGES, compat_names=False)
@@ -94,7 +94,7 @@ def _encoding(data: bytes, path: Path) -> str:
     return found["encoding"]
 
 
-def _refuse_garbling(data: bytes, encoding: str, path: Path, first: int) -> None:
+def _refuse_garbling(data: bytes, encoding: str, path: Location, first: int) -> None:
     """Nearly any bytes pass for a code page: UTF-8 with one stray byte does, and so does another script."""
     lines = [(n, line) for n, line in enumerate(data.split(b"\n"), first) if not line.isascii()]
     utf8 = [n for n, line in lines[:100] if line.decode(errors="ignore").encode() == line]
@@ -105,11 +105,11 @@ def _refuse_garbling(data: bytes, encoding: str, path: Path, first: int) -> None
         raise _damaged(path, first + data.count(b"\n", 0, word.start()))
 
 
-def _binary(path: Path) -> UserError:
+def _binary(path: Location) -> UserError:
     return UserError(f"{path} is not a text file: it holds binary data.")
 
 
-def _damaged(path: Path, line: int) -> UserError:
+def _damaged(path: Location, line: int) -> UserError:
     return UserError(
         f"{path}, line {line}: the text is damaged, mixes encodings, or is in one that is not read. "
         "Save the file as UTF-8."

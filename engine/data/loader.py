@@ -13,11 +13,13 @@ from ...utils.devices import to_device
 from ...utils.errors import NotDownloaded, RunError, Unfit, Unreadable, Unusable, UserError
 from ...utils.interfaces.data import Bucket, Dataset, Pool
 from ...utils.seeding import derive_seed, seed_globally
+from .lookahead import Lookahead
 from .order import Draw, SampleOrder, by_length, shuffled_rows
 
 MAX_ATTEMPTS = 10_000  # rows tried in place of one sample
 OWN_POOL_ATTEMPTS = 16  # after these, a replacement may come from another source or shape
 PROBE_ROWS = 2_000  # rows tried at the start before a bucket counts as empty
+EXPECTED_BATCHES = 8  # a loader process announces the rows of so many of its next micro-batches
 
 
 class Rejection(NamedTuple):
@@ -49,6 +51,7 @@ class MicroBatches:
 
     def __init__(self, dataset: Dataset, order: SampleOrder) -> None:
         self.dataset, self.order = dataset, order
+        self._lookahead = Lookahead(EXPECTED_BATCHES)
 
     def __getitem__(self, g: int) -> MicroBatch:
         seed_globally(derive_seed(self.order.seed, "data", g))  # for data sets that ignore `rng`
@@ -63,6 +66,9 @@ class MicroBatches:
                 draws = [draw._replace(pool=pool) for draw in draws]
 
     def produce(self, g: int) -> list[MicroBatch]:
+        """For a loader, which asks for one micro-batch after another."""
+        coming = self._lookahead.reach(g)
+        self.dataset.expect_rows(draw.row for number in coming for draw in self.order.draws(number))
         return [self[g]]
 
     def _load(self, g: int, draws: Sequence[Draw], rejected: list[Rejection]) -> MicroBatch:
@@ -127,6 +133,8 @@ def usable_samples(
     rejected: list[Rejection],
 ) -> Iterator[tuple[int, Any]]:
     """Each row that loads with its `seed(row)`, and its sample. The unreadable ones go into `rejected`."""
+    if isinstance(rows, list):  # a batch, and not a search that may end at any row
+        dataset.expect_rows(rows)
     for row in rows:
         try:
             yield row, dataset.load(row, bucket, np.random.default_rng(seed(row)))

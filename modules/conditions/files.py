@@ -12,7 +12,7 @@ from ...utils.interfaces.data import Bucket
 from ...utils.media.read import probe, read_clip
 from ...utils.media.types import Crop, MediaFile
 
-#: A path, or uint8 `[height, width, 3]` or `[frames, height, width, 3]`.
+#: A path or a URL, or uint8 `[height, width, 3]` or `[frames, height, width, 3]`.
 File = str | os.PathLike[str] | np.ndarray
 
 
@@ -27,7 +27,7 @@ def length(file: File, bucket: Bucket) -> int:
     if not isinstance(file, str | os.PathLike):
         raise UserError(f"should be a path or a NumPy array, got {type(file).__name__}")
     try:
-        return probe(MediaFile(os.fspath(file))).windows(1, bucket.fps)
+        return probe(MediaFile(os.fspath(file)).connected()).windows(1, bucket.fps)
     except Unreadable as error:
         raise UserError(f"{file}: {error}") from error
 

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +10,7 @@ from pydantic import PositiveInt
 from ...utils.errors import UserError
 from ...utils.interfaces.data import Bucket, Dataset
 from ...utils.registry import DATASETS
+from ...utils.storage.paths import Location, Storage, in_order, read_each
 from ...utils.text import read_text
 from .video.sources import plain_paths, validation_share
 
@@ -23,11 +23,12 @@ class TextDataset(Dataset):
         length: the UTF-8 bytes of one sample. In training, each starts at a random place in its row.
     """
 
-    def __init__(self, data: Any, length: PositiveInt = 256) -> None:
+    def __init__(self, data: Any, length: PositiveInt = 256, world: Any = None) -> None:
         if data.path is None:
             raise UserError("data.path: is not set. Give a text file, or a folder of them")
         self._data, self._length, self._shifted = data, length, True
-        self._text, self._validation = _read(data.path, "data.path"), b""
+        self._storage = Storage.of(data, world)
+        self._text, self._validation = _read(data.path, "data.path", self._storage), b""
         if not data.val_path and (share := validation_share(data.val_fraction, len(self))):
             end = length * (len(self) - max(1, round(share * len(self))))
             self._text, self._validation = self._text[:end], self._text[end:]
@@ -46,7 +47,8 @@ class TextDataset(Dataset):
 
     def held_out(self, split: Literal["val", "test"]) -> "TextDataset | None":
         other, paths = copy.copy(self), self._data[f"{split}_path"]
-        other._text = _read(paths, f"data.{split}_path") if paths else self._validation * (split == "val")
+        kept = self._validation * (split == "val")
+        other._text = _read(paths, f"data.{split}_path", self._storage) if paths else kept
         other._shifted = False
         return other if other._text else None
 
@@ -60,18 +62,20 @@ class TextDataset(Dataset):
         return samples
 
 
-def _read(paths: Any, key: str) -> bytes:
+def _read(paths: Any, key: str, storage: Storage) -> bytes:
     try:
-        files = [file for path in plain_paths(paths) for file in _files(path)]
-        text = "\n".join(map(read_text, files))
+        sources = plain_paths(paths, storage)
+        text = "\n".join(text for path in sources for text in read_each(path, read_text, _files(path)))
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
     if not text.strip():
-        raise UserError(f"{key}: there is no text in {', '.join(map(str, plain_paths(paths)))}")
+        raise UserError(f"{key}: there is no text in {', '.join(map(str, sources))}")
     return text.encode()
 
 
-def _files(path: Path) -> list[Path]:
+def _files(path: Location) -> list[Location]:
     if not path.is_dir():
         return [path]
-    return sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() == ".txt" and file.is_file())
+    return in_order(
+        file for file in path.glob("**/[!.]*") if file.suffix.lower() == ".txt" and file.is_file()
+    )

@@ -1,6 +1,7 @@
 """Data sets written for VGen: one object per clip shape, indexed like a list."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,11 @@ class VGenDataset(Dataset):
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Any:
         part = self._part_of.get(bucket, 0)
         return self._parts[part].load(row - self._starts[part], bucket, rng)
+
+    def expect_rows(self, rows: Iterable[int]) -> None:
+        for row in rows if any(implements(part.expect_rows) for part in self._parts) else ():
+            part = int(row >= self._starts[1])
+            self._parts[part].expect_rows([row - self._starts[part]])
 
     def collate(self, samples: list[Any]) -> Any:
         has_masks = any(isinstance(part, Clips) and part.has_masks for part in self._parts)

@@ -22,6 +22,8 @@ from ...utils.errors import UserError
 from ...utils.files import make_folder
 from ...utils.logs import progress_bar
 from ...utils.media.write import write_image
+from ...utils.storage.paths import Storage
+from ...utils.storage.urls import is_url
 from . import train  # noqa: F401  (registers the built-in components and jobs)
 from .check_summary import Summary
 
@@ -42,7 +44,8 @@ def check(
         )
     if sheet is not None:
         _prepare_sheet(sheet, sources)
-    rows = Rows([read_source(source, "PATH", None, bool(data.caption_prefix)) for source in sources])
+    storage = Storage.of(data)
+    rows = Rows([read_source(source, "PATH", None, storage, bool(data.caption_prefix)) for source in sources])
     warn_of_masks(rows.parts, "PATH")
     for stray in stray_masks(rows.parts).items() if as_json else ():  # the summary has them otherwise
         log.warning("Left out %s: %s", *stray)
@@ -98,7 +101,8 @@ def _printable(text: str) -> str:
 
 
 def _is_in_data(path: Path, sources: Sequence[Source]) -> bool:
-    named = [Path(name) for source in sources for name in (source.path, source.root, source.masks) if name]
+    names = (name for source in sources for name in (source.path, source.root, source.masks))
+    named = [Path(name) for name in names if name and not is_url(name)]
     folders = (os.path.realpath(item if os.path.isdir(item) else item.parent) for item in named)  # noqa: PTH112
     return any(path.resolve().is_relative_to(folder) for folder in folders)
 

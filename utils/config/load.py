@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -16,6 +16,7 @@ from ..interfaces.data import is_indexed
 from ..interfaces.training import Task
 from ..plugins import load_plugins
 from ..registry import DATASETS, DEFAULTS, TASK
+from ..storage.urls import is_url
 from .frozen import Config
 from .merge import Overrides, find_recipe, inherit, merge, override, plain, read_recipe
 from .parse import format_yaml, read_yaml
@@ -75,12 +76,17 @@ def _default_run_dir(recipe: str, overrides: Overrides) -> str:
     """One recipe on other data is another run, and must not resume the first."""
     match override({}, overrides):
         case {"data": {"path": str(text)}} if text.isprintable():
-            path = Path(text).expanduser().absolute()
-            parts = (
-                [path.parent.name, path.stem] if path.suffix and not path.is_dir() else [path.resolve().name]
-            )
-            return "runs/" + re.sub(r"[^\w.]+", "-", "-".join([recipe, *parts])).strip("-")
+            return "runs/" + re.sub(r"[^\w.]+", "-", "-".join([recipe, *_names_of(text)])).strip("-")
     return f"runs/{recipe}"
+
+
+def _names_of(data_path: str) -> list[str]:
+    """A folder's name, or a file's stem after its folder's. A URL counts as a file if it has a suffix."""
+    if is_url(data_path):
+        key = PurePosixPath(data_path.partition("://")[2])
+        return [key.parent.name, key.stem] if key.suffix and key.parent.name else [key.name]
+    path = Path(data_path).expanduser().absolute()
+    return [path.parent.name, path.stem] if path.suffix and not path.is_dir() else [path.resolve().name]
 
 
 def resolve_config(content: Mapping[str, Any]) -> Config:

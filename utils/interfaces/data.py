@@ -1,7 +1,7 @@
 """The base class of data sets, and the buckets that their samples fill."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, NotRequired, Protocol, TypedDict
@@ -74,6 +74,9 @@ class Dataset(Component):
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Any:
         """One sample. Raise `Unreadable` or `Unfit` to have the row replaced."""
         raise lacking(self, "load(row, bucket, rng)")
+
+    def expect_rows(self, rows: Iterable[int]) -> None:
+        """A hint that this process will soon load these rows, in this order. It must not wait for them."""
 
     def collate(self, samples: list[Any]) -> Any:
         """A batch of these samples."""

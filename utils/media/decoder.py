@@ -22,6 +22,7 @@ from .picture import Pixels
 from .types import Backend, Crop, MediaFile, MediaInfo, check_backend
 
 _START_SECONDS = 120.0  # Imports can be slow on a network file system, whatever the timeout for a file.
+_LOST = ("missing", "cannot open")  # Of a download, these speak of its folder and not of the object.
 
 # The package is loaded from the owner's own file, so a checkout and an install cannot be mixed up.
 _BOOTSTRAP = """
@@ -64,15 +65,15 @@ class Decoder(AbstractContextManager["Decoder"]):
 
     def probe(self, file: MediaFile) -> MediaInfo:
         """Measure a file and check that it is whole. The timeout bounds a lack of progress."""
-        return cast(MediaInfo, self._call("probe", file))
+        return cast(MediaInfo, self._ask("probe", file))
 
     def verify(self, file: MediaFile) -> MediaInfo:
         """`probe`, then decode every frame. The timeout bounds a lack of progress."""
-        return cast(MediaInfo, self._call("verify", file))
+        return cast(MediaInfo, self._ask("verify", file))
 
     def digest(self, file: MediaFile) -> str:
         """The SHA-256 of the content. The timeout bounds a lack of progress."""
-        return cast(str, self._call("digest", file))
+        return cast(str, self._ask("digest", file))
 
     def read(
         self,
@@ -85,13 +86,27 @@ class Decoder(AbstractContextManager["Decoder"]):
     ) -> Pixels:
         """As `read_clip`: uint8 [frames, height, width, 3]. The timeout bounds the whole call."""
         sides = None if size is None else tuple(size)
-        return cast(Pixels, self._call("read", file, frames, fps, start, sides, crop, self.backend))
+        return cast(Pixels, self._ask("read", file, frames, fps, start, sides, crop, self.backend))
 
     def close(self) -> None:
         """End the child. A later call starts a new one."""
         child, self._child = self._child, None
         if child is not None:
             child.stop()
+
+    def _ask(self, name: str, file: MediaFile, *arguments: object) -> Any:
+        """A remote file is downloaded first, so that no wait for its server counts towards the timeout."""
+        if not file.is_remote:
+            return self._call(name, file, *arguments)
+        file = file.connected()
+        with file.local_copy() as copy:
+            try:
+                return self._call(name, copy, *arguments)
+            except Unreadable as error:
+                if error.kind not in _LOST:
+                    raise
+        with file.local_copy(private=True) as copy:
+            return self._call(name, copy, *arguments)
 
     def _call(self, name: str, file: MediaFile, *arguments: object) -> Any:
         if not os.path.isabs(file.path):  # noqa: PTH117 (the child's working directory may be out of date)

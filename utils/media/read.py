@@ -59,7 +59,7 @@ def read_clip(
 
     Raises `Unfit` if the file is too short, and `Unreadable` if it is missing or damaged.
     """
-    file = path if isinstance(path, MediaFile) else MediaFile(os.fspath(path))
+    file = path if isinstance(path, MediaFile) else MediaFile(os.fspath(path)).connected()
     try:
         return read(file, frames, fps, start, size, crop, backend)
     except Unusable as error:

@@ -5,12 +5,17 @@ import io
 import math
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from ..errors import Unreadable, UserError, suggest
+from ..storage.urls import check_url, is_url
+
+if TYPE_CHECKING:  # a decoder's process is given local files, and starts sooner without this
+    from ..storage.objects import Objects
 
 VIDEO_SUFFIXES = frozenset(
     {".3g2", ".3gp", ".asf", ".avi", ".f4v", ".flv", ".gif", ".m2ts", ".m2v", ".m4v", ".mkv", ".mov", ".mp4"}
@@ -33,12 +38,16 @@ def check_backend(backend: str) -> None:
 
 
 class MediaFile(NamedTuple):
-    """A file, or a `member` of an uncompressed tar that is read in place at `offset`."""
+    """A file, or a `member` of an uncompressed tar that is read in place at `offset`. `path` may be a URL."""
 
     path: str
     offset: int = 0
     size: int | None = None
     member: str | None = None
+    objects: "Objects | None" = None
+    """What a URL is read through."""
+    copy_of: str | None = None
+    """For a download, the signature of the original."""
 
     def __str__(self) -> str:
         return self.path if self.member is None else f"{self.path}/{self.member}"
@@ -48,33 +57,63 @@ class MediaFile(NamedTuple):
         """Whether the name says so. Readers go by the content."""
         return Path(self.member or self.path).suffix.lower() in IMAGE_SUFFIXES
 
+    @property
+    def is_remote(self) -> bool:
+        return is_url(self.path)
+
+    def connected(self) -> "MediaFile":
+        """Itself, or for a bare URL, the same with the default folder of downloads."""
+        return self._replace(objects=self._objects()) if self.is_remote else self
+
     def open(self, progress: Progress | None = None) -> io.BufferedReader:
         """A seekable binary file of just these bytes. `progress` is called whenever some are fetched."""
-        total = self._stat().st_size
+        size = self.length()
+        if self.is_remote:
+            return io.BufferedReader(_Span(self._download(), 0, size, progress))
+        with _refusing():
+            return io.BufferedReader(_Span(io.FileIO(self.path), self.offset, size, progress))
+
+    @contextmanager
+    def local_copy(self, private: bool = False) -> Iterator["MediaFile"]:
+        """A remote file's bytes, for any process to open within the block. `private` ones are not shared."""
+        self.length()  # it refuses a member that is cut off
+        with self._download(private) as copy:
+            yield MediaFile(str(copy.name), copy_of=self.signature())
+
+    def prepare(self) -> None:
+        """Download a remote file ahead of its use."""
+        if self.is_remote:
+            self._objects().prepare(self.path, self.offset, self.size)
+
+    def length(self) -> int:
+        """In bytes."""
+        total, _ = self._stat()
         size = total - self.offset if self.size is None else self.size
         if not 0 <= size <= total - self.offset:
             raise Unreadable("cut off", f"the archive ends at byte {total:,}, before this member does")
-        try:
-            raw = io.FileIO(self.path)
-        except OSError as error:
-            raise _refusal(error) from error
-        return io.BufferedReader(_Span(raw, self.offset, size, progress))
+        return size
 
     def signature(self) -> str:
         """A cheap token that changes whenever the content may have."""
-        status = self._stat()
-        size = status.st_size if self.size is None else self.size
-        return f"{Path(self.path).absolute()}|{self.offset}|{size}|{status.st_mtime_ns}|{status.st_ctime_ns}"
+        if self.copy_of is not None:
+            return self.copy_of
+        total, version = self._stat()
+        place = self.path if self.is_remote else Path(self.path).absolute()
+        return f"{place}|{self.offset}|{total if self.size is None else self.size}|{version}"
 
     def digest(self, progress: Progress | None = None) -> str:
         """The SHA-256 of the content, in hex."""
-        try:
-            with self.open(progress) as source:
-                return hashlib.file_digest(source, "sha256").hexdigest()
-        except OSError as error:
-            raise _refusal(error) from error
+        with _refusing(), self.open(progress) as source:
+            return hashlib.file_digest(source, "sha256").hexdigest()
 
-    def _stat(self) -> os.stat_result:
+    def _stat(self) -> tuple[int, str]:
+        """The whole file's size, and a text that changes with its content."""
+        if self.is_remote:
+            with _refusing():
+                size, version, is_folder = self._objects().entry(self.path)
+            if is_folder:
+                raise Unreadable("not a file")
+            return size, version
         try:
             status = Path(self.path).stat()
         except OSError as error:
@@ -83,7 +122,19 @@ class MediaFile(NamedTuple):
             raise Unreadable("missing") from error
         if not stat.S_ISREG(status.st_mode):  # Opening a FIFO would block.
             raise Unreadable("not a file")
-        return status
+        return status.st_size, f"{status.st_mtime_ns}|{status.st_ctime_ns}"
+
+    def _download(self, private: bool = False) -> io.FileIO:
+        with _refusing():
+            return self._objects().open(self.path, self.offset, self.size, private)
+
+    def _objects(self) -> "Objects":
+        if self.objects is not None:
+            return self.objects
+        from ..storage.paths import Storage
+
+        check_url(self.path, "A media file")
+        return Storage().objects
 
 
 class MediaInfo(NamedTuple):
@@ -134,6 +185,14 @@ def _refusal(error: OSError) -> Unreadable:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return Unreadable("missing")
     return Unreadable("cannot open", error.strerror or str(error))
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _refusal(error) from error
 
 
 class _Span(io.RawIOBase):

@@ -1,6 +1,7 @@
 """Translates a config in VGen's dialect into ours. Keys of ours may stand beside VGen's, and win."""
 
 import math
+import posixpath
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -95,7 +96,7 @@ def _config(file: VGenFile, name: str) -> Spec:
     frame_lens = [keys.frame_lens[slot % len(keys.frame_lens)] for slot in slots]
     sharded = at(file.ours, "parallel.strategy", "fsdp" if keys.use_fsdp else "ddp") != "ddp"
     config = {
-        "run_dir": str(Path(keys.log_dir) / name),
+        "run_dir": posixpath.join(keys.log_dir, name),
         "data": {
             "frame_lens": frame_lens,
             "sample_fps": [keys.sample_fps[slot % len(keys.sample_fps)] for slot in slots],

@@ -15,6 +15,8 @@ from ....utils.errors import UserError
 from ....utils.interfaces.data import Bucket
 from ....utils.registry import DATASETS
 from ....utils.seeding import derive_seed
+from ....utils.storage.paths import Storage
+from ..synthetic.sample_sets import write_for_all
 from ..video.sources import plain_paths, validation_share
 from .examples import Example, Row, Word, vocabulary_of
 from .files import find_splits, read_examples
@@ -47,10 +49,12 @@ class InflectionDataset:
     ) -> None:
         if data.path is None and sample_set is None:
             raise UserError("data.path: is not set. Give a table of lemma, form and tags, or a .src file")
-        self._data, self._stem_swap = data, stem_swap
-        self._paths = data.path or str(world.on_main(lambda: write_sample_language(run_dir / "sample_data")))
-        rows = _read(self._paths, "data.path", "train")
-        self._validation = [] if data.val_path else _read(self._paths, "data.path", "val", declared=True)
+        self._data, self._stem_swap, self._storage = data, stem_swap, Storage.of(data, world)
+        self._paths = data.path or str(write_for_all(write_sample_language, run_dir, world))
+        rows = _read(self._storage, self._paths, "data.path", "train")
+        self._validation = (
+            [] if data.val_path else _read(self._storage, self._paths, "data.path", "val", declared=True)
+        )
         if not (data.val_path or self._validation):
             rows, self._validation = _hold_out(
                 rows, validation_share(data.val_fraction, len(rows), SCORED_ROWS)
@@ -82,9 +86,13 @@ class InflectionDataset:
         other = copy.copy(self)
         other._stem_swap = 0.0
         if paths := self._data[f"{split}_path"]:
-            other._rows = _read(paths, f"data.{split}_path", split)
+            other._rows = _read(self._storage, paths, f"data.{split}_path", split)
         else:
-            other._rows = self._validation if split == "val" else _read(self._paths, "data.path", split, True)
+            other._rows = (
+                self._validation
+                if split == "val"
+                else _read(self._storage, self._paths, "data.path", split, True)
+            )
         return other if other._rows else None
 
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> Example:
@@ -119,11 +127,11 @@ def swap_stem(example: Example, donor: Word, rng: np.random.Generator) -> Exampl
     return Example(tuple(sources), swapped(target, in_target), example.separator)
 
 
-def _read(paths: Any, key: str, split: str, declared: bool = False) -> list[Row]:
+def _read(storage: Storage, paths: Any, key: str, split: str, declared: bool = False) -> list[Row]:
     """With `declared`, only what folders name as this split."""
     rows: list[Row] = []
     try:
-        for path in plain_paths(paths):
+        for path in plain_paths(paths, storage):
             file = find_splits(path).get(split) if path.is_dir() else None if declared else path
             if file is not None:
                 rows += (found := read_examples(file))

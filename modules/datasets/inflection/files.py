@@ -1,9 +1,9 @@
 """Finds the files of inflection data, and reads each in its layout."""
 
 import re
-from pathlib import Path
 
 from ....utils.errors import UserError
+from ....utils.storage.paths import Location, in_order
 from ....utils.text import read_text
 from ..listing.rows import SPLIT_NAMES
 from .examples import Example, Row, checked_row, lines_of
@@ -11,10 +11,10 @@ from .pairs import read_pair, source_forms
 from .table import HEADER_LINES, table_rows
 
 
-def find_splits(path: Path) -> dict[str, Path]:
+def find_splits(path: Location) -> dict[str, Location]:
     """The file of each split in a folder, such as `german-train` or `dev.src`."""
-    found: dict[str, list[Path]] = {}
-    for file in sorted(path.iterdir()):
+    found: dict[str, list[Location]] = {}
+    for file in in_order(path.iterdir()):
         words = re.findall("[a-z]+", file.name.lower())
         splits = {(SPLIT_NAMES | {"trn": "train", "tst": "test"}).get(word) for word in words} - {None}
         if file.is_file() and file.name[0] != "." and file.suffix.lower() != ".tgt" and len(splits) == 1:
@@ -28,7 +28,7 @@ def find_splits(path: Path) -> dict[str, Path]:
     return {split: files[0] for split, files in found.items()}
 
 
-def read_examples(path: Path) -> list[Row]:
+def read_examples(path: Location) -> list[Row]:
     """A table, or a pair of files given by either of them or by their stem."""
     if path.suffix.lower() in (".src", ".tgt"):
         return read_pair(*(_with_suffix(path.with_suffix(""), suffix) for suffix in (".src", ".tgt")))
@@ -46,6 +46,6 @@ def parse_inputs(text: str, name: str) -> list[Row]:
     return list(table_rows(lines, needs_form=False))
 
 
-def _with_suffix(stem: Path, suffix: str) -> Path:
+def _with_suffix(stem: Location, suffix: str) -> Location:
     options = [stem.with_name(stem.name + ending) for ending in (suffix, suffix.upper())]
-    return next(filter(Path.exists, options), options[0])
+    return next((path for path in options if path.exists()), options[0])

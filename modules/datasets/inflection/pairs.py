@@ -1,9 +1,9 @@
 """`.src` and `.tgt` files: lines of tokens between spaces."""
 
 import re
-from pathlib import Path
 
 from ....utils.errors import UserError
+from ....utils.storage.paths import Location
 from ....utils.text import read_text
 from .examples import Example, Form, Line, Row, checked_row, lines_of, split_tags
 
@@ -11,7 +11,7 @@ from .examples import Example, Form, Line, Row, checked_row, lines_of, split_tag
 _TOKEN = re.compile(r"(?<=[^\s>#] ) (?= [^\s<#])|\S+")
 
 
-def read_pair(source: Path, target: Path) -> list[Row]:
+def read_pair(source: Location, target: Location) -> list[Row]:
     texts = [read_text(path).rstrip() for path in (source, target)]
     sources, targets = lines_of(texts[0], str(source)), lines_of(texts[1], str(target))
     # Blank lines are skipped. But where they lie at other places in the two files, lines may be missing.

@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
 from ....utils.errors import UserError
+from ....utils.storage.paths import Location
 from ....utils.text import text_blocks
 from .columns import Columns, choose_columns, fold, is_file_column
 from .files import is_media, mentions_media
@@ -26,7 +26,7 @@ _QUOTED_LINES = 2000
 """How far past a block's end an open quote is followed."""
 
 
-def delimited(path: Path, options: Options) -> Reading:
+def delimited(path: Location, options: Options) -> Reading:
     """Look for the header, and so for the delimiter."""
     _, block = next(text_blocks(path), (1, ""))
     named_as_table = path.suffix.lower() in (".csv", ".tsv")
@@ -71,7 +71,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 @dataclass(frozen=True)
 class _Table:
-    path: Path
+    path: Location
     delimiter: str
     header: list[str]
     header_line: int

@@ -1,6 +1,6 @@
 """Finding the file that a row names."""
 
-# ruff: noqa: PTH112, PTH113, PTH117, PTH118, PTH122 (unlike pathlib, os.path takes any name without raising)
+# ruff: noqa: PTH117, PTH122 (unlike pathlib, os.path takes any name without raising)
 
 import os
 import re
@@ -10,12 +10,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ....utils.media.types import IMAGE_SUFFIXES, VIDEO_SUFFIXES, MediaFile
+from ....utils.storage.paths import Storage
+from ....utils.storage.urls import check_url, is_url
 
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
 _COMMON_VIDEO_SUFFIXES = (".mp4", ".webm", ".mkv", ".avi", ".mov", ".gif")
+#: The URLs in a listing that are read. A scraped one must not send a run to whatever host it names.
+STORE_URL = r"^(?:s3a?|gs|gcs|az|abfss?|adl|oss|memory)://"
+_STORE_URL = re.compile(STORE_URL)
 
 
 def split_suffix(name: str) -> tuple[str, str]:
@@ -37,6 +43,15 @@ def mentions_media(text: str) -> bool:
     return bool(re.search(suffix_pattern(MEDIA_SUFFIXES) + r"\b", text))
 
 
+def has_store_urls(names: pa.Array) -> bool:
+    """Refuses the names if one of those holds credentials, or needs a library that is not installed."""
+    urls = names.filter(pc.match_substring_regex(names, STORE_URL))
+    buckets = pc.unique(pc.replace_substring_regex(urls, r"^([^/]*//[^/:]*)/[^?]*$", r"\1"))
+    for url in buckets.to_pylist():  # each bucket, and each URL that might hold a secret
+        check_url(url, "A row's file")
+    return len(urls) > 0
+
+
 def printable(name: str) -> str:
     """A name from a disk or a tar, with bytes that are not UTF-8 written as %XX."""
     if name.isascii():
@@ -44,10 +59,17 @@ def printable(name: str) -> str:
     return "".join(f"%{ord(char) - 0xDC00:02X}" if "\udc80" <= char <= "\udcff" else char for char in name)
 
 
+def media_file(
+    storage: Storage, path: str, offset: int = 0, size: int | None = None, member: str | None = None
+) -> MediaFile:
+    return MediaFile(path, offset, size, member, storage.objects if is_url(path) else None)
+
+
 @dataclass
 class LooseFiles:
     """Files under `root`; with `search`, also under its `videos/` or `images/`."""
 
+    storage: Storage
     root: str
     search: bool
     guessed_suffix: bool = False
@@ -58,11 +80,18 @@ class LooseFiles:
     """Sub-folders with listings of their own, and so with their own `videos/` or `images/`."""
     further: list[str] = field(default_factory=list)
     """Folders in which the layout's publishers keep the files."""
+    names_urls: bool = False
+    """Some of the names are URLs in object storage."""
+
+    @property
+    def is_remote(self) -> bool:
+        return self.names_urls or any(map(is_url, (self.root, *self.further)))
 
     def find(self, name: str, row: int) -> MediaFile:
-        if name in self.exact:
-            return MediaFile(self.exact[name])
-        root, inner = self.root, name
+        return media_file(self.storage, self.exact.get(name) or self._path(name))
+
+    def _path(self, name: str) -> str:
+        storage, root, inner = self.storage, self.root, name
         while self.listing_folders and (inner := inner.rpartition("/")[0]):
             if inner in self.listing_folders:
                 root, name = f"{root}/{inner}", name[len(inner) + 1 :]
@@ -73,33 +102,43 @@ class LooseFiles:
         folders = [root, *(f"{root}/{kind}" for kind in kinds if self.search), *self.further]
         if os.path.isabs(name):
             folders = [""]
+        elif _STORE_URL.match(name):
+            protocol, _, rest = name.partition("://")
+            bucket, _, key = rest.partition("/")
+            folders, name = [f"{protocol}://{bucket}"], key.lstrip("/")
+            stem, suffix = split_suffix(name)
         names = [name]
         if self.guessed_suffix or suffix not in MEDIA_SUFFIXES:
             stem = stem if suffix in MEDIA_SUFFIXES else name
             names += [stem + other for other in _COMMON_VIDEO_SUFFIXES if other != suffix]
         for candidate in names:
             for folder in folders:
-                if path := _find_file(folder, candidate):
-                    return MediaFile(path)
-        if len(folders) > 1 and "/" not in name and os.path.isdir(folders[1]):
-            return MediaFile(os.path.join(folders[1], name))
-        return MediaFile(os.path.join(folders[0], name))
+                if path := _find_file(storage, folder, candidate):
+                    return path
+        if len(folders) > 1 and "/" not in name and storage.is_dir(folders[1]):
+            return storage.join(folders[1], name)
+        return storage.join(folders[0], name)
 
 
 @dataclass
 class ShardFiles:
     """Members of tar files. `spans` is [rows, 3]: an index into the shards, an offset and a size."""
 
+    storage: Storage
     paths: list[str]
     names: list[str]
     spans: NDArray[np.int64]
 
+    @property
+    def is_remote(self) -> bool:
+        return any(map(is_url, self.paths))
+
     def find(self, name: str, row: int) -> MediaFile:
         shard, offset, size = self.spans[row].tolist()
-        return MediaFile(self.paths[shard], offset, size, name[len(self.names[shard]) + 1 :])
+        return media_file(self.storage, self.paths[shard], offset, size, name[len(self.names[shard]) + 1 :])
 
     def only(self, keep: NDArray[np.bool_]) -> "ShardFiles":
-        return ShardFiles(self.paths, self.names, self.spans[keep])
+        return ShardFiles(self.storage, self.paths, self.names, self.spans[keep])
 
 
 @dataclass
@@ -110,6 +149,10 @@ class MaskFiles:
     loose: LooseFiles
     members: ShardFiles | None = None
     """Those that lie in tars. The other rows have a shard of -1."""
+
+    @property
+    def is_remote(self) -> bool:
+        return self.loose.is_remote
 
     def find(self, row: int) -> MediaFile | None:
         if not (name := self.names[row].as_py()):
@@ -122,29 +165,29 @@ class MaskFiles:
         return MaskFiles(self.names.filter(keep), self.loose, self.members and self.members.only(keep))
 
 
-def _find_file(folder: str, name: str) -> str | None:
+def _find_file(storage: Storage, folder: str, name: str) -> str | None:
     """`name` under `folder`, whatever the case of its suffix and the composition of its accents."""
-    if os.path.isfile(path := os.path.join(folder, name)):
+    if storage.is_file(path := storage.join(folder, name)):
         return path
     parent, base = os.path.split(name)
-    if not (found := _find_folder(folder, parent)):
+    if not (found := _find_folder(storage, folder, parent)):
         return None
     stem, suffix = os.path.splitext(base)
     endings = dict.fromkeys((suffix, suffix.lower(), suffix.upper(), suffix.title()))
-    paths = (os.path.join(found, spelling + ending) for ending in endings for spelling in _spellings(stem))
-    return next(filter(os.path.isfile, paths), None)
+    paths = (storage.join(found, spelling + ending) for ending in endings for spelling in _spellings(stem))
+    return next(filter(storage.is_file, paths), None)
 
 
-def _find_folder(folder: str, name: str) -> str | None:
-    if os.path.isdir(path := os.path.join(folder, name)):
+def _find_folder(storage: Storage, folder: str, name: str) -> str | None:
+    if storage.is_dir(path := storage.join(folder, name)):
         return path
     if name.isascii():
         return None
     # Each level may have been made on another system.
     path = folder or "/"
     for part in filter(None, name.split("/")):
-        options = (os.path.join(path, spelling) for spelling in _spellings(part))
-        if not (path := next(filter(os.path.isdir, options), "")):
+        options = (storage.join(path, spelling) for spelling in _spellings(part))
+        if not (path := next(filter(storage.is_dir, options), "")):
             return None
     return path
 

@@ -1,11 +1,10 @@
 """Which layout a folder has: a listing file, shards, or media files with sidecars."""
 
-import os
 import re
 from itertools import islice
-from pathlib import Path
 
 from ....utils.errors import UserError
+from ....utils.storage.paths import Location, Storage, relative
 from ....utils.text import read_text
 from .files import is_media, printable, split_suffix
 from .formats import RECOGNISERS, recognise
@@ -19,11 +18,11 @@ _LISTING_STEMS = {"metadata", "list", "annotations", "captions", "data", "datase
 _FILES_TO_TRY = 100
 _ROWS_TO_PROBE = 20
 
-Readings = dict[Path, Reading]
-Refusals = dict[Path, UserError]
+Readings = dict[Location, Reading]
+Refusals = dict[Location, UserError]
 
 
-def read_folder(path: Path, options: Options) -> Listing:
+def read_folder(path: Location, options: Options) -> Listing:
     top, rows = scan(path), Rows(options, path)
     readings: Readings = {}
     refusals: Refusals = {}
@@ -98,7 +97,7 @@ def _read_listings(top: Folder, readings: Readings, rows: Rows) -> Listing:
     rows.notes.append(f"Read {', '.join(printable(path.name) for path in readings)}.")
     first, reading = next(iter(readings.items()))
     listing = rows.finish(reading.layout, top.path)
-    if rows.options.layout is None and (rival := _rival(top, listing, [*readings])):
+    if rows.options.layout is None and (rival := _rival(top, listing, [*readings], rows.options.storage)):
         raise UserError(
             f"{top.path} holds both {first.name} (layout: {reading.layout}) and {rival}. "
             "Choose with 'layout'."
@@ -114,16 +113,16 @@ def _read_nested(folders: list[Folder], readings: Readings, rows: Rows) -> Listi
         raise _several(top, readings)
     outside = (f for f in folders if parents.isdisjoint((f.path, *f.path.parents)))
     if stray := next((f.prefix + name for f in outside for name in f.files if is_media(name)), None):
-        first = next(iter(readings)).relative_to(top)
+        first = relative(next(iter(readings)), top)
         raise UserError(
             f"{top} has a listing in a sub-folder, {first}, and media outside it, such as {stray}. Give the "
             "listing as 'path' (with 'root' if its names start elsewhere), or set 'layout: sidecars'."
         )
-    splits = {path: SPLIT_NAMES.get(path.relative_to(top).parts[0].lower()) for path in readings}
+    splits = {path: SPLIT_NAMES.get(relative(path, top).partition("/")[0].lower()) for path in readings}
     declared = None not in splits.values() and len(set(splits.values())) > 1
     for path, reading in readings.items():
         if not (declared and (split := splits[path])) or rows.declare(split):
-            rows.prefix = printable(path.parent.relative_to(top).as_posix())
+            rows.prefix = printable(relative(path.parent, top))
             rows.loose.listing_folders.add(rows.prefix)
             reading.fill(rows)
     rows.count("Listings found in sub-folders", len(readings))
@@ -165,10 +164,8 @@ def _read_files(folders: list[Folder], refusals: Refusals, rows: Rows) -> Listin
     return rows.finish("sidecars", top)
 
 
-def _several(top: Path, readings: Readings) -> UserError:
-    shown = [
-        f"{path.relative_to(top)} (layout: {found.layout})" for path, found in islice(readings.items(), 6)
-    ]
+def _several(top: Location, readings: Readings) -> UserError:
+    shown = [f"{relative(path, top)} (layout: {found.layout})" for path, found in islice(readings.items(), 6)]
     return UserError(
         f"{top} holds several listings: {', '.join(shown)}{', ...' * (len(readings) > 6)}. "
         "Give one of them as 'path', or choose with 'layout'."
@@ -186,17 +183,17 @@ def _note_refusals(refusals: Refusals, rows: Rows) -> None:
     rows.count("Further files not used as a listing", len(tables[3:]))
 
 
-def _first_sidecar(folder: Folder) -> Path | None:
+def _first_sidecar(folder: Folder) -> Location | None:
     sidecars = Sidecars(name for name in folder.files if split_suffix(name)[1] != ".json")
     found = (sidecar for name in folder.files if is_media(name) for sidecar in sidecars.of(name))
     return next((folder.path / name for name in found), None)
 
 
-def _rival(top: Folder, listing: Listing, listings: list[Path]) -> str | None:
+def _rival(top: Folder, listing: Listing, listings: list[Location], storage: Storage) -> str | None:
     """Another reading of the folder that disagrees with the listing, judged by the first few rows."""
     own = {path.name.lower() for path in listings} | set(PAIRED_FILES)
-    files = [Path(listing.file(row).path) for row in range(min(len(listing), _ROWS_TO_PROBE))]
-    present = [(row, file) for row, file in enumerate(files) if os.path.isfile(file)]  # noqa: PTH113
+    files = [listing.file(row).path for row in range(min(len(listing), _ROWS_TO_PROBE))]
+    present = [(row, storage.locate(file)) for row, file in enumerate(files) if storage.is_file(file)]
     for row, file in present:
         sidecar = file.with_suffix(".txt")
         exists = sidecar.name.lower() not in own and sidecar.is_file()

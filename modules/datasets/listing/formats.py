@@ -5,9 +5,9 @@ file is something else. Put it in `RECOGNISERS`, and its name in `LAYOUTS`.
 """
 
 from collections.abc import Callable
-from pathlib import Path
 
 from ....utils.errors import UserError
+from ....utils.storage.paths import Location
 from .columns import TABLE_LAYOUTS
 from .delimited import delimited
 from .json_listing import json_file
@@ -27,7 +27,7 @@ LAYOUTS = (
     *TABLE_LAYOUTS,
 )
 
-RECOGNISERS: dict[str, tuple[Callable[[Path, Options], Reading | None], ...]] = {
+RECOGNISERS: dict[str, tuple[Callable[[Location, Options], Reading | None], ...]] = {
     **dict.fromkeys((".txt", ".list", ".lst"), (two_files, vgen, flickr, delimited)),
     **dict.fromkeys((".csv", ".tsv", ".token"), (vgen, flickr, delimited)),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), (json_file,)),
@@ -39,7 +39,7 @@ _ADVICE = {
 }
 
 
-def recognise(path: Path, options: Options) -> Reading:
+def recognise(path: Location, options: Options) -> Reading:
     """How to read a listing file. A file with an unknown suffix is tried as text."""
     suffix = path.suffix.lower()
     if suffix in _ADVICE:

@@ -1,15 +1,15 @@
 """JSON layouts that give captions by id: the id map, MSR-VTT and COCO."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from ....utils.errors import UserError
+from ....utils.storage.paths import Location
 from .columns import caption_column, fold
 from .json_stream import JsonStream, as_captions, as_text, section
 from .rows import SPLIT_NAMES, Entry, Options, Rows
 
 
-def id_map_entries(path: Path, options: Options) -> Iterator[Entry]:
+def id_map_entries(path: Location, options: Options) -> Iterator[Entry]:
     stream = JsonStream(path)
     known: dict[tuple[str, ...], str | None] = {}
     for key in stream.members():
@@ -23,7 +23,7 @@ def id_map_entries(path: Path, options: Options) -> Iterator[Entry]:
     stream.finish()
 
 
-def msrvtt_entries(path: Path, rows: Rows) -> Iterator[Entry]:
+def msrvtt_entries(path: Location, rows: Rows) -> Iterator[Entry]:
     """`videos` and `sentences`, which join on the video's id."""
     wanted: dict[str, str | None] = {}
     for place, video, split in _fields(path, "videos", "video_id", "split"):
@@ -35,7 +35,7 @@ def msrvtt_entries(path: Path, rows: Rows) -> Iterator[Entry]:
     yield from _captions(path, "sentences", "video_id", wanted, "video is not in 'videos'", rows)
 
 
-def coco_entries(path: Path, rows: Rows) -> Iterator[Entry]:
+def coco_entries(path: Location, rows: Rows) -> Iterator[Entry]:
     """`images` and `annotations`, which join on the image's id."""
     # As published, `annotations/captions_val2017.json` goes with the folder `val2017`.
     folder = path.stem.removeprefix("captions_")
@@ -50,7 +50,7 @@ def coco_entries(path: Path, rows: Rows) -> Iterator[Entry]:
 
 
 def _captions(
-    path: Path, name: str, key: str, files: Mapping[str, str | None], unknown: str, rows: Rows
+    path: Location, name: str, key: str, files: Mapping[str, str | None], unknown: str, rows: Rows
 ) -> Iterator[Entry]:
     """The items of a list of captions. `files` has the name for each id, or None if it is not wanted."""
     for place, owner, caption in _fields(path, name, key, rows.options.caption_column or "caption"):
@@ -60,7 +60,7 @@ def _captions(
             yield _at_entry(place, file), file, caption
 
 
-def _fields(path: Path, name: str, key: str, other: str) -> Iterator[tuple[str, str, str]]:
+def _fields(path: Location, name: str, key: str, other: str) -> Iterator[tuple[str, str, str]]:
     """The place and two fields of each item in a list. Only `other` may be absent."""
     place = ""
     for place, item in section(path, name):

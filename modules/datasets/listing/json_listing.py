@@ -1,8 +1,8 @@
 """Telling the JSON layouts apart."""
 
-from pathlib import Path
 from typing import Any
 
+from ....utils.storage.paths import Location
 from .columns import is_caption_column, is_file_column
 from .files import LooseFiles, is_media
 from .id_maps import coco_entries, id_map_entries, msrvtt_entries
@@ -13,7 +13,7 @@ from .rows import BATCH_ROWS, NotAListing, Options, Reading
 _KEYS_TO_JUDGE_BY = 256
 
 
-def json_file(path: Path, options: Options) -> Reading:
+def json_file(path: Location, options: Options) -> Reading:
     """Judge by content, since JSON Lines are often named `.json`."""
     stream = JsonStream(path)
     opening, place = stream.peek(), stream.place
@@ -70,19 +70,20 @@ def _is_record(start: dict[str, Any]) -> bool:
     return any(map(is_media, files)) or bool(files and any(map(is_caption_column, start)))
 
 
-def _is_id_map(path: Path, start: dict[str, Any], options: Options) -> bool:
-    files = LooseFiles(str(options.root or path.parent), search=options.root is None, guessed_suffix=True)
+def _is_id_map(path: Location, start: dict[str, Any], options: Options) -> bool:
+    storage, root = options.storage, str(options.root or path.parent)
+    files = LooseFiles(storage, root, search=options.root is None, guessed_suffix=True)
     for key, value in start.items():
         if isinstance(value, dict):
             if _has_caption(value, options):
                 return True
         # Any settings file maps keys to text, so these keys must name media.
-        elif is_media(key.strip()) or Path(files.find(f"{key.strip()[:60]}.mp4", 0).path).is_file():
+        elif is_media(key.strip()) or storage.is_file(files.find(f"{key.strip()[:60]}.mp4", 0).path):
             return True
     return False
 
 
-def _is_coco(path: Path, items: dict[str, Any], caption_key: str) -> bool:
+def _is_coco(path: Location, items: dict[str, Any], caption_key: str) -> bool:
     """`items` has the first item of each list at the document's start."""
     image, annotation = items.get("images", {}), items.get("annotations", {})
     if {"id", "file_name"} <= image.keys() and caption_key not in image and not annotation:

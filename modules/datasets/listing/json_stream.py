@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from ....utils.errors import UserError
+from ....utils.storage.paths import Location
 from ....utils.text import CHUNK_BYTES, MAX_LINE_LENGTH, text_chunks
 
 # Numbers stay as they were typed, NaN is pandas' empty cell, and strings may hold raw tabs.
@@ -46,7 +46,7 @@ def as_captions(value: Any, place: str) -> list[str]:
 class JsonStream:
     """A cursor in a JSON file. After each step of `members` or `items`, the caller consumes one value."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self._file, self._chunks = str(path), filter(None, text_chunks(path))
         self._text, self._at = "", 0
         self._line, self._counted = 1, 0
@@ -130,7 +130,7 @@ class JsonStream:
         return bool(more)
 
 
-def section(path: Path, key: str | None, skipped: list[str] | None = None) -> Values:
+def section(path: Location, key: str | None, skipped: list[str] | None = None) -> Values:
     """The items of the list under `key`, or of the document. The keys of other lists go to `skipped`."""
     stream = JsonStream(path)
     for name in [""] if key is None else stream.members():

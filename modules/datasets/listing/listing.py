@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ....utils.media.types import MediaFile
+from ....utils.storage.paths import Location
 from .files import LooseFiles, MaskFiles, ShardFiles
 
 
@@ -21,7 +21,7 @@ class Listing:
     """
 
     layout: str
-    path: Path
+    path: Location
     names: pa.Array = field(repr=False)
     """Each row's path as listed, with forward slashes: `large_string` [rows]."""
     is_image: NDArray[np.bool_] = field(repr=False)
@@ -42,6 +42,11 @@ class Listing:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether any of its files or masks may lie in object storage."""
+        return self._files.is_remote or (self.masks is not None and self.masks.is_remote)
 
     def name(self, row: int) -> str:
         return str(self.names[row].as_py())

@@ -1,14 +1,14 @@
 """The cells of a listing's mask column, which only some of its rows may have."""
 
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from .files import MEDIA_SUFFIXES, LooseFiles, MaskFiles, suffix_pattern
+from ....utils.storage.paths import Location
+from .files import MEDIA_SUFFIXES, LooseFiles, MaskFiles, has_store_urls, suffix_pattern
 from .listing import text_lengths
 
 
@@ -22,7 +22,9 @@ class MaskColumn:
     def extend(self, rows: int, cells: pa.Array | None) -> None:
         self._batches.append(rows if cells is None else cells.cast(pa.large_string()))
 
-    def finish(self, groups: NDArray[np.int32] | None, root: str, folder: Path | None) -> MaskFiles | None:
+    def finish(
+        self, groups: NDArray[np.int32] | None, samples: LooseFiles, folder: Location | None
+    ) -> MaskFiles | None:
         """None without such a column, or with one about something else. Rows of one group are merged."""
         if all(isinstance(batch, int) for batch in self._batches):
             return None
@@ -40,5 +42,6 @@ class MaskColumn:
             self._counts["Masks not used, since an earlier row gives the file another"] = others
             cells = cells.take(chosen)
         # Not in `images/` or `videos/`, where a mask's name would find the sample.
-        first, further = (str(folder), root) if folder else (root, f"{root}/masks")
-        return MaskFiles(cells, LooseFiles(first, search=False, further=[further]))
+        first, further = (str(folder), samples.root) if folder else (samples.root, f"{samples.root}/masks")
+        loose = LooseFiles(samples.storage, first, False, further=[further], names_urls=has_store_urls(cells))
+        return MaskFiles(cells, loose)

@@ -1,12 +1,10 @@
 """Pairs a listing's rows with their loss masks, and keeps those masks from being samples."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +12,10 @@ import pyarrow.compute as pc
 
 from ....utils.errors import UserError
 from ....utils.media.types import MediaFile
-from .files import LooseFiles, MaskFiles, ShardFiles, is_media, printable, split_suffix
+from ....utils.storage.paths import Location, Storage, real_path
+from .files import LooseFiles, MaskFiles, ShardFiles, printable, split_suffix
 from .listing import Listing
-from .rows import Options, Rows
-from .sidecars import fold_name, scan, walk
+from .sidecars import files_below, fold_name
 
 _LABEL = r"(?i)(-masklabel|\.mask)(\.\w+)$"  # OneTrainer's name for a mask, and WebDataset's
 _MASK_FOLDER = r"(?i)(^|/)(loss_?)?masks?/"
@@ -31,14 +29,14 @@ def likely_masks(listing: Listing) -> list[str]:
     return list(listing.names.filter(likely).to_pylist())
 
 
-def with_masks(listing: Listing, folder: Path | None) -> Listing:
+def with_masks(listing: Listing, folder: Location | None, storage: Storage) -> Listing:
     """`listing` has the masks of its own column, if any. Its other rows get theirs from `folder`."""
     rows = len(listing)
     if (listed := listing.masks) is not None:
         is_other = pc.not_equal(listing.names, listed.names)
         listing = listing.only(~np.asarray(pc.is_in(listing.names, listed.names.filter(is_other))))
     if folder is not None:
-        listing = _with_folder(listing, folder)
+        listing = _with_folder(listing, folder, storage)
     if listing.masks is None:
         return listing
     if not len(listing):
@@ -49,12 +47,12 @@ def with_masks(listing: Listing, folder: Path | None) -> Listing:
     return replace(listing, notes=listing.notes + notes)
 
 
-def _with_folder(listing: Listing, folder: Path) -> Listing:
+def _with_folder(listing: Listing, folder: Location, storage: Storage) -> Listing:
     is_label = np.asarray(pc.match_substring_regex(listing.names, _LABEL))
     is_inside = _lie_in(listing, folder)
     holds_samples = is_inside[~is_label].all()  # then only their names tell the masks apart
     found = {listing.name(row): listing.file(row) for row in np.flatnonzero(is_label).tolist()}
-    found |= {} if holds_samples else dict(_files_in(folder))
+    found |= {} if holds_samples else dict(files_below(folder, storage))
     listing = listing.only(~(is_label if holds_samples else is_label | is_inside))
 
     listed = listing.masks
@@ -63,7 +61,7 @@ def _with_folder(listing: Listing, folder: Path) -> Listing:
         raise UserError(f"'masks' is {folder}, which has no {wanted}.")
     names = listed.names.to_pylist() if listed else [""] * len(listing)
     used = {_real(mask) for row in range(len(listing)) if (mask := listing.mask(row))}
-    loose = listed.loose if listed else LooseFiles(str(folder), search=False)
+    loose = listed.loose if listed else LooseFiles(storage, str(folder), search=False)
     shards: dict[str, int] = {}
     spans = np.full((len(listing), 3), -1, np.int64)
     for row, file in _pairs(listing, found, [row for row, name in enumerate(names) if not name]):
@@ -74,26 +72,22 @@ def _with_folder(listing: Listing, folder: Path) -> Listing:
         else:
             names[row] = f"/{file.member}"
             spans[row] = shards.setdefault(file.path, len(shards)), file.offset, file.size
-    members = ShardFiles(list(shards), [""] * len(shards), spans) if shards else None
+    members = ShardFiles(storage, list(shards), [""] * len(shards), spans) if shards else None
     strays = {_real(file): str(file) for file in found.values() if _real(file) not in used}
     masks = MaskFiles(pa.array(names, pa.large_string()), loose, members)
     return replace(listing, masks=masks, stray_masks=[*strays.values()])
 
 
-def _files_in(folder: Path) -> Iterator[tuple[str, MediaFile]]:
-    for inner in walk(scan(folder), Rows(Options(), folder)):
-        for name in filter(is_media, inner.files):
-            yield printable(inner.prefix + name), MediaFile(str(inner.path / name))
-
-
-def _lie_in(listing: Listing, folder: Path) -> np.ndarray:
-    real = folder.resolve()
-    is_inside = cache(lambda parent: Path(os.path.realpath(parent)).is_relative_to(real))
-    return np.array([is_inside(Path(listing.file(row).path).parent) for row in range(len(listing))], bool)
+def _lie_in(listing: Listing, folder: Location) -> np.ndarray:
+    real = real_path(str(folder)).rstrip("/") + "/"
+    is_inside = cache(lambda parent: f"{real_path(parent)}/".startswith(real))
+    return np.array(
+        [is_inside(listing.file(row).path.rpartition("/")[0]) for row in range(len(listing))], bool
+    )
 
 
 def _real(file: MediaFile) -> tuple[str, int]:
-    return os.path.realpath(file.path), file.offset
+    return real_path(file.path), file.offset
 
 
 def _pairs(listing: Listing, masks: dict[str, MediaFile], rows: list[int]) -> Iterator[tuple[int, MediaFile]]:

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ....utils.errors import UserError
+from ....utils.storage.paths import Location
 from .columns import choose_columns
 from .rows import BATCH_ROWS, Options, Reading, Rows, counted_from
 
 
-def parquet(path: Path, options: Options) -> Reading:
+def parquet(path: Location, options: Options) -> Reading:
     with _open(path) as file:
         schema = file.schema_arrow
     columns, notes = choose_columns(schema.names, options, str(path)), []
@@ -37,7 +37,7 @@ def _is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.null())
 
 
-def _as_text(values: pa.Array, role: str, name: str, path: Path) -> pa.Array:
+def _as_text(values: pa.Array, role: str, name: str, path: Location) -> pa.Array:
     several = role == "caption" and pa.types.is_nested(values.type)
     try:
         texts = values.cast(pa.list_(pa.string()) if several else pa.string())
@@ -51,7 +51,7 @@ def _as_text(values: pa.Array, role: str, name: str, path: Path) -> pa.Array:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[pq.ParquetFile]:
+def _open(path: Location) -> Iterator[pq.ParquetFile]:
     try:
         # With a buffer, a column is read page by page, however large its row group.
         with path.open("rb") as raw, pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False) as file:

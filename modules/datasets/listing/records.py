@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from ....utils.errors import UserError
+from ....utils.storage.paths import Location
 from ....utils.text import text_blocks
 from .columns import Columns, choose_columns, mask_column
 from .json_stream import JsonStream, Values, as_captions, as_text, parse_json, section
@@ -21,7 +21,7 @@ from .rows import NotAListing, Options, Reading, Rows, counted_from
 _MASK_KEY = r'(?i)"[\W_]*(loss[\W_]*mask|mask|mask[\W_]*path|mask[\W_]*file[\W_]*name)[\W_]*"\s*:'
 
 
-def record_list(path: Path, options: Options, key: str | None) -> Reading:
+def record_list(path: Location, options: Options, key: str | None) -> Reading:
     """The list under `key`, or the document itself."""
     columns, _ = _columns(path, section(path, key), options)
 
@@ -34,7 +34,7 @@ def record_list(path: Path, options: Options, key: str | None) -> Reading:
     return Reading(columns.layout, read)
 
 
-def record_sequence(path: Path, options: Options, one_on_each_line: bool) -> Reading:
+def record_sequence(path: Location, options: Options, one_on_each_line: bool) -> Reading:
     """Records that follow each other, with no list around them."""
 
     def records() -> Values:
@@ -48,7 +48,7 @@ def record_sequence(path: Path, options: Options, one_on_each_line: bool) -> Rea
     return Reading(columns.layout, lambda rows: columns.add_rows(rows, _rows(records(), columns, options)))
 
 
-def _columns(path: Path, records: Values, options: Options) -> tuple[Columns, Any]:
+def _columns(path: Location, records: Values, options: Options) -> tuple[Columns, Any]:
     """The keys to read, and the first caption. The next few records make up for a bare first."""
     place, first = next(records, ("", None))
     if not isinstance(first, dict):
@@ -63,7 +63,7 @@ def _columns(path: Path, records: Values, options: Options) -> tuple[Columns, An
     return replace(columns, roles={"mask": "mask"} | columns.roles), first[columns.roles["caption"]]
 
 
-def _read_lines(path: Path, columns: Columns, caption_lists: bool, rows: Rows) -> None:
+def _read_lines(path: Location, columns: Columns, caption_lists: bool, rows: Rows) -> None:
     """Arrow reads each block whose records are shaped like the first; Python reads any other."""
     caption = pa.list_(pa.string()) if caption_lists else pa.string()
     types = {"caption": caption, "width": pa.float64(), "height": pa.float64()}

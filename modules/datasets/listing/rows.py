@@ -1,11 +1,9 @@
 """What every layout writes its rows into: names are tidied, limits checked and repeats merged here."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,7 +13,8 @@ from numpy.typing import NDArray
 
 from ....utils.errors import UserError
 from ....utils.media.types import IMAGE_SUFFIXES
-from .files import MEDIA_SUFFIXES, LooseFiles, ShardFiles, suffix_pattern
+from ....utils.storage.paths import Location, Storage, normal_path
+from .files import MEDIA_SUFFIXES, STORE_URL, LooseFiles, ShardFiles, has_store_urls, suffix_pattern
 from .listing import Listing, TextColumn, offsets_of, text_lengths
 from .mask_column import MaskColumn
 
@@ -48,12 +47,13 @@ class NotAListing(UserError):
 class Options:
     """The keys of a source."""
 
-    root: Path | None = None
+    root: Location | None = None
     layout: str | None = None
     caption_column: str | None = None
     split: Split | None = None
     names_as_captions: bool = True
-    masks: Path | Literal[False] | None = None
+    masks: Location | Literal[False] | None = None
+    storage: Storage = field(default_factory=Storage)
 
 
 class Reading(NamedTuple):
@@ -66,9 +66,10 @@ class Reading(NamedTuple):
 class Rows:
     """Collects batches of rows, then makes a `Listing` of them."""
 
-    def __init__(self, options: Options, folder: Path) -> None:
+    def __init__(self, options: Options, folder: Location) -> None:
         self.options = options
-        self.loose = LooseFiles(str((options.root or folder).absolute()), search=options.root is None)
+        root = str((options.root or folder).absolute())
+        self.loose = LooseFiles(options.storage, root, search=options.root is None)
         self.shards: ShardFiles | None = None
         self.prefix = ""
         """Put before relative names: the folder of a listing that lies below the source's own."""
@@ -89,11 +90,11 @@ class Rows:
         self._splits.add(split)
         return self.options.split in (None, split)
 
-    def look_in(self, listing: Path, *folders: str) -> None:
+    def look_in(self, listing: Location, *folders: str) -> None:
         """Unless a root is given, also look for files in these folders, which are relative to the listing."""
         if self.options.root is None:
             places = ((listing.parent / folder).absolute() for folder in folders)
-            self.loose.further += [os.path.normpath(place) for place in places if place.is_dir()]
+            self.loose.further += [normal_path(str(place)) for place in places if place.is_dir()]
 
     def add(
         self,
@@ -134,7 +135,7 @@ class Rows:
             texts, owners = _flatten(captions, where)
             self._append(names, texts, np.bincount(owners, minlength=len(names)))
 
-    def finish(self, layout: str, path: Path) -> Listing:
+    def finish(self, layout: str, path: Location) -> Listing:
         wanted = self.options.split
         if self._splits and wanted and wanted not in self._splits:
             raise UserError(f"{path} has no '{wanted}' split, only: {', '.join(sorted(self._splits))}.")
@@ -145,7 +146,7 @@ class Rows:
         sizes = np.concatenate(self._sizes) if any(map(np.any, self._sizes)) else None
         # Members of tars are found by row number, and are distinct already.
         groups = None if self.shards else _repeats(names)
-        masks = self._masks.finish(groups, self.loose.root, self.options.masks or None)
+        masks = self._masks.finish(groups, self.loose, self.options.masks or None)
         if groups is not None:
             _, first = np.unique(groups, return_index=True)
             if layout not in ("msrvtt", "coco", "flickr8k"):  # These give each caption a row of its own.
@@ -188,14 +189,18 @@ class Rows:
             names = _with_slashes(names)
             keep = ~_matches(names, _MAC_FILE)
             self.count("Rows skipped that name macOS '._' files", int((~keep).sum()))
-            self.count("Rows that name a URL, which is never fetched", int(_matches(names, _URL).sum()))
+            unread = _matches(names, _URL) & ~_matches(names, STORE_URL)
+            self.count(
+                "Rows that name a URL outside object storage, which is never fetched", int(unread.sum())
+            )
+            self.loose.names_urls |= has_store_urls(names)
         return self._with_prefix(names), keep
 
     def _with_prefix(self, names: pa.Array) -> pa.Array:
         if not self.prefix:
             return names
         joined = pc.binary_join_element_wise(self.prefix, names, "/")
-        return pc.if_else(pc.starts_with(names, "/"), names, joined)
+        return pc.if_else(pc.match_substring_regex(names, f"^/|{STORE_URL}"), names, joined)
 
     def _mask_paths(self, cells: pa.Array | None, keep: NDArray[np.bool_]) -> pa.Array | None:
         if cells is None or cells.null_count == len(cells) or self.options.masks is False:

@@ -1,18 +1,21 @@
 """Folders of media files, each with its caption in a file of the same stem."""
 
 import logging
-import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
 from ....utils.errors import UserError
 from ....utils.files import no_space_cause
+from ....utils.media.types import MediaFile
+from ....utils.storage.paths import Location, Storage, expect_walk, list_folder, read_each, relative
 from ....utils.text import read_text
 from .columns import caption_column
-from .files import is_media, printable, split_suffix
+from .files import is_media, media_file, printable, split_suffix
 from .json_stream import as_captions, parse_json
 from .rows import Entry, Options, Rows
 
@@ -22,7 +25,7 @@ SIDECAR_SUFFIXES = (".txt", ".caption", ".json")
 
 
 class Folder(NamedTuple):
-    path: Path
+    path: Location
     prefix: str
     """Its path from the top of the walk: empty, or ending in a slash."""
     files: list[str]
@@ -57,24 +60,19 @@ def order(name: str) -> tuple[str, str]:
     return unicodedata.normalize("NFC", name), name
 
 
-def scan(path: Path, prefix: str = "") -> Folder:
+def scan(path: Location, prefix: str = "") -> Folder:
     """What one folder holds, sorted and without hidden entries."""
-    files: list[str] = []
-    folders: list[str] = []
     try:
-        with os.scandir(path) as entries:
-            for entry in entries:
-                if not is_hidden(entry.name):
-                    # A link that leads nowhere stays a file, to be reported as missing.
-                    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
-                    (folders if is_folder else files).append(entry.name)
+        found = list_folder(path)
     except OSError as error:
         raise UserError(f"The folder {path} cannot be read: {error.strerror}.") from error
-    return Folder(path, prefix, sorted(files, key=order), sorted(folders, key=order))
+    files, folders = (sorted(filterfalse(is_hidden, names), key=order) for names in found)
+    return Folder(path, prefix, files, folders)
 
 
 def walk(top: Folder, rows: Rows) -> Iterator[Folder]:
     """`top` and each folder below it, once however many links lead there, but for the folder of masks."""
+    expect_walk(top.path)
     real_top = top.path.resolve()
     seen, pending = {real_top, (rows.options.masks or real_top).resolve()}, [top]
     while pending:
@@ -88,7 +86,7 @@ def walk(top: Folder, rows: Rows) -> Iterator[Folder]:
             if real in seen or real in real_top.parents:
                 continue
             inside = path.is_symlink() and real_top in real.parents
-            if inside and not any(map(is_hidden, real.relative_to(real_top).parts)):
+            if inside and not any(map(is_hidden, relative(real, real_top).split("/"))):
                 continue
             seen.add(real)
             child = scan(path, f"{folder.prefix}{name}/")
@@ -99,10 +97,18 @@ def walk(top: Folder, rows: Rows) -> Iterator[Folder]:
         pending += reversed(below)
 
 
+def files_below(folder: Location, storage: Storage) -> Iterator[tuple[str, MediaFile]]:
+    """Every media file of a walk, after its name from `folder`."""
+    for inner in walk(scan(folder), Rows(Options(storage=storage), folder)):
+        for name in filter(is_media, inner.files):
+            yield printable(inner.prefix + name), media_file(storage, str(inner.path / name))
+
+
 def read_sidecars(folders: list[Folder], rows: Rows, only: str | None = None) -> None:
     """Add the media files of these folders, or `only` the one of that name."""
     rows.loose.search = False
-    rows.add_found(entry for folder in folders for entry in _entries(folder, rows, only))
+    samples = (sample for folder in folders for sample in _samples(folder, rows.options, only))
+    rows.add_found(_entries(read_each(folders[0].path, partial(_captioned, rows.options), samples), rows))
 
 
 def captions_in(name: str, text: str, options: Options) -> list[str] | None:
@@ -116,14 +122,26 @@ def captions_in(name: str, text: str, options: Options) -> list[str] | None:
     return None if key is None else as_captions(record[key], name)
 
 
-def _entries(folder: Folder, rows: Rows, only: str | None) -> Iterator[Entry]:
-    sidecars = Sidecars(folder.files, rows.options)
+class _Sample(NamedTuple):
+    folder: Folder
+    media: str
+    sidecar: Location | None
+
+
+def _samples(folder: Folder, options: Options, only: str | None) -> Iterator[_Sample]:
+    sidecars = Sidecars(folder.files, options)
     for media in filter(is_media, folder.files) if only is None else [only]:
-        captions, source = None, media
-        if found := sidecars.of(media):
-            path = folder.path / found[0]
-            source = str(path)
-            captions = captions_in(source, read_text(path), rows.options)
+        found = sidecars.of(media)
+        yield _Sample(folder, media, folder.path / found[0] if found else None)
+
+
+def _captioned(options: Options, sample: _Sample) -> tuple[_Sample, list[str] | None]:
+    path = sample.sidecar
+    return sample, None if path is None else captions_in(str(path), read_text(path), options)
+
+
+def _entries(samples: Iterable[tuple[_Sample, list[str] | None]], rows: Rows) -> Iterator[Entry]:
+    for (folder, media, sidecar), captions in samples:
         if captions is None and rows.options.caption_column:
             raise UserError(
                 f"'caption_column' is set, but {folder.path / media} has no .json file to read it from."
@@ -139,7 +157,7 @@ def _entries(folder: Folder, rows: Rows, only: str | None) -> Iterator[Entry]:
         name = printable(folder.prefix + media)
         if name != folder.prefix + media:
             rows.loose.exact[name] = str((folder.path / media).absolute())
-        yield source, name, captions
+        yield str(sidecar or media), name, captions
 
 
 def fold_name(name: str) -> str:

@@ -1,7 +1,8 @@
 """From rows to samples: which buckets take a row, and how it is read. Training and `check` share this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from ....utils.errors import NotDownloaded, Unfit, Unreadable
 from ....utils.interfaces.data import Bucket, Dataset, all_buckets, slot_buckets
 from ....utils.media.decoder import Decoder
 from ....utils.media.types import Crop, MediaFile, MediaInfo
+from ....utils.storage.threads import in_background
 from .bucketing import longest_filled, nearest_size
 from .findings import Finding, Findings
 from .masks import blaming, brightness, collate_masked, require_suited
@@ -70,6 +72,7 @@ class Clips(Dataset):
         return [prefixed(self._prefix, caption) for caption in own]
 
     def close(self) -> None:
+        self._is_reading = False  # the downloads that have not begun are dropped
         self.decoder.close()
 
     def lengths(self, slot: Bucket) -> list[int]:
@@ -107,6 +110,18 @@ class Clips(Dataset):
         window, caption = self.draw(row, bucket, rng, self.info)
         mask = self.read_mask(row, window, self.info)
         return {"video": self.read(window), "caption": caption, "fps": np.float32(bucket.fps), **mask}
+
+    def expect_rows(self, rows: Iterable[int]) -> None:
+        self._is_reading = True
+        for row in rows if self.rows.is_remote else ():
+            in_background(partial(self._download, row))
+
+    def _download(self, row: int) -> None:
+        """If this fails, `load` meets the same cause and reports it."""
+        if self._is_reading:
+            listing, number = self.rows[row]
+            for file in filter(None, (listing.file(number), listing.mask(number))):
+                file.prepare()
 
     def collate(self, samples: list[Any]) -> Any:
         return collate_masked(super().collate, samples) if self.has_masks else super().collate(samples)

@@ -17,6 +17,7 @@ from ....utils.errors import Unreadable
 from ....utils.files import replacing
 from ....utils.media.decoder import Decoder
 from ....utils.media.types import MediaInfo
+from ....utils.storage.paths import Location, cache_home
 
 log = logging.getLogger(__name__)
 
@@ -70,12 +71,11 @@ def in_parallel(
 
 
 def findings_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "cineloom" / "findings" / f"v{FORMAT_VERSION}"
+    return cache_home() / "findings" / f"v{FORMAT_VERSION}"
 
 
-def _table_path(listing: Path) -> Path:
-    name = hashlib.sha256(bytes(listing.resolve())).hexdigest()[:32]
+def _table_path(listing: Location) -> Path:
+    name = hashlib.sha256(os.fsencode(str(listing.resolve()))).hexdigest()[:32]
     return findings_folder() / f"{name}.arrow"
 
 
@@ -86,7 +86,7 @@ def _key(signature: str) -> int:
 class FindingsWriter:
     """Collects the probes of one listing's files."""
 
-    def __init__(self, listing: Path) -> None:
+    def __init__(self, listing: Location) -> None:
         self._path = _table_path(listing)
         self._batches: list[pa.RecordBatch] = []
         self._rows: list[Mapping[str, object]] = []
@@ -115,7 +115,7 @@ class FindingsWriter:
 class Findings:
     """What `check` found in these listings' files. A file that has changed since has another signature."""
 
-    def __init__(self, listings: Iterable[Path]) -> None:
+    def __init__(self, listings: Iterable[Location]) -> None:
         self._tables = []
         for path in filter(os.path.isfile, map(_table_path, dict.fromkeys(listings))):
             try:

@@ -68,8 +68,8 @@ class Measures:
         listing, number = self.rows[row]
         file = listing.file(number)
         try:
-            return file.size or Path(file.path).stat().st_size
-        except OSError:
+            return file.size or file.length()
+        except Unreadable:
             return -1  # training names the row
 
     @cached_property
@@ -105,7 +105,9 @@ class Measures:
         return self.run_dir / "sizes" / f"{self.rows.fingerprint[:32]}{suffix}"
 
     def _load(self, suffix: str) -> np.ndarray | None:
-        return np.load(self._index(suffix)) if self.world.on_main(self._index(suffix).exists) else None
+        """From rank 0's run folder, which other machines may not see."""
+        path = self._index(suffix)
+        return self.world.on_main(lambda: np.load(path) if path.exists() else None)
 
     def _save(self, suffix: str, values: np.ndarray) -> None:
         if self.world.is_main:

@@ -15,7 +15,9 @@ from ....utils.errors import UserError
 from ....utils.interfaces.data import Bucket, Pool
 from ....utils.media.types import MediaInfo
 from ....utils.registry import DATASETS
+from ....utils.storage.paths import Storage
 from ..synthetic import moving_shapes, placed_shapes
+from ..synthetic.sample_sets import write_for_all
 from .bucketing import longest_filled, nearest_size
 from .clips import Clips, CropMode
 from .measures import Measures
@@ -53,12 +55,14 @@ class MediaDataset(Clips):
     ) -> None:
         self.window_stride = window_stride
         self._data, self._run_dir, self._world = data, run_dir, world
+        self._storage = Storage.of(data, world)
         if (paths := data.path) is None:
             if sample_set is None:
                 raise UserError("data.path: is not set. Give a folder or a listing of captioned files")
-            paths = str(world.on_main(lambda: _WRITERS[sample_set](run_dir / "sample_data")))
+            paths = str(write_for_all(_WRITERS[sample_set], run_dir, world))
+        val_fraction = 0.0 if data.val_path else data.val_fraction
         rows, self._validation = read_training(
-            paths, 0.0 if data.val_path else data.val_fraction, self.scored_rows, bool(data.caption_prefix)
+            paths, self._storage, val_fraction, self.scored_rows, bool(data.caption_prefix)
         )
         self._use(rows, crop, flip)
         images = sum(part.listing.is_image[part.rows].sum() for part in rows.parts)
@@ -77,9 +81,9 @@ class MediaDataset(Clips):
     def held_out(self, split: Literal["val", "test"]) -> "MediaDataset | None":
         """The rows of `data.val_path` or `data.test_path`, or else those that `data.path` holds back."""
         if paths := self._data[f"{split}_path"]:
-            rows = read_held_out(paths, split, self.rows, bool(self._prefix))
+            rows = read_held_out(paths, split, self.rows, self._storage, bool(self._prefix))
         else:
-            rows = self._validation if split == "val" else read_declared_test(self.rows)
+            rows = self._validation if split == "val" else read_declared_test(self.rows, self._storage)
         if not len(rows):
             return None
         other = copy.copy(self)
@@ -105,7 +109,7 @@ class MediaDataset(Clips):
     def stray_files(self) -> dict[str, str]:
         """The sources are read whole, since a mask may belong to a row of any split."""
         return stray_masks(
-            read_source(source, f"data.{key}", None)
+            read_source(source, f"data.{key}", None, self._storage)
             for key in ("path", "val_path", "test_path")
             for source in as_sources(self._data[key] or [])
             if source.masks

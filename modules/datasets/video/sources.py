@@ -8,7 +8,6 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +16,8 @@ import pyarrow.compute as pc
 
 from ....utils.config.schema import Source, as_sources
 from ....utils.errors import UserError
+from ....utils.storage.paths import Location, Storage, normal_path
+from ....utils.storage.urls import is_url
 from ..listing import Listing, read_listing
 from ..listing.masks import likely_masks
 
@@ -47,6 +48,10 @@ class Rows:
         self.parts = [part for part in parts if len(part.rows)]
         self.starts = list(itertools.accumulate((len(part.rows) for part in self.parts), initial=0))
 
+    @cached_property
+    def is_remote(self) -> bool:
+        return any(part.listing.is_remote for part in self.parts)
+
     def __len__(self) -> int:
         return self.starts[-1]
 
@@ -64,18 +69,19 @@ class Rows:
         return digest.hexdigest()
 
 
-def read_source(source: Source, key: str, split: Split | None, has_prefix: bool = False) -> Part:
+def read_source(
+    source: Source, key: str, split: Split | None, storage: Storage, has_prefix: bool = False
+) -> Part:
     """`key` is the config key that named the source. A source with one split gives it, whatever its name.
 
     With a caption prefix, a file that has no caption needs none.
     """
 
     def read(split: Split | None) -> Listing:
-        root = Path(source.root) if source.root else None
         options: dict[str, Any] = {"layout": source.layout, "caption_column": source.caption_column}
-        options |= {"names_as_captions": not has_prefix, "masks": source.masks and Path(source.masks)}
+        options |= {"names_as_captions": not has_prefix, "masks": source.masks, "storage": storage}
         try:
-            return read_listing(Path(source.path), root=root, split=split, **options)
+            return read_listing(source.path, root=source.root, split=split, **options)
         except UserError as error:
             raise UserError(f"{key}: {error}") from None
 
@@ -88,8 +94,8 @@ def read_source(source: Source, key: str, split: Split | None, has_prefix: bool 
     return Part(listing, np.arange(len(listing), dtype=np.int32), source)
 
 
-def read_split(paths: Any, key: str, split: Split | None, has_prefix: bool) -> list[Part]:
-    parts = [read_source(source, key, split, has_prefix) for source in as_sources(paths)]
+def read_split(paths: Any, key: str, split: Split | None, storage: Storage, has_prefix: bool) -> list[Part]:
+    parts = [read_source(source, key, split, storage, has_prefix) for source in as_sources(paths)]
     for listing, _, _ in parts:
         log.info("%s: %s rows in %s, read as %s", key, f"{len(listing):,}", listing.path, listing.layout)
         for note in listing.notes:
@@ -121,15 +127,19 @@ def stray_masks(parts: Iterable[Part]) -> dict[str, str]:
 
 
 def read_training(
-    paths: Any, val_fraction: float | Literal["auto"], wanted: int = 0, has_prefix: bool = False
+    paths: Any,
+    storage: Storage,
+    val_fraction: float | Literal["auto"],
+    wanted: int = 0,
+    has_prefix: bool = False,
 ) -> tuple[Rows, Rows]:
     """The training and validation rows. A listing's own validation split comes before the hashed one.
 
     For a small set, `auto` rises towards `wanted` rows.
     """
-    train = read_split(paths, "data.path", "train", has_prefix)
+    train = read_split(paths, "data.path", "train", storage, has_prefix)
     val = {
-        number: read_source(part.source, "data.path", "val")
+        number: read_source(part.source, "data.path", "val", storage)
         for number, part in enumerate(train)
         if val_fraction == "auto" and part.declares("val")
     }
@@ -150,18 +160,20 @@ def read_training(
     return training, validation
 
 
-def read_held_out(paths: Any, split: Split, train: Rows, has_prefix: bool) -> Rows:
+def read_held_out(paths: Any, split: Split, train: Rows, storage: Storage, has_prefix: bool) -> Rows:
     """The rows of `data.val_path` or `data.test_path`. They are taken as given, even if training has them."""
     key = f"data.{split}_path"
-    rows = Rows(read_split(paths, key, split, has_prefix))
+    rows = Rows(read_split(paths, key, split, storage, has_prefix))
     if shared := sum(_shared(part, other).sum() for part in train.parts for other in rows.parts):
         log.warning("%s: %s of its files are in the training data too", key, f"{shared:,}")
     return rows
 
 
-def read_declared_test(train: Rows) -> Rows:
+def read_declared_test(train: Rows, storage: Storage) -> Rows:
     """The test rows of those training sources that declare a test split."""
-    return Rows([read_source(p.source, "data.path", "test") for p in train.parts if p.declares("test")])
+    return Rows(
+        [read_source(p.source, "data.path", "test", storage) for p in train.parts if p.declares("test")]
+    )
 
 
 def validation_share(fraction: float | Literal["auto"], rows: int, wanted: int = 0) -> float:
@@ -171,13 +183,13 @@ def validation_share(fraction: float | Literal["auto"], rows: int, wanted: int =
     return max(AUTO_FRACTION, min(AUTO_MAX_FRACTION, wanted / rows)) if rows >= AUTO_MIN_ROWS else 0.0
 
 
-def plain_paths(paths: Any) -> list[Path]:
+def plain_paths(paths: Any, storage: Storage) -> list[Location]:
     """The paths of a data path, for a data set of text, whose sources have no further keys."""
     sources = as_sources(paths)
     for source in sources:
         if keys := source.model_dump(exclude_none=True).keys() - {"path"}:
             raise UserError(f"'{min(keys)}' is only for sources of videos and images. Remove it")
-    return [Path(source.path) for source in sources]
+    return [storage.locate(source.path) for source in sources]
 
 
 def _held_out(listings: Sequence[Listing], fraction: float) -> list[np.ndarray]:
@@ -197,8 +209,8 @@ def _path_hashes(listing: Listing) -> np.ndarray:
     names: Iterator[bytes] = itertools.chain.from_iterable(
         part.cast("large_binary").to_pylist() for part in _slices(listing.names)
     )
-    if pc.any(pc.starts_with(listing.names, "/")).as_py():
-        folder = bytes(listing.path if listing.path.is_dir() else listing.path.parent) + b"/"
+    if is_url(str(listing.path)) or pc.any(pc.starts_with(listing.names, "/")).as_py():
+        folder = os.fsencode(f"{listing.path if listing.path.is_dir() else listing.path.parent}/")
         names = (name.removeprefix(folder) for name in names)
     hashes = np.fromiter(map(zlib.crc32, names), np.uint32, len(listing))
     for factor in (0x85EBCA6B, 0xC2B2AE35):  # a CRC is linear, so numbered names need mixing (MurmurHash3's)
@@ -233,4 +245,4 @@ def _base_names(names: pa.Array) -> pa.Array:
 
 
 def _places(listing: Listing, rows: np.ndarray) -> Iterator[tuple[str, int]]:
-    return ((os.path.normpath(file.path), file.offset) for file in map(listing.file, rows.tolist()))
+    return ((normal_path(file.path), file.offset) for file in map(listing.file, rows.tolist()))
