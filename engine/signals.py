@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 _received: list[int] = []
 
@@ -16,6 +16,11 @@ _received: list[int] = []
 def stop_requested() -> bool:
     """Whether this process has been asked to stop. The ranks still have to agree on when."""
     return bool(_received)
+
+
+def _heeded() -> list[signal.Signals]:
+    """Under `nohup`, the user has asked for the run to go on without its terminal."""
+    return [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
@@ -29,11 +34,11 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 
 @contextmanager
 def stop_on_signals() -> Iterator[None]:
-    """Within the block, SIGTERM, SIGUSR1 and the first Ctrl-C set `stop_requested`."""
+    """Within the block, SIGTERM, SIGUSR1, SIGHUP and the first Ctrl-C set `stop_requested`."""
     if threading.current_thread() is not threading.main_thread():
         yield  # only the main thread may handle signals
         return
-    before = {number: signal.signal(number, _on_signal) for number in STOP_SIGNALS}
+    before = {number: signal.signal(number, _on_signal) for number in _heeded()}
     try:
         yield
     finally:
@@ -44,7 +49,7 @@ def stop_on_signals() -> Iterator[None]:
 
 def obey_supervisor() -> None:
     """In a spawned rank: stop on request, and leave it to the supervisor to count the Ctrl-Cs."""
-    for number in STOP_SIGNALS:
+    for number in _heeded():
         signal.signal(number, lambda number, frame: _received.append(number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 

@@ -1,16 +1,24 @@
 """Messages and progress bars on standard error, and the run folder's `log.txt`."""
 
+import errno
 import io
 import logging
 import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast
 
 from tqdm import tqdm
+
+from .progress import note_progress
+
+if TYPE_CHECKING:
+    _Tqdm = tqdm[Any]
+else:
+    _Tqdm = tqdm
 
 _root = logging.getLogger("cineloom")
 
@@ -32,6 +40,53 @@ class _Console(logging.Handler):
 class _File(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> NoReturn:
         raise  # a full disk ends the run; the base class would print a traceback and go on
+
+
+class _Bar(_Tqdm):
+    def update(self, n: float | None = 1) -> bool | None:
+        note_progress()  # also on the ranks that show no bar
+        return super().update(n)
+
+
+class _Outliving:
+    """A standard stream that leads to the null device from the moment that its reader is gone."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._unless_gone():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._unless_gone():
+            self._stream.flush()
+
+    @contextmanager
+    def _unless_gone(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE, errno.ECONNRESET):
+                raise
+            with Path(os.devnull).open("wb") as null:
+                os.dup2(null.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def outliving_the_terminal() -> Iterator[None]:
+    """Within the block, printing does not fail once the terminal or the pipe has been closed."""
+    out, err = (cast(TextIO, _Outliving(stream)) for stream in (sys.stdout, sys.stderr))
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            yield
+        finally:
+            out.flush()
+            err.flush()
 
 
 def _console() -> _Console | None:
@@ -78,7 +133,7 @@ def file_logging(path: Path) -> Iterator[None]:
 def progress_bar(label: str, total: int, unit: str, *, initial: int = 0, show: bool = True) -> "tqdm[Any]":
     """A bar with an ETA. Redirected to a file, it is redrawn twice a minute."""
     interval = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(
+    return _Bar(
         desc=label,
         total=total,
         unit=unit,

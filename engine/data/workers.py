@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from ...utils.config.schema import Data
 from ...utils.errors import RunError, UserError
 from ...utils.plugins import load_plugins
+from ...utils.progress import note_progress
 from ..signals import exit_with_parent, ignore_stop_signals
 
 T = TypeVar("T")
@@ -38,6 +39,7 @@ class Workers(NamedTuple):
         if self.processes == 0:
             for key in keys:
                 yield from produce(key)
+                note_progress()
             return
         loader = DataLoader(
             _Work(produce, keys, self.imports),
@@ -54,6 +56,7 @@ class Workers(NamedTuple):
             for item in items:
                 if isinstance(item, Exception):
                     raise item
+                note_progress()
                 yield item
         finally:
             _stop_workers(items)

@@ -22,7 +22,7 @@ class World:
     rank: int = 0
     size: int = 1
     local_size: int = 1  # ranks on this machine
-    timeout: timedelta | None = None  # of a wait for the others
+    timeout: timedelta | None = None  # for a new process group. The watchdog enforces `parallel.timeout`.
 
     @property
     def is_main(self) -> bool:

@@ -1,13 +1,9 @@
 """Finds the one error that ended a job, among the broken connections that follow it."""
 
-import os
+import json
 import re
-import sys
-import threading
 import time
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
@@ -15,6 +11,9 @@ from ...utils.errors import RunError, UserError
 from ..distributed.world import World
 
 GRACE_SECONDS = 5.0
+
+# A rank's answers to a roll call.
+BUSY, WAITING, CUT_OFF, TIMED_OUT = "busy", "waiting", "cut off", "timed out"
 
 
 class Unresponsive(RunError):
@@ -32,76 +31,71 @@ def name_ranks(ranks: Sequence[int]) -> str:
 def find_cause(error: Exception, store: dist.Store, world: World) -> Exception:
     """What this rank should raise. The rank with the first error returns at once, and the others later."""
     try:
-        cause = _roll_call(error, store, world) if _is_lost_contact(error) else error
-        lead = "" if isinstance(cause, UserError | RunError) else f"{type(cause).__name__}: "
-        claim = f"{world.rank}|{isinstance(cause, UserError)}|{lead}{cause}"
-        claim = claim.encode(errors="backslashreplace").decode()  # a file's name may not be UTF-8
-        first = store.compare_set("cause", "", claim).decode()
+        cause = _roll_call(error, store, world) if _may_be_lost_contact(error) else error
+        earlier = claim(cause, store, world)
     except dist.DistError:
-        if not _is_lost_contact(error):
+        if not _may_be_lost_contact(error):
             return error
         return Unresponsive(f"rank {world.rank} lost contact with the machine of rank 0: {_reason(error)}")
-    if first == claim:
-        if lead:
+    if earlier is None:
+        if not isinstance(cause, UserError | RunError):
             cause.add_note(f"Raised on rank {world.rank}.")
         return cause
     time.sleep(GRACE_SECONDS)  # so that the first error is also the first one shown
-    return _claimed(first)
+    return earlier
 
 
-@contextmanager
-def leaving_with_the_others(store: dist.Store, world: World) -> Iterator[None]:
-    """End this process if the job has failed elsewhere and the block goes on regardless.
-
-    A stuck rank would otherwise stay for ever, and one that waits inside NCCL until its timeout.
-    """
-    done, watched = threading.Event(), threading.get_ident()
-
-    def watch() -> None:
-        try:
-            while not store.check(["cause"]):
-                if done.wait(GRACE_SECONDS / 5):
-                    return
-            cause = str(_claimed(store.get("cause").decode()))
-        except dist.DistError:
-            cause = "the machine of rank 0 has left the job"
-        if not done.wait(2 * GRACE_SECONDS):
-            stack = "".join(traceback.format_stack(sys._current_frames()[watched]))
-            os.write(2, f"error: {cause}\nRank {world.rank} was here:\n{stack}".encode(errors="replace"))
-            os._exit(1)
-
-    thread = threading.Thread(target=watch, name="failure watch", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join(GRACE_SECONDS)
+def claim(error: Exception, store: dist.Store, world: World) -> Exception | None:
+    """Make `error` the cause of the job's end. If there is one already, return that."""
+    lead = "" if isinstance(error, UserError | RunError) else f"{type(error).__name__}: "
+    stuck = error.ranks if isinstance(error, Unresponsive) else None
+    own = json.dumps([world.rank, f"{lead}{error}", isinstance(error, UserError), stuck])
+    return None if store.compare_set("cause", "", own).decode() == own else claimed(store)
 
 
-def _claimed(claim: str) -> Exception:
-    rank, is_mistake, message = claim.split("|", 2)
-    return UserError(message) if is_mistake == "True" else RunError(f"rank {rank} reported: {message}")
+def claimed(store: dist.Store) -> Exception | None:
+    """The cause of the job's end, once a rank has claimed one."""
+    if not store.check(["cause"]):
+        return None
+    rank, message, is_mistake, stuck = json.loads(store.get("cause"))
+    if stuck is not None:
+        return Unresponsive(message, stuck)
+    return UserError(message) if is_mistake else RunError(f"rank {rank} reported: {message}")
+
+
+def answer_roll_call(store: dist.Store, world: World, is_waiting: Callable[[], bool]) -> None:
+    """For a rank without an error: show that it lives, if another has asked."""
+    if store.check(["roll call"]):
+        store.set(f"answer/{world.rank}", WAITING if is_waiting() else BUSY)
 
 
 def _roll_call(error: Exception, store: dist.Store, world: World) -> Exception:
-    store.set(f"waiting/{world.rank}", "")
-    deadline = time.monotonic() + GRACE_SECONDS
-    while time.monotonic() < deadline and not store.check(["cause"]):
+    """Who is to blame for a failed collective: the ranks that are gone or were waited for, or else none."""
+    store.set(f"answer/{world.rank}", TIMED_OUT if re.search("(?i)timed? ?out", str(error)) else CUT_OFF)
+    store.set("roll call", "")
+    keys, deadline = [f"answer/{rank}" for rank in range(world.size)], time.monotonic() + GRACE_SECONDS
+    while time.monotonic() < deadline and not (store.check(["cause"]) or store.check(keys)):
         time.sleep(0.05)
-    absent = [rank for rank in range(world.size) if not store.check([f"waiting/{rank}"])]
-    if not absent:
-        return RunError(f"the ranks cannot reach each other: {_reason(error)}")
-    return Unresponsive(
-        f"{name_ranks(absent)} died or got stuck. Rank {world.rank} saw: {_reason(error)}", absent
-    )
+    answers = [store.get(key).decode() if store.check([key]) else None for key in keys]
+    guilty = (None, BUSY) if TIMED_OUT in answers else (None,)
+    if absent := [rank for rank, answer in enumerate(answers) if answer in guilty]:
+        return Unresponsive(
+            f"{name_ranks(absent)} died or got stuck. Rank {world.rank} saw: {_reason(error)}", absent
+        )
+    if isinstance(error, dist.DistBackendError):
+        return error
+    return RunError(f"the ranks cannot reach each other: {_reason(error)}")
 
 
-def _is_lost_contact(error: Exception) -> bool:
+def _may_be_lost_contact(error: Exception) -> bool:
+    if re.search("out of memory|ncclUnhandledCudaError", str(error)):  # no other rank can cause these
+        return False
     # gloo raises plain RuntimeErrors, which only their source location tells apart.
     from_gloo = type(error) is RuntimeError and re.search(r"gloo/|Gloo|pair closure", str(error))
     return isinstance(error, dist.DistError) or bool(from_gloo)
 
 
 def _reason(error: Exception) -> str:
+    if isinstance(error, dist.DistBackendError):  # NCCL gives the cause in its last lines
+        return str(error).strip()
     return re.sub(r"\[\S+:\d+\] ", "", str(error).partition("\n")[0]).split(". This is typically")[0]

@@ -7,6 +7,7 @@ import torch
 
 from ...utils.config import Config
 from ...utils.errors import UserError
+from ...utils.logs import outliving_the_terminal
 from ..distributed.world import choose_device
 from ..signals import exit_with_parent, stop_on_signals
 from .rank import Job, Placement, run_rank
@@ -26,7 +27,7 @@ def launch(job: Job, cfg: Config) -> None:
     size, local_size, first_rank = planned_layout(cfg)
     if size > 1 and choose_device(cfg.device).type == "mps":
         raise UserError("parallel.nproc: 'mps' takes one process; set device=cpu for several")
-    with stop_on_signals():
+    with stop_on_signals(), outliving_the_terminal():
         if _under_torchrun():
             if "TORCHELASTIC_RUN_ID" in os.environ:  # a killed torchrun leaves its workers running
                 exit_with_parent(os.getppid())

@@ -1,7 +1,6 @@
 """The life of one rank: connect, run the job, and report a failure."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -19,8 +18,11 @@ from ..distributed.world import World, choose_device
 from ..precision import cuda_kernels, warn_if_emulated
 from ..profiling.out_of_memory import advising_on_memory
 from .allocator import keep_freed_memory
-from .failure import find_cause, leaving_with_the_others
+from .cores import warn_of_few_cores
+from .failure import find_cause
+from .network import LOOPBACK, gloo_interface
 from .rendezvous import meet, meets_on_loopback
+from .watchdog import Leave, Watchdog, group_timeout, print_and_leave
 
 Job = Callable[[Config, World], object]
 
@@ -38,8 +40,8 @@ class Placement(NamedTuple):
     store_file: str | None = None  # where ranks on one machine meet, without opening a port
 
 
-def run_rank(job: Job, cfg: Config, placement: Placement) -> None:
-    """Run `job`. If any rank fails, this raises the job's first error."""
+def run_rank(job: Job, cfg: Config, placement: Placement, leave: Leave = print_and_leave) -> None:
+    """Run `job`. If any rank fails, this raises the job's first error, or where it is stuck calls `leave`."""
     with console_logging(speak=placement.rank == 0), _determinism(cfg.train.deterministic):
         load_plugins(cfg.imports)
         device = choose_device(cfg.device, placement.local_rank)
@@ -48,18 +50,19 @@ def run_rank(job: Job, cfg: Config, placement: Placement) -> None:
         elif device.type == "cpu":
             keep_freed_memory()
         timeout = timedelta(seconds=cfg.parallel.timeout)
-        world = World(device, placement.rank, placement.size, placement.local_size, timeout)
+        world = World(device, placement.rank, placement.size, placement.local_size, group_timeout(timeout))
         if world.size == 1:
             _run(job, cfg, world)
             return
         store = meet(world, placement.store_file, timeout)
+        watchdog = Watchdog(store, world, timeout, leave)
         try:
-            with leaving_with_the_others(store, world):
-                _connect(world, store, timeout)
+            with watchdog:
+                _connect(world, store)
                 _run(job, cfg, world)
                 world.gather(None)  # no rank leaves while another may still need it
         except Exception as error:
-            cause = find_cause(error, store, world)
+            cause = watchdog.verdict or find_cause(error, store, world)
             if cause is error:
                 raise
             raise cause from error
@@ -68,6 +71,7 @@ def run_rank(job: Job, cfg: Config, placement: Placement) -> None:
 
 def _run(job: Job, cfg: Config, world: World) -> None:
     warn_if_emulated(cfg.train.precision, world.device)
+    warn_of_few_cores(cfg, world)
     try:
         with cuda_kernels(cfg, world.device), advising_on_memory(TO_SAVE_MEMORY):
             job(cfg, world)
@@ -80,9 +84,11 @@ def _run(job: Job, cfg: Config, world: World) -> None:
         ) from error
 
 
-def _connect(world: World, store: dist.Store, timeout: timedelta) -> None:
-    if world.size == world.local_size or meets_on_loopback():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+def _connect(world: World, store: dist.Store) -> None:
+    is_local = world.size == world.local_size or meets_on_loopback()
+    if interface := LOOPBACK if is_local else gloo_interface(os.environ["MASTER_ADDR"], store, world):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    store.set_timeout(timeout := world.timeout or store.timeout)  # a new group waits on it for a slow rank
     backend = "cpu:gloo,cuda:nccl" if world.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
     # A broken network shows here, in seconds, and not after the models have loaded.

@@ -7,19 +7,21 @@ import multiprocessing.resource_tracker
 import os
 import pickle
 import signal
-import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Sequence
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 import torch.multiprocessing as mp
 
 from ...utils.config import Config
 from ...utils.errors import RunError, UserError
+from ...utils.logs import outliving_the_terminal
 from ..signals import STOP_SIGNALS, exit_with_parent, ignore_stop_signals, obey_supervisor, stop_requested
 from .failure import GRACE_SECONDS, Unresponsive
 from .rank import Job, Placement, run_rank
@@ -31,9 +33,10 @@ def supervise(job: Job, cfg: Config, placements: Sequence[Placement]) -> None:
         if len(placements) == placements[0].size:
             placements = [placement._replace(store_file=f"{scratch}/store") for placement in placements]
         # Children inherit the mask, so a signal during their imports waits for their handlers.
-        multiprocessing.resource_tracker.ensure_running()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
+            multiprocessing.resource_tracker.ensure_running()
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # starting the tracker unblocks some
             arguments = (job, cfg, placements, Path(scratch), os.getpid())
             context = mp.spawn(_child, arguments, nprocs=len(placements), join=False)  # type: ignore[attr-defined, no-untyped-call]
         finally:
@@ -68,7 +71,7 @@ def _failure(rank: int, code: int, ranks: dict[int, BaseProcess], scratch: Path)
     if code < 0:
         hint = " (the system does that when memory runs out)" if code == -signal.SIGKILL else ""
         crash = _stack(rank, scratch)
-        if code == -signal.SIGABRT:  # NCCL ends a rank that has waited too long, and not the stuck one
+        if code == -signal.SIGABRT:  # NCCL may end a rank for the fault of another
             crash += _live_stacks(list(ranks), ranks, scratch)
         return RunError(f"rank {rank} was killed by {signal.Signals(-code).name}{hint}{crash}")
     if not report.exists():
@@ -80,14 +83,15 @@ def _failure(rank: int, code: int, ranks: dict[int, BaseProcess], scratch: Path)
 
 
 def _live_stacks(wanted: Sequence[int], ranks: dict[int, BaseProcess], scratch: Path) -> str:
-    alive = [rank for rank in wanted if rank in ranks and ranks[rank].is_alive()]
+    untold = [rank for rank in wanted if rank in ranks and not _stack(rank, scratch)]
+    alive = [rank for rank in untold if ranks[rank].is_alive()]
     for rank in alive:
         os.kill(ranks[rank].pid or 0, signal.SIGUSR2)
     deadline = time.monotonic() + GRACE_SECONDS
     while not all(_stack(rank, scratch) for rank in alive) and time.monotonic() < deadline:
         time.sleep(0.05)
     time.sleep(0.2)  # a stack is written a line at a time
-    return "".join(_stack(rank, scratch) for rank in alive)
+    return "".join(_stack(rank, scratch) for rank in wanted)
 
 
 def _stack(rank: int, scratch: Path) -> str:
@@ -109,11 +113,19 @@ def _child(
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // placement.local_size))
     try:
-        run_rank(job, cfg, placement)
+        with outliving_the_terminal():
+            run_rank(job, cfg, placement, partial(_leave, scratch))
     except Exception as error:
         if not isinstance(error, UserError | RunError):  # a traceback does not survive pickling
             error = RunError(f"rank {placement.rank} failed:\n{traceback.format_exc().strip()}")
-        (scratch / f"error{placement.rank}").write_bytes(pickle.dumps(error))
-        sys.stdout.flush()
-        os._exit(1)  # an orderly exit would wait for collectives that never finish
+        _leave(scratch, error, placement.rank)
     ignore_stop_signals()  # the work is saved; a late signal must not look like a failure
+
+
+def _leave(scratch: Path, error: Exception, rank: int, stack: str = "") -> NoReturn:
+    try:
+        if stack and not _stack(rank, scratch):
+            (scratch / f"stack{rank}").write_text(stack, errors="backslashreplace")
+        (scratch / f"error{rank}").write_bytes(pickle.dumps(error))
+    finally:
+        os._exit(1)  # an orderly exit would wait for collectives that never finish

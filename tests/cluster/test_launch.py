@@ -111,7 +111,7 @@ def test_a_killed_launcher_leaves_no_process(tmp_path):
     cluster.assert_all_end(family)
 
 
-def test_a_stuck_rank_is_named_with_its_stack(tmp_path):
+def test_a_groups_own_timeout_names_the_stuck_rank_with_its_stack(tmp_path):
     job = cluster.start(
         tmp_path, "parallel.nproc=2", f"hooks=[{{type: Impatience}}, {fault('hang', step=1)}]"
     )
@@ -123,8 +123,23 @@ def test_a_stuck_rank_is_named_with_its_stack(tmp_path):
     cluster.assert_all_end(family)
 
 
+@pytest.mark.parametrize(
+    "said",
+    [
+        "NCCL error in: NCCLUtils.cpp:94, unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'",
+        "NCCL error in: NCCLUtils.cpp:94, unhandled system error\nLast error:\nCall to ibv_reg_mr failed",
+    ],
+    ids=["memory", "other"],
+)
+def test_an_error_of_nccl_is_shown_whole_and_blames_no_other_rank(tmp_path, said):
+    job = cluster.start(tmp_path, "parallel.nproc=2", f"hooks=[{fault('nccl')}]", env={"NCCL_SAYS": said})
+    result = job.wait()
+    assert result.code == 1 and "rank 1 failed" in errors(result)[0], result.err
+    assert said in result.err and "died" not in result.err
+
+
 def test_a_stuck_machine_ends_too_under_hybrid_sharding(tmp_path):
-    port, options = jobs.free_port(), ["parallel={strategy: hsdp, shard_size: 2, timeout: 15}"]
+    port, options = jobs.free_port(), ["parallel={strategy: hsdp, shard_size: 2, timeout: 8}"]
     options += [f"hooks=[{fault('hang', rank=3)}]"]
     machines = [cluster.start(tmp_path, *options, env=machine(rank, port, 4)) for rank in range(4)]
     machines[3].wait_until((tmp_path / "hanging").exists)

@@ -3,6 +3,7 @@ import signal
 
 import pytest
 from support import cluster, jobs, runs
+from support.terminals import in_a_terminal, into_a_closed_pipe, under_nohup
 
 ENDLESS = ["train.steps=1000000", "checkpoint.every=0"]
 
@@ -28,7 +29,9 @@ def test_a_signal_to_one_rank_saves_on_all_and_the_run_continues_bit_for_bit(tmp
     assert runs.metrics(run_dir) == runs.metrics(unbroken)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda n: n.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP], ids=lambda n: n.name
+)
 def test_loader_workers_and_decoders_outlast_a_signal_to_every_process(tmp_path, clips, number):
     hold, run_dir = cluster.Hold(tmp_path, 2), tmp_path / "run"
     options = [cluster.PLUGIN, hold.override, "data.num_workers=2", "train.grad_accum=2", *ENDLESS]
@@ -69,3 +72,33 @@ def test_the_second_ctrl_c_quits_even_while_a_loader_worker_is_stuck(tmp_path, n
     assert result.code == 130 and "Traceback" not in result.err
     assert runs.saved_steps(tmp_path / "run") == []
     cluster.assert_all_end(family)
+
+
+def test_a_hangup_that_the_job_was_told_to_ignore_stays_ignored(tmp_path):
+    hold, run_dir = cluster.Hold(tmp_path, 2), tmp_path / "run"
+    job = cluster.start(run_dir, hold.override, "parallel.nproc=2", "data.num_workers=1", main=under_nohup)
+    hold.reached(job, 2)
+    for process in job.family():
+        process.send_signal(signal.SIGHUP)
+    hold.release()
+    assert "Finished at step 6" in job.wait().err
+
+
+def test_a_closed_terminal_saves_and_stops(tmp_path):
+    hold, run_dir, (window, terminal) = cluster.Hold(tmp_path, 2), tmp_path / "run", os.openpty()
+    options = [f"hooks=[{hold.spec}, {{type: Chatter}}]", "parallel.nproc=2", "data.num_workers=1", *ENDLESS]
+    job = cluster.start(run_dir, *options, env={"TERMINAL": os.ttyname(terminal)}, main=in_a_terminal)
+    hold.reached(job, 2)
+    family = job.family()
+    os.close(terminal)
+    os.close(window)
+    hold.release()
+    assert job.wait().code == 0
+    [step] = runs.saved_steps(run_dir)
+    assert f"Stopped and saved at step {step}" in (run_dir / "log.txt").read_text()
+    cluster.assert_all_end(family)
+
+
+def test_a_closed_pipe_does_not_end_the_run(tmp_path):
+    cluster.train(tmp_path, "hooks=[{type: Chatter}]", main=into_a_closed_pipe)
+    assert runs.saved_steps(tmp_path) == [6]

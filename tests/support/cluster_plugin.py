@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from cineloom import AUTO_ENCODER, DATASETS, HOOK, MODEL, TASK
+from cineloom.utils.progress import note_progress
 
 
 def stall_save(event, arguments):
@@ -181,10 +182,14 @@ class Patches(nn.Module):
 
 @HOOK.register_class()
 class Fault:
-    """After `step`, rank `on_rank` raises, dies, hangs or has its files limited to `size` bytes."""
+    """After `step`, rank `on_rank` fails as `kind` says. A `limit` is to files of `size` bytes."""
 
     def __init__(self, kind, step, on_rank=1, size=0, once=None):
         self.kind, self.step, self.on, self.size, self.once = kind, step, on_rank, size, once
+
+    def before_train(self, training):
+        if self.kind == "deadlock":
+            self.group = torch.distributed.new_group(timeout=training.world.timeout)
 
     def after_step(self, training):
         if training.step != self.step or rank() != self.on or (self.once and Path(self.once).exists()):
@@ -197,14 +202,54 @@ class Fault:
             os.kill(os.getpid(), signal.SIGKILL)
         if self.kind == "limit":
             resource.setrlimit(resource.RLIMIT_FSIZE, (self.size, self.size))
+        if self.kind == "nccl":
+            raise torch.distributed.DistBackendError(os.environ["NCCL_SAYS"])
+        if self.kind == "stop":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if self.kind == "deadlock":
+            torch.distributed.barrier(self.group)
+        while self.kind == "spin":
+            Path(__file__).stat()
         while self.kind == "hang":
             (training.run_dir / "hanging").touch()
             time.sleep(0.05)
 
 
 @HOOK.register_class()
+class Slow:
+    """After step n, rank 0 works alone for `seconds` in the nth way. It sleeps most of that time."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def after_step(self, training):
+        layer, ones = nn.Linear(1, 1), torch.ones(1)
+        ways = [
+            lambda: layer(ones),
+            lambda: (training.run_dir / "notes").write_text("more"),
+            self._note_in_a_child,
+        ]
+        for _ in range(5 * self.seconds) if rank() == 0 else ():
+            ways[training.step - 1]()
+            time.sleep(0.2)
+
+    def _note_in_a_child(self):
+        if not os.fork():
+            note_progress()
+            os._exit(0)
+
+
+@HOOK.register_class()
+class Chatter:
+    def after_step(self, training):
+        print("a line that is flushed", flush=True)
+        print("and one that is left in the buffer", end="")
+        print("a complaint", file=sys.stderr)
+
+
+@HOOK.register_class()
 class Impatience:
-    """Shortens the timeout once training runs. A short one from the start would fail on a busy machine."""
+    """Gives the process group a timeout of its own, as a plugin may give one that it makes."""
 
     def after_step(self, training):
         torch.distributed.group.WORLD.set_timeout(timedelta(seconds=1))

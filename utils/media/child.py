@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError
+from ..progress import note_progress
 from .read import probe, read, verify
 from .types import MediaFile
 
-OWNER_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+OWNER_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 """Training finishes its update on these, so the child has to outlast them."""
 
 _GRACE_SECONDS = 2  # A living owner gives up first, and so can tell a hang from a crash.
@@ -82,6 +83,7 @@ def receive(connection: socket.socket) -> Any:
     receive_into(connection, memoryview(header))
     body = bytearray(int.from_bytes(header))
     receive_into(connection, memoryview(body))
+    note_progress()
     return pickle.loads(body)
 
 
