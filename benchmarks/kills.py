@@ -25,8 +25,7 @@ import psutil
 import torch
 import yaml
 
-from cineloom.engine.checkpoint.saver import UNFINISHED
-from cineloom.engine.checkpoint.stored import Checkpoint, list_checkpoints
+from cineloom.engine.checkpoint.stored import UNFINISHED, Checkpoint, list_checkpoints
 from cineloom.engine.checkpoint.tensors import read_tensors
 from cineloom.engine.profiling.speed import MEASURED
 from cineloom.utils.media.write import write_video

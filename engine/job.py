@@ -63,7 +63,7 @@ def cache(cfg: Any, world: World) -> None:
     """Fill `data.cache` with the training and validation rows."""
     if not cfg.data.cache:
         raise UserError("data.cache: is off; set it to auto or to a folder")
-    with open_run(Config(cfg), world) as run:
+    with open_run(Config(cfg), world, saves=False) as run:
         if not run.plan.cache:
             raise UserError("data.cache: this task and data set have nothing to cache")
         with run.logging():

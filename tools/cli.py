@@ -71,7 +71,7 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     def command(name: str, summary: str, *, takes_run: bool) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if takes_run:
-            sub.add_argument("run", type=Path, metavar="RUN", help="a run folder, a checkpoint or an export")
+            sub.add_argument("run", metavar="RUN", help="a run, a checkpoint or an export: a folder or a URL")
             sub.add_argument(
                 "--weights", choices=["ema", "raw"], help="by default the EMA, where there is one"
             )

@@ -234,12 +234,12 @@ def load(
     run: str | os.PathLike[str], *, weights: Weights | None = None, overrides: Overrides = ()
 ) -> Pipeline:
     """Open a run folder, a checkpoint or an export. By default it has the EMA weights, if any."""
-    return Pipeline(open_stored(Path(run)), weights, overrides)
+    return Pipeline(open_stored(run), weights, overrides)
 
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Load a weights file, or a run's default weights, into `model`. Every tensor must fit."""
-    supply_stored(model, read_weights(Path(path)), str(path))
+    supply_stored(model, read_weights(path), str(path))
     with keeping_generators():
         materialise(model, "", 0)
 

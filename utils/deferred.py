@@ -41,10 +41,10 @@ def loaded(tensor: Tensor) -> Tensor:
     return loaded(tensor.read()) if isinstance(tensor, Deferred) else tensor
 
 
-def write_safetensors(path: Path, state: Mapping[str, Tensor]) -> None:
+def write_safetensors(path: Path, state: Mapping[str, Tensor], **metadata: str) -> None:
     """Holds one tensor at a time, where the library's writer needs them all."""
     tensors = sorted(state.items(), key=lambda item: -item[1].element_size())  # which keeps each aligned
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"} | metadata}
     end = 0
     for name, tensor in tensors:
         start, end = end, end + tensor.nbytes

@@ -16,7 +16,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from .deferred import Deferred, loaded, raw_bytes
+from .deferred import Deferred, loaded, raw_bytes, write_safetensors
 from .errors import UserError, first_sentence
 from .interfaces.components import Model
 from .published_names import as_published, from_published
@@ -29,6 +29,7 @@ TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
 SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
 NAMES_SHOWN = 4
 HASHED_AT_ONCE = 2**20  # values
+CHECKSUM = "cineloom_sha256"
 
 _deferring = ContextVar("deferring", default=False)
 
@@ -63,6 +64,11 @@ def read_state(path: Path) -> dict[str, Tensor]:
 def open_state(path: Path) -> dict[str, Tensor]:
     """The same, but a tensor of a safetensors file takes memory only while it is used."""
     return _state(path, partial(_read_tensors, _deferred_tensors))
+
+
+def write_checked(path: Path, state: Mapping[str, Tensor]) -> None:
+    """A safetensors file whose damage every reader here notices, for weights that no manifest covers."""
+    write_safetensors(path, state, **{CHECKSUM: _digest(state, {})})
 
 
 def _state(path: Path, read: Callable[[Path], dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -106,6 +112,11 @@ def _read_tensors(read_safetensors: Callable[[Path], object], path: Path) -> dic
     state = {name: value for name, value in entries if isinstance(name, str) and isinstance(value, Tensor)}
     if not state:
         raise UserError(f"{path}: holds no named tensors, either at the top or under 'state_dict'")
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            checksum = (file.metadata() or {}).get(CHECKSUM)
+        if checksum and checksum != _digest(state, {}):
+            raise UserError(f"{path}: is damaged, since its tensors do not match its checksum")
     if all(name.startswith("module.") for name in state):  # saved from inside DistributedDataParallel
         return {name.removeprefix("module."): value for name, value in state.items()}
     return state

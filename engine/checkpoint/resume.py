@@ -1,49 +1,76 @@
 """Decides where a job starts, without ever losing what its run folder holds."""
 
-import itertools
 import logging
-from functools import partial
 from pathlib import Path
 
 from ...utils.config import Config
 from ...utils.config.parse import read_yaml
 from ...utils.errors import UserError
 from ..distributed.world import World
+from ..mirror.mirror import Mirror
 from ..run_folder import CONFIG, METRICS
 from .changes import breaks_resume, config_changes
-from .stored import Checkpoint, Damaged, list_checkpoints, newest_whole
+from .stored import Checkpoint, Damaged, list_checkpoints, newest_first, newest_whole, set_aside, step_of
+from .tensors import shard_owner
 
 log = logging.getLogger(__name__)
 
 
-def find_checkpoint(cfg: Config, world: World) -> Checkpoint | None:
-    """The checked checkpoint to continue from, if any. Nothing is written."""
-    run_dir, verify = Path(cfg.run_dir), partial(_verify, world=world)
-    existing = world.on_main(lambda: list_checkpoints(run_dir))
+def find_checkpoint(cfg: Config, world: World, mirror: Mirror | None = None) -> Checkpoint | None:
+    """The checked checkpoint to continue from, if any. Nothing is written but copies from the mirror."""
+    run_dir = Path(cfg.run_dir)
+    local, sealed = world.on_main(lambda: (_names(run_dir), mirror.sealed() if mirror else []))
+    existing = newest_first({*local, *sealed})
+    run = mirror.remote if mirror and not local else run_dir
+
+    def checked(name: str) -> Checkpoint:
+        if mirror and name in sealed:
+            return _verified(mirror.checkpoint(name), world, mirror)
+        return _verified(Checkpoint(run_dir / "checkpoints" / name), world)
+
     if not existing:
         world.on_main(lambda: _protect_records(cfg, run_dir))
     if cfg.resume in ("auto", "none") and not existing:
         return None
     if cfg.resume == "none":
-        raise UserError(f"resume: is none, but {run_dir} already holds a run. Choose another run_dir")
+        raise UserError(
+            f"resume: is none, but {run} already holds a run. Choose another run_dir{_or(mirror)}"
+        )
     if cfg.resume == "auto":
-        checkpoint, faults = newest_whole(run_dir, verify)
+        checkpoint, faults = newest_whole(run, existing, checked)
         for fault in faults:
             log.warning("%s. Falling back to an earlier checkpoint", fault)
+    elif name := world.on_main(lambda: _own_name(Path(cfg.resume), run_dir, existing)):
+        checkpoint = checked(name)
     else:
         checkpoint = _named_checkpoint(Path(cfg.resume), world)
-        if existing and checkpoint.folder.resolve() not in map(Path.resolve, existing):
+        if existing and not _own_name(checkpoint.folder, run_dir, existing):
             raise UserError(
-                f"resume: {run_dir} already holds a run. "
-                "Continue it with resume=auto, or choose another run_dir"
+                f"resume: {run} already holds a run. "
+                f"Continue it with resume=auto, or choose another run_dir{_or(mirror)}"
             )
     if refused := [c for c in config_changes(checkpoint.config, cfg) if breaks_resume(c, cfg)]:
         raise UserError(
             f"{checkpoint.folder} belongs to a run that cannot continue with these changes:\n  "
             + "\n  ".join(map(str, refused))
-            + "\nUndo them, or choose another run_dir"
+            + f"\nUndo them, or choose another run_dir{_or(mirror)}"
         )
     return checkpoint
+
+
+def _or(mirror: Mirror | None) -> str:
+    return " and checkpoint.mirror" if mirror else ""
+
+
+def _names(run_dir: Path) -> list[str]:
+    return [folder.name for folder in list_checkpoints(run_dir)]
+
+
+def _own_name(path: Path, run_dir: Path, names: list[str]) -> str | None:
+    """Which of the run's checkpoints `path` is. The mirror may have it alone."""
+    return next(
+        (name for name in names if path.resolve() == (run_dir / "checkpoints" / name).resolve()), None
+    )
 
 
 def _protect_records(cfg: Config, run_dir: Path) -> None:
@@ -81,22 +108,32 @@ def require_same_finished_run(cfg: Config, checkpoint: Checkpoint, fingerprint: 
 def _named_checkpoint(path: Path, world: World) -> Checkpoint:
     if not path.is_dir():
         raise UserError(f"resume: no such checkpoint folder: {path}. It takes auto, none or a folder")
-    if list_checkpoints(path):
-        return newest_whole(path, partial(_verify, world=world))[0]
-    checkpoint = Checkpoint(path)
-    _verify(checkpoint, world)
-    return checkpoint
+    if names := _names(path):
+        return newest_whole(path, names, lambda n: _verified(Checkpoint(path / "checkpoints" / n), world))[0]
+    return _verified(Checkpoint(path), world)
 
 
-def _verify(checkpoint: Checkpoint, world: World) -> None:
+def _verified(checkpoint: Checkpoint, world: World, mirror: Mirror | None = None) -> Checkpoint:
+    """Each rank checks the shards that it would have written, and each folder's keeper the other files."""
+    is_keeper = mirror.is_keeper if mirror else world.is_main
+
+    def is_mine(name: str) -> bool:
+        owner = shard_owner(name)
+        if owner is None:
+            return is_keeper
+        return owner % world.size == world.rank and not (mirror and mirror.is_glance)
+
     fault = None
+    if mirror:
+        world.gather(is_keeper and checkpoint.fetch_manifest())
     try:
-        checkpoint.verify(world.rank, world.size)
+        checkpoint.verify(filter(is_mine, checkpoint.digests))
     except Damaged as error:
         fault = error
     for found in world.gather(fault):
         if found is not None:
             raise found
+    return checkpoint
 
 
 def announce(cfg: Config, checkpoint: Checkpoint, fingerprint: str) -> None:
@@ -112,12 +149,10 @@ def announce(cfg: Config, checkpoint: Checkpoint, fingerprint: str) -> None:
         log.warning("The data listing has changed since the checkpoint, and with it the order of the samples")
 
 
-def set_aside_later(run_dir: Path, checkpoint: Checkpoint | None) -> None:
-    """Rename the checkpoints after the one resumed from, whose steps are about to be trained again."""
-    existing = list_checkpoints(run_dir)
-    if checkpoint is None or not existing:
-        return
-    for folder in itertools.takewhile(lambda path: not path.samefile(checkpoint.folder), existing):
-        names = (folder.with_name(f"set_aside_{n}_{folder.name}") for n in itertools.count(1))
-        aside = folder.rename(next(name for name in names if not name.exists()))
-        log.warning("%s is kept as %s", folder.name, aside)
+def set_aside_later(run_dir: Path, step: int, mirror: Mirror | None, world: World) -> None:
+    """Rename the checkpoints after `step`, which are about to be trained again."""
+    if mirror and world.is_main:
+        mirror.set_aside_after(step)
+    for folder in list_checkpoints(run_dir) if (mirror.is_keeper if mirror else world.is_main) else ():
+        if (step_of(folder.name) or 0) > step:
+            set_aside(folder)

@@ -4,7 +4,7 @@ import io
 import logging
 import pickle
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ...utils.errors import UserError
 from ...utils.interfaces.base import implements
 from ...utils.interfaces.training import Hook, Stateful
+from ..distributed.shards import local
 from ..loop.update import Updater
 from ..precision import LossScale
 from ..setup.encoders import Encoders
@@ -55,6 +56,7 @@ class RunState:
     listing: str  # the data's fingerprint
     lora_base: str | None
     commits: Mapping[str, str]
+    task_has_state: bool = field(default=False, init=False)  # as `check` found it
 
     def snapshot(self, progress: Progress, total_steps: int) -> Snapshot:
         parallel, model = self.updater.parallel, self.updater.task.model
@@ -89,7 +91,12 @@ class RunState:
     def check(self) -> None:
         """What cannot be trained or stored should show at once, and not at the first save. A collective."""
         refuse_late_strays(self.updater.task, self.updater.parallel.networks.values())
-        _storable(self._collect(None)[1])
+        self.task_has_state = bool(_storable(self._collect(None)[1]).get("task"))
+
+    def is_finite(self) -> bool:
+        """Whether this rank's part of the trained weights is."""
+        trained = (p for own in self.updater.optimizations.values() for p in own.parameters)
+        return all(local(parameter).isfinite().all() for parameter in trained)
 
     def restore(self, checkpoint: Checkpoint) -> Progress:
         kinds, stored_kinds = self._optimizer_types(), checkpoint.info.get("networks", {})

@@ -16,7 +16,6 @@ from ...utils.weights import match_state
 from ..distributed.shards import as_sharded, beside, is_cut_by_rows, whole
 from ..optim.optimization import Optimization
 from .stored import Checkpoint, network_prefix
-from .tensors import read_tensors
 
 log = logging.getLogger(__name__)
 
@@ -117,4 +116,4 @@ def _restore_optimizer(
 
 
 def _read(checkpoint: Checkpoint, prefix: str, into: Mapping[str, Tensor]) -> None:
-    read_tensors(checkpoint.folder, {prefix + name: tensor for name, tensor in into.items()})
+    checkpoint.read({prefix + name: tensor for name, tensor in into.items()})

@@ -5,16 +5,20 @@ and hashes), `config.yaml`, `state.pt` (what the task and the hooks keep) and `f
 """
 
 import hashlib
+import itertools
 import json
+import logging
 import pickle
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from ...utils.config.parse import read_yaml
@@ -22,11 +26,19 @@ from ...utils.config.schema import NO_SAVINGS, Data
 from ...utils.deferred import write_safetensors
 from ...utils.errors import UserError
 from ...utils.files import sync, write_text
+from ...utils.progress import note_progress
+from ...utils.storage.remote import Remote
 from ...utils.weights import open_state
 from ..run_folder import CONFIG
-from .tensors import list_tensors, open_tensors
+from .tensors import list_tensors, open_tensors, read_tensors
+
+log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound="Stored")
 
 MANIFEST, INFO, STATE, EXPORTED_MODEL = "manifest.json", "info.json", "state.pt", "model.safetensors"
+
+UNFINISHED = ".unfinished_"  # the prefix of a folder that is being written or removed
 
 MODEL = "model"  # the name of a task's main network
 
@@ -66,6 +78,7 @@ def write_held(states: Mapping[str, dict[str, Tensor]], folder: Path) -> None:
 
 
 def file_digest(path: Path) -> str:
+    note_progress()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -88,8 +101,9 @@ class Stored(ABC):
         write_text(folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
         sync(folder)
 
-    def verify(self, part: int = 0, parts: int = 1) -> None:
-        """Check every file against its hash; ranks can each take one of `parts`."""
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Each file's hash, as the manifest has it."""
         manifest = read_manifest(self.folder)
         if manifest["format"] != self.FORMAT:
             raise Damaged(f"{self.folder}: is not a {self.FORMAT}")
@@ -98,11 +112,21 @@ class Stored(ABC):
                 f"{self.folder}: has format version {manifest['version']}, and this release reads up to "
                 f"{self.VERSION}. Upgrade Cineloom"
             )
-        for name, digest in list(manifest["files"].items())[part::parts]:
-            if not (self.folder / name).is_file():
-                raise Damaged(f"{self.folder} is damaged: {name} is missing")
-            if file_digest(self.folder / name) != digest:
-                raise Damaged(f"{self.folder} is damaged: {name} does not match its checksum")
+        return dict(manifest["files"])
+
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        """Check these files, or all, against their hashes."""
+        for name in self.digests if names is None else names:
+            if fault := self._fault(name, self.folder / name):
+                self._mend(name, fault)
+
+    def _fault(self, name: str, path: Path) -> str | None:
+        if not path.is_file():
+            return "is missing"
+        return None if file_digest(path) == self.digests.get(name) else "does not match its checksum"
+
+    def _mend(self, name: str, fault: str) -> None:
+        raise Damaged(f"{self.folder} is damaged: {name} {fault}")
 
     @cached_property
     def info(self) -> dict[str, Any]:
@@ -165,6 +189,44 @@ class Checkpoint(Stored):
 
     FORMAT, VERSION = "cineloom checkpoint", 1
 
+    def __init__(self, folder: Path, source: Remote | None = None) -> None:
+        """A file that the folder lacks, or has in a damaged state, is fetched from `source`."""
+        super().__init__(folder)
+        self.source, self._read_before = source, set[str]()
+
+    def fetch_manifest(self) -> None:
+        if self.source:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.source / MANIFEST).download(self.folder / MANIFEST)
+
+    def _mend(self, name: str, fault: str) -> None:
+        if self.source is None or {"..", ""} & set(name.split("/")):
+            return super()._mend(name, fault)
+        path, scratch = self.folder / name, self.folder.with_name(f"{UNFINISHED}downloads")
+        scratch.mkdir(exist_ok=True)
+        fetched = scratch / f"{self.folder.name}_{path.name}"
+        with FileLock(f"{fetched}.lock"):  # a machine's ranks share one download
+            if self._fault(name, path) is None:
+                return None
+            with suppress(FileNotFoundError):  # the next line says so
+                (self.source / name).download(fetched)
+            if second := self._fault(name, fetched):
+                fetched.unlink(missing_ok=True)
+                raise Damaged(f"{self.source} is damaged: {name} {second}")
+            path.parent.mkdir(exist_ok=True)
+            fetched.replace(path)
+        return None
+
+    def _require(self, name: str) -> None:
+        """Of the other ranks' shards, a machine fetches only those that it reads."""
+        if self.source and name not in self._read_before:
+            self.verify([name])
+            self._read_before.add(name)
+
+    def read(self, into: Mapping[str, Tensor]) -> None:
+        """Fill whole or sharded tensors, however they were sharded when saved. Each rank reads by itself."""
+        read_tensors(self.folder, into, self._require)
+
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return list_tensors(self.folder)
@@ -182,7 +244,7 @@ class Checkpoint(Stored):
         keys = {name: f"{prefix}model/{name}" for name in self.listed(f"{prefix}model/")}
         if kind == "ema":  # frozen parameters and buffers have no average
             keys |= {name: f"{prefix}ema/{name}" for name in self.listed(f"{prefix}ema/") if name in keys}
-        found = open_tensors(self.folder)
+        found = open_tensors(self.folder, self._require)
         tied = {alias: found[keys[name]] for alias, name in self.info["tied"].items() if not prefix}
         return {name: found[key] for name, key in keys.items()} | tied
 
@@ -211,25 +273,49 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     raise Damaged(f"{folder} is damaged: {MANIFEST} is not a Cineloom manifest")
 
 
+def checkpoint_name(step: int) -> str:
+    return f"step_{step:08d}"
+
+
 def checkpoint_folder(run_dir: Path, step: int) -> Path:
-    return run_dir / "checkpoints" / f"step_{step:08d}"
+    return run_dir / "checkpoints" / checkpoint_name(step)
+
+
+def step_of(name: str) -> int | None:
+    """Of a checkpoint's name. One that is being written or was set aside has another, and no step."""
+    return int(found[1]) if (found := re.fullmatch(r"step_(\d+)", name)) else None
+
+
+def newest_first(names: Iterable[str]) -> list[str]:
+    """The checkpoints among these names."""
+    steps = {name: step for name in names if (step := step_of(name)) is not None}
+    return sorted(steps, key=steps.__getitem__, reverse=True)
 
 
 def list_checkpoints(run_dir: Path) -> list[Path]:
-    """A run's checkpoint folders, newest first. One that is still being written has another name."""
-    pattern = re.compile(r"step_(\d+)")
-    named = [(m, path) for path in run_dir.glob("checkpoints/step_*") if (m := pattern.fullmatch(path.name))]
-    return [path for _, path in sorted(named, key=lambda item: -int(item[0][1]))]
+    """A run's checkpoint folders, newest first."""
+    names = newest_first(path.name for path in run_dir.glob("checkpoints/step_*"))
+    return [run_dir / "checkpoints" / name for name in names]
 
 
-def newest_whole(run_dir: Path, verify: Callable[[Checkpoint], None]) -> tuple[Checkpoint, list[Damaged]]:
-    """The newest checkpoint that passes `verify`, and what was wrong with the newer ones."""
+def beyond_keep(names: Iterable[str], keep: int, best_step: int | None) -> list[str]:
+    """The checkpoints that `checkpoint.keep` has no room for. The best is never among them."""
+    return [name for name in newest_first(names)[keep:] if keep and step_of(name) != best_step]
+
+
+def set_aside(folder: Path) -> None:
+    """Give a checkpoint a name under which it does not count."""
+    names = (folder.with_name(f"set_aside_{n}_{folder.name}") for n in itertools.count(1))
+    aside = folder.rename(next(name for name in names if not name.exists()))
+    log.warning("%s is kept as %s", folder.name, aside)
+
+
+def newest_whole(run: object, names: Iterable[str], check: Callable[[str], S]) -> tuple[S, list[Damaged]]:
+    """The first of a run's checkpoints that passes `check`, and what was wrong with those before it."""
     faults: list[Damaged] = []
-    for checkpoint in map(Checkpoint, list_checkpoints(run_dir)):
+    for name in names:
         try:
-            verify(checkpoint)
+            return check(name), faults
         except Damaged as fault:
             faults.append(fault)
-        else:
-            return checkpoint, faults
-    raise UserError("\n".join([f"{run_dir}: has no whole checkpoint", *map(str, faults)]))
+    raise UserError("\n".join([f"{run}: has no whole checkpoint", *map(str, faults)]))

@@ -1,8 +1,9 @@
 """Sharded tensors on disk, through `torch.distributed.checkpoint`, read without running pickled code."""
 
 import pickle
+import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -14,9 +15,13 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.futures import Future
 
 from ...utils.deferred import Deferred
 from ...utils.errors import UserError
+
+Require = Callable[[str], None]  # is given the name of each file before that is read
 
 _PLAIN_DATA = {
     "torch.distributed.checkpoint.metadata": {
@@ -48,6 +53,16 @@ class _IndexUnpickler(pickle.Unpickler):
 class _Reader(dcp.FileSystemReader):
     """The stock reader unpickles its index without restriction."""
 
+    def __init__(self, folder: Path, require: Require | None = None) -> None:
+        super().__init__(folder)
+        self._require = require
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        for name in {self.storage_data[item.storage_index].relative_path for item in plan.items}:
+            if self._require:
+                self._require(name)
+        return super().read_data(plan, planner)
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self._index
 
@@ -72,9 +87,9 @@ def list_tensors(folder: Path) -> dict[str, Tensor]:
     return {key: torch.empty(e.size, dtype=e.properties.dtype, device="meta") for key, e in entries.items()}
 
 
-def open_tensors(folder: Path) -> dict[str, Tensor]:
+def open_tensors(folder: Path, require: Require | None = None) -> dict[str, Tensor]:
     """Each stored tensor, read whole when it is used."""
-    reader = _Reader(folder)
+    reader = _Reader(folder, require)
 
     def read(key: str, like: Tensor) -> Tensor:
         _read(reader, {key: (tensor := torch.empty_like(like, device="cpu"))})
@@ -83,9 +98,9 @@ def open_tensors(folder: Path) -> dict[str, Tensor]:
     return {key: Deferred(t.shape, t.dtype, partial(read, key, t)) for key, t in list_tensors(folder).items()}
 
 
-def read_tensors(folder: Path, into: Mapping[str, Tensor]) -> None:
+def read_tensors(folder: Path, into: Mapping[str, Tensor], require: Require | None = None) -> None:
     """Fill whole or sharded tensors, however they were sharded when saved. Each rank reads by itself."""
-    _read(_Reader(folder), into)
+    _read(_Reader(folder, require), into)
 
 
 def _read(reader: _Reader, into: Mapping[str, Tensor]) -> None:
@@ -94,6 +109,11 @@ def _read(reader: _Reader, into: Mapping[str, Tensor]) -> None:
             dcp.load(dict(into), storage_reader=reader, no_dist=True)
     except pickle.UnpicklingError:
         raise UserError(f"{reader.path}: a shard holds more than plain data, so it is not read") from None
+
+
+def shard_owner(name: str) -> int | None:
+    """The rank that wrote this file, if it holds tensors."""
+    return int(found[1]) if (found := re.fullmatch(r"__(\d+)_\d+\.distcp", name)) else None
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor], group: dist.ProcessGroup | None) -> None:

@@ -26,6 +26,7 @@ from ..distributed.world import World
 from ..profiling.speed import rank_costs, speed_metrics
 from ..setup.plan import Stage
 from ..signals import stop_requested
+from .rescue import Action, Rescue
 from .update import Outcome, Updater
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,8 @@ class Trainer:
         self.stopping = False
         self._stage, self._updater, self._state, self._copies = stage, updater, state, copies
         self._source, self._rejects, self._hooks = source, rejects, list(state.hooks.values())
-        self._epoch_ended = False
+        self._rescue, self._epoch_ended, self._totals = Rescue(self.world), False, dict[str, float]()
+        self._first_step = self._saved_step = self.step
         self.total_steps = self._planned_steps()
 
     @property
@@ -58,8 +60,8 @@ class Trainer:
         return self.progress.step
 
     def run(self) -> None:
-        """Train until the last step, or until a signal asks to stop."""
-        micro_batches = feed(self._source, self._stage, self.world, self.progress.micro_batches)
+        """Train until the last step, until a signal asks to stop, or until a rank fails."""
+        micro_batches = feed(self._source, self._stage, self._updater, self.progress.micro_batches)
         with ExitStack() as stack:
             for hook in reversed(self._hooks):
                 stack.callback(hook.close)
@@ -67,27 +69,24 @@ class Trainer:
             saver = stack.enter_context(Saver(self._stage, self._state.encoders, self.world))
             for hook in self._hooks:
                 hook.before_train(self)
-            saved_step = first_step = self.step
 
-            while self.step < self.total_steps and not self.stopping:
-                if self.step <= first_step + 1:  # the first update makes the optimizers' state
-                    self._state.check()
-                improved = False
-                if self._update(micro_batches):
-                    for hook in self._hooks:
-                        hook.after_step(self)
-                    improved = self._track_best()
-                saver.poll()
-                wanted = improved or self.stopping or self.step == self.total_steps
-                if self.step > saved_step and (wanted or self._checkpoint_due()):
-                    saver.wait()
-                    for hook in self._hooks:
-                        hook.before_save(self)
-                    saver.save(self._state.snapshot(self.progress, self.total_steps))
-                    saved_step = self.step
+            with self._rescue.guarding(partial(self._save_after_failure, saver)):
+                while self.step < self.total_steps and not self.stopping:
+                    if self._update(micro_batches):
+                        self._rescue.complete(self._after_step())
+                    saver.poll()
+                    if self._checkpoint_due():
+                        saver.wait()
+                        self._rescue.check_in()
+                        self._rescue.complete(partial(hook.before_save, self) for hook in self._hooks)
+                        self._rescue.check_in()
+                        self._save(saver)
+            if self._rescue.has_failed:  # on another rank, whose error ends the job
+                self.stopping = True
+                return
 
-            saver.wait()
-            self.world.on_main(lambda: saver.prune(self.progress.best_step))
+            saver.finish()
+            saver.prune(self.step, self.progress.best_step)
             for hook in self._hooks:
                 hook.after_train(self)
 
@@ -117,18 +116,45 @@ class Trainer:
 
     def _checkpoint_due(self) -> bool:
         every = self._stage.checkpoint.every
-        return any(map(self.due, every if isinstance(every, list) else [every]))
+        is_wanted = self.stopping or self.step in (self.total_steps, self.progress.best_step)
+        is_due = any(map(self.due, every if isinstance(every, list) else [every]))
+        return self.step > self._saved_step and (is_wanted or is_due)
+
+    def _save(self, saver: Saver, prune: bool = True) -> None:
+        with self._rescue.in_company():
+            self._rescue.unsound()  # a second try would fail as well
+            snapshot = self._state.snapshot(self.progress, self.total_steps)
+        self._saved_step = self.step
+        saver.save(snapshot, prune)
+
+    def _save_after_failure(self, saver: Saver) -> None:
+        """It prunes nothing, since what made the run fail may have harmed the weights unseen."""
+        if self.step > self._saved_step and self._rescue.agree(self._state.is_finite()):
+            saver.wait()
+            self._rescue.persist(partial(hook.before_save, self) for hook in self._hooks)
+            self._save(saver, prune=False)
+            saver.wait()
+            log.info("Saved step %d before stopping. The same command continues from there", self.step)
+        saver.finish()
 
     def _update(self, micro_batches: Iterator[MicroBatch]) -> bool:
         """Try one update, and say whether it was made."""
-        started, progress = time.perf_counter(), self.progress
+        started, progress, rescue = time.perf_counter(), self.progress, self._rescue
         batches = list(islice(micro_batches, self._stage.accumulation))
         count = partial(self._counts, batches, waited=time.perf_counter() - started)
-        outcome = self._updater.update(batches, self.step, self.total_steps, count)
+        rescue.check_in()
+        with rescue.in_company():
+            if self.step <= self._first_step + 1:  # the first update makes the optimizers' state
+                rescue.unsound()
+                self._state.check()
+        with rescue.in_company():
+            if self._state.task_has_state:  # which a loss that failed may have changed half way
+                rescue.unsound()
+            outcome = self._updater.update(batches, self.step, self.total_steps, count)
         progress.micro_batches += self._stage.per_update
-        self.stopping = outcome.totals["stop"] > 0
-        self._rejects.settle(outcome.totals)
+        self.stopping, self._totals = outcome.totals["stop"] > 0, outcome.totals
         if not outcome.applied:
+            self._rejects.settle(outcome.totals)
             self._skip(outcome, batches)
             return False
         epoch = self._source.order.slots.samples_before(progress.micro_batches) // len(self._source.dataset)
@@ -139,7 +165,12 @@ class Trainer:
         self.metrics = outcome.metrics | speed
         return True
 
+    def _after_step(self) -> list[Action]:
+        hooks = (partial(hook.after_step, self) for hook in self._hooks)
+        return [partial(self._rejects.settle, self._totals), *hooks, self._track_best]
+
     def _counts(self, batches: Sequence[MicroBatch], waited: float) -> dict[str, float]:
+        self._rescue.unsound()  # the passes are done, and the optimizers come next
         costs = rank_costs(self._updater.flops.take(), waited, self.world)
         return self._rejects.count(batches) | costs | {"stop": stop_requested()}
 
@@ -153,23 +184,21 @@ class Trainer:
         if self.progress.skipped_in_a_row >= self._stage.train.max_skipped:
             raise RunError(
                 f"{self.progress.skipped_in_a_row} updates in a row were not finite (train.max_skipped). "
-                f"The run stops after step {self.step}, and its checkpoints are whole"
+                f"The run stops after step {self.step}, and its earlier checkpoints are kept"
             )
 
-    def _track_best(self) -> bool:
+    def _track_best(self) -> None:
         name, progress = self._stage.checkpoint.best, self.progress
         if not name or not self.due(self._stage.eval.every):
-            return False
+            return
         if name not in self.metrics:
             raise UserError(
                 f"checkpoint.best: the evaluation gave no '{name}'. {suggest(name, self.metrics)}"
             )
         score, sign = float(self.metrics[name]), 1 if self._stage.checkpoint.best_mode == "max" else -1
         # Of equal scores the later is best, or a score that cannot move would pick the first weights.
-        if not sign * score >= (-math.inf if progress.best_score is None else sign * progress.best_score):
-            return False
-        progress.best_score, progress.best_step = score, self.step
-        return True
+        if sign * score >= (-math.inf if progress.best_score is None else sign * progress.best_score):
+            progress.best_score, progress.best_step = score, self.step
 
     def _planned_steps(self) -> int:
         stage, progress = self._stage, self.progress

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 from statistics import mode
 from typing import Any
 
@@ -15,6 +14,7 @@ from ...utils.interfaces.components import Model
 from ...utils.weights import first_few
 from ..adapters.files import adapter_files
 from ..adapters.matching import Continued, match_adapters, trained_parts
+from ..checkpoint.locate import local_path
 from .lora import target_layers
 from .plan import Plan
 
@@ -25,7 +25,7 @@ def settle_lora(plan: Plan, model: Model) -> Plan:
     """The run's config then has the adapter file as `lora.init_from`, and needs it no more."""
     origin, recipe, resumed = plan.origin, plan.training.recipe, plan.training.resumed
     if origin.adapter:
-        origin = origin._replace(continued=match_adapters(model, adapter_files(Path(origin.adapter))))
+        origin = origin._replace(continued=match_adapters(model, adapter_files(local_path(origin.adapter))))
     if not recipe.lora:
         return replace(plan, origin=origin)
     lora = {key: value for key, value in recipe.lora.items() if key != "inherited"}

@@ -3,19 +3,21 @@
 import torch
 
 from ...utils.config.specs import build
-from ...utils.deferred import write_safetensors
 from ...utils.files import replacing, sync
 from ...utils.interfaces.data import Dataset, all_buckets
 from ...utils.seeding import derive_seed, seed_globally
+from ...utils.weights import write_checked
+from ..checkpoint.side import Side
 from ..checkpoint.stored import for_saving
 from ..data.loader import MicroBatches
 from ..data.order import SampleOrder
 from ..data.rejects import Rejects
 from ..distributed.world import World
+from ..mirror.records import FITTED
 from .assembly import Parts
 from .encoders import Encoders
 from .networks import find_networks
-from .plan import FITTED, Stage, on_shortest_clips
+from .plan import Stage, on_shortest_clips
 from .wiring import build_trainer
 
 CALIBRATION_BATCHES = 32
@@ -43,9 +45,11 @@ def fit_auto_encoder(
             with torch.no_grad():
                 task.calibrate(batches)
             with replacing(fitted) as temporary:
-                write_safetensors(temporary, for_saving(auto_encoder.state_dict()))
+                write_checked(temporary, for_saving(auto_encoder.state_dict()))
                 sync(temporary)
 
         world.on_main(calibrate)
+    if stage.mirror:
+        stage.mirror.share_fitted(Side(world))
     encoders.load({"auto_encoder": fitted})
     return True

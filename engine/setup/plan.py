@@ -14,22 +14,22 @@ from ...utils.config import Config, schema
 from ...utils.config.parse import read_yaml
 from ...utils.errors import UserError, first_sentence
 from ...utils.interfaces.data import slot_buckets
-from ...utils.weights import diffusers_files
+from ...utils.weights import diffusers_files, read_state
 from ..adapters.files import adapter_files
 from ..adapters.matching import Continued
 from ..checkpoint.changes import config_changes, encoder_changes, process_changes, shared_argument_changes
-from ..checkpoint.locate import open_stored, read_weights
+from ..checkpoint.locate import local_path, open_stored, read_weights
 from ..checkpoint.resume import find_checkpoint
 from ..checkpoint.stored import MANIFEST, Checkpoint, Stored, frozen_file
 from ..data.order import Slots
 from ..distributed.mesh import Mesh
 from ..distributed.world import World
+from ..mirror.mirror import Mirror
+from ..mirror.records import FIT_FOLDER, FITTED
 from ..run_folder import CONFIG
 from .encoders import encoder_specs
 
 log = logging.getLogger(__name__)
-
-FIT_FOLDER, FITTED = "auto_encoder", "weights.safetensors"
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,14 @@ class Stage:
     eval: schema.Eval
     recipe: Config  # what is trained, and by which optimizer
     resumed: Checkpoint | None = None
+    mirror: Mirror | None = None
 
     @classmethod
-    def of(cls, cfg: Config, mesh: Mesh) -> Self:
+    def of(cls, cfg: Config, mesh: Mesh, mirror: Mirror | None = None) -> Self:
         """As the config has it, from step 0."""
         kinds = {key: schema.Recipe.model_fields[key].annotation for key in _SECTIONS}
         sections = {key: kind.model_construct(**cfg[key]) for key, kind in kinds.items()}  # type: ignore[union-attr]
-        return cls(Path(cfg.run_dir), cfg.seed, mesh, recipe=cfg, **sections)
+        return cls(Path(cfg.run_dir), cfg.seed, mesh, recipe=cfg, mirror=mirror, **sections)
 
     @cached_property
     def record(self) -> Config:
@@ -112,7 +113,7 @@ class Origin(NamedTuple):
 
     def initial_weights(self) -> dict[str, Tensor]:
         """Those of `init_from`."""
-        return self.stored.weights() if self.stored else read_weights(Path(str(self.init_from)))
+        return self.stored.weights() if self.stored else read_weights(str(self.init_from))
 
 
 @dataclass(frozen=True)
@@ -130,15 +131,15 @@ class Plan:
         return self.training.folder / "cache" if setting == "auto" else Path(setting) if setting else None
 
 
-def make_plan(cfg: Config, mesh: Mesh, world: World) -> Plan:
+def make_plan(cfg: Config, mesh: Mesh, world: World, mirror: Mirror | None = None) -> Plan:
     """A collective, whose ranks share the checking of a checkpoint. They need not be those of `mesh`."""
-    if checkpoint := find_checkpoint(cfg, world):
+    if checkpoint := find_checkpoint(cfg, world, mirror):
         if cfg.lora:  # it builds its base again. A resume need not repeat these, and later checkpoints do
             cfg = Config(cfg, **{k: cfg[k] or checkpoint.config.get(k) for k in ("init_from", "pretrain")})
-        return Plan(_continuing(Stage.of(cfg, mesh), checkpoint), Origin.of(cfg))
+        return Plan(_continuing(Stage.of(cfg, mesh, mirror), checkpoint), Origin.of(cfg))
 
     training, origin = (
-        _continuing(Stage.of(cfg, mesh), None),
+        _continuing(Stage.of(cfg, mesh, mirror), None),
         _opened(_with_adapter(Origin.of(cfg), cfg), cfg),
     )
     files = _inherited_encoders(origin.stored, cfg) if origin.stored else {}
@@ -146,10 +147,10 @@ def make_plan(cfg: Config, mesh: Mesh, world: World) -> Plan:
     needs_fit = settings and settings.fit_steps and not settings.get("pretrained")
     if not needs_fit or "auto_encoder" in files or cfg.task.type == "auto_encoder":
         return Plan(training, origin, None, files)
-    if world.on_main(fitted.exists):
+    if world.on_main(lambda: _is_sound(fitted)):
         return Plan(training, origin, None, files | {"auto_encoder": _fitted(fitted, cfg)})
-    fit = _fit_stage(Stage.of(cfg, mesh), settings)
-    fit = _continuing(fit, find_checkpoint(fit.record, world))
+    fit = _fit_stage(Stage.of(cfg, mesh, mirror), settings)
+    fit = _continuing(fit, find_checkpoint(fit.record, world, fit.mirror))
     # A fit that is resumed on another number of ranks sets the run's update.
     return Plan(training.changed(train={"grad_accum": fit.accumulation}), origin, fit, files)
 
@@ -182,13 +183,15 @@ def _continuing(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
 
 def _with_adapter(origin: Origin, cfg: Config) -> Origin:
     """`init_from` may name adapters. A diffusers export has weights beside them, and means those."""
-    given, path = cfg.lora and cfg.lora.init_from, origin.init_from and Path(origin.init_from)
+    given, path = cfg.lora and cfg.lora.init_from, origin.init_from and local_path(origin.init_from)
     if path and not diffusers_files(path) and adapter_files(path):
         if given and given != origin.init_from:
             raise UserError("init_from and lora.init_from both name adapters. Set one of them to null")
         return origin._replace(init_from=None, adapter=origin.init_from)
-    if given and not adapter_files(Path(given)):
-        problem = "is no adapter file, nor a folder of them" if Path(given).exists() else "does not exist"
+    if given and not adapter_files(local_path(given)):
+        problem = (
+            "is no adapter file, nor a folder of them" if local_path(given).exists() else "does not exist"
+        )
         raise UserError(f"lora.init_from: {given} {problem}")
     return origin._replace(adapter=given)
 
@@ -196,7 +199,7 @@ def _with_adapter(origin: Origin, cfg: Config) -> Origin:
 def _opened(origin: Origin, cfg: Config) -> Origin:
     if origin.init_from is None:
         return origin
-    if not (path := Path(origin.init_from)).exists():
+    if not (path := local_path(origin.init_from)).exists():
         raise UserError(f"init_from: no such file or folder: {path}")
     stored = None if path.is_file() or diffusers_files(path) else open_stored(path)
     before = stored.config if stored else _known_settings(path, cfg)
@@ -234,6 +237,17 @@ def _inherited_encoders(stored: Stored, cfg: Config) -> dict[str, Path]:
     return files
 
 
+def _is_sound(fitted: Path) -> bool:
+    if not fitted.exists():
+        return False
+    try:
+        read_state(fitted)
+    except UserError as fault:
+        log.warning("%s. It is made again, from the fit's last checkpoint if there is one", fault)
+        return False
+    return True
+
+
 def _fitted(file: Path, cfg: Config) -> Path:
     """`file`, if the finished fit that wrote it was of this autoencoder."""
     stored = read_yaml(file.with_name(CONFIG))
@@ -262,7 +276,8 @@ def _fit_stage(training: Stage, settings: Config) -> Stage:
         conditions=[],
     )
     mesh = Mesh(training.mesh.data_size, 1, training.mesh.sequence)
-    fit = replace(training, folder=training.folder / FIT_FOLDER, mesh=mesh, recipe=recipe, eval=schema.Eval())
+    folder, mirror = training.folder / FIT_FOLDER, training.mirror and training.mirror / FIT_FOLDER
+    fit = replace(training, folder=folder, mirror=mirror, mesh=mesh, recipe=recipe, eval=schema.Eval())
     plain = schema.NO_SAVINGS | {"precision": "fp32", "memory_gb": None, "compile": False, "clip_value": None}
     return fit.changed(
         train=plain | {"steps": settings.fit_steps, "epochs": None, "clip_norm": 1.0},

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,12 +28,12 @@ from ..evaluation.scoring import build_metrics
 from ..memory.budget import Budget
 from ..memory.planner import MemoryPlan
 from ..memory.training import plan_training
-from ..run_folder import lock_run
 from . import preflight
 from .assembly import Parts, assemble, rehearse
 from .continuing import settle_lora
 from .fit import fit_auto_encoder
 from .plan import Plan, make_plan
+from .run_dirs import holding_run_dir
 from .starting_weights import run_strategy
 
 log = logging.getLogger(__name__)
@@ -83,11 +82,11 @@ class Run:
 
 
 @contextmanager
-def open_run(cfg: Config, world: World) -> Iterator[Run]:
+def open_run(cfg: Config, world: World, saves: bool = True) -> Iterator[Run]:
+    """`saves` says that the job will write checkpoints."""
     mesh = Mesh.of(cfg.parallel.strategy, cfg.parallel.shard_size, world.size, world.local_size)
     with ExitStack() as stack:
-        world.on_main(lambda: bool(stack.enter_context(lock_run(Path(cfg.run_dir)))))
-        plan = make_plan(cfg, mesh, world)
+        plan = make_plan(cfg, mesh, world, stack.enter_context(holding_run_dir(cfg, world, saves)))
         stage, stored = plan.training, plan.training.resumed or plan.origin.stored
 
         datasets = stack.enter_context(open_splits(stage.record.data, stage.folder, stage.seed, world, "val"))

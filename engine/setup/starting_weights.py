@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from ...utils.registry import PRETRAIN
 from ...utils.seeding import derive_seed, seed_globally
 from ...utils.vgen.rank_files import RankSet
 from ...utils.weights import first_release_digest, match_start, match_state, on_meta, state_digest
-from ..checkpoint.locate import read_weights
+from ..checkpoint.locate import local_path, read_weights
 from ..checkpoint.stored import MODEL, Stored
 from ..memory.frozen import narrow
 from ..memory.packing import unpacked_state
@@ -125,7 +124,7 @@ def _further_weights(
 ) -> Mapping[str, Tensor]:
     where = f"task: the network '{network.name}'"
     if network.init_from:
-        if not (path := Path(network.init_from).expanduser()).exists():
+        if not (path := local_path(network.init_from).expanduser()).exists():
             raise UserError(f"{where} starts from {path}, which does not exist")
         return match_start(network.module, read_weights(path), f"{where}, from {path}")
     if network.is_trained and source and network.name in source.networks and not network.copied:
@@ -150,7 +149,7 @@ def build_base(model: Model, origin: Origin, adapters: Stored | None) -> str:
     if start.gradient_factors:
         log.warning("pretrain scales no gradients under LoRA, which freezes the whole base")
     if origin.init_from is not None:
-        if not Path(origin.init_from).exists():
+        if not local_path(origin.init_from).exists():
             raise UserError(
                 f"init_from: the adapters' base is no longer at {origin.init_from}; give its new place"
             )

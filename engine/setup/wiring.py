@@ -86,8 +86,8 @@ def build_trainer(
     if stage.resumed:
         announce(stage.record, stage.resumed, state.listing)
     world.gather(None)  # every rank has read the checkpoint, and none has failed
+    set_aside_later(stage.folder, trainer.step, stage.mirror, world)
     if world.is_main:
-        set_aside_later(stage.folder, stage.resumed)
         write_config(stage.record, stage.folder)
     rejects.note([Rejection(*stray) for stray in world.on_main(datasets["train"].stray_files).items()])
     trained = " and ".join(own.describe() for own in updater.optimizations.values())

@@ -5,7 +5,7 @@ from itertools import chain, repeat
 import pytest
 from support.s3 import SECRET
 
-import cineloom.modules  # noqa: F401
+import cineloom.tools.api  # noqa: F401  (registers the built-in components)
 from cineloom.utils.config import load_config
 from cineloom.utils.errors import UserError
 from cineloom.utils.storage.failures import LocalFault, Unreachable
@@ -33,6 +33,12 @@ def test_files_are_written_listed_read_and_removed(folder, tmp_path):
         "z": 1,
     }
     assert (folder / "a b").info().is_folder
+    assert {name: entry.is_folder for name, entry in folder.children().items()} == {
+        "a b": 1,
+        "new": 1,
+        "z": 0,
+    }
+    assert folder.children()["z"] == folder.files()["z"] == (folder / "z").info()
     assert (folder / "a b/[é]*.bin").read_bytes(2, 5) == b"234"
     pickle.loads(pickle.dumps(folder / "a b/[é]*.bin")).download(tmp_path / "down")
     assert (tmp_path / "down").read_bytes() == b"0123456789"

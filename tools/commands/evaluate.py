@@ -21,7 +21,7 @@ from ...utils.errors import UserError
 from ..pipeline import load
 
 
-def evaluate(run: Path, weights: Weights | None, overrides: Sequence[str]) -> None:
+def evaluate(run: str, weights: Weights | None, overrides: Sequence[str]) -> None:
     """Print the metrics of the validation and test rows as JSON. The run folder is left as it is."""
     pipeline = load(run, weights=weights, overrides=overrides)
     cfg, world = pipeline.cfg, World(pipeline.device)

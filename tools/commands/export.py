@@ -12,7 +12,7 @@ from ...utils.files import make_folder, replacing
 from ..opened import Configured, Opened
 
 
-def export(run: Path, out: Path, format: str, weights: Weights | None, overrides: Sequence[str]) -> None:
+def export(run: str, out: Path, format: str, weights: Weights | None, overrides: Sequence[str]) -> None:
     """Write a run's model into a folder of its own, whole or not at all."""
     out = out.resolve()
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def predict(
-    run: Path,
+    run: str,
     source: str,
     beams: int | None,
     mask: Path | None,

@@ -15,7 +15,7 @@ from ..pipeline import Pipeline, check_options, with_first_frame
 
 
 def sample(
-    run: Path,
+    run: str,
     out: Path,
     prompts: Path | None,
     prompt: Sequence[str] | None,

@@ -221,7 +221,7 @@ class Train(Section):
     epochs: Positive | None = None
     """The run's length in epochs, in place of `steps`."""
     grad_accum: Size | None = None
-    """Micro-batches per rank and update. Unset, it is 1, or what keeps a resumed run's update the same."""
+    """Micro-batches per update for each rank or sequence group. Unset, 1, or what a resumed run had."""
     precision: Annotated[Literal["fp32", "fp16", "bf16"], _off_means("fp32")] = "fp32"
     """The precision of the forward pass. Trained weights stay in float32."""
     clip_norm: Annotated[Positive | None, _switch(on=True, off=None)] = None

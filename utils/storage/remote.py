@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -20,6 +21,7 @@ from ..errors import RunError, UserError
 from ..files import no_space_cause, replacing
 from ..progress import note_progress
 from .failures import LocalFault, Unreachable, may_pass, reason, status_of
+from .urls import is_url
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +54,11 @@ class Remote:
     patience: float = PATIENCE  # seconds for which a call is tried again, from its first failure
     is_work: bool = True  # whether its calls show that this rank is not stuck
 
+    @classmethod
+    def at(cls, place: str, patience: float = PATIENCE) -> Self:
+        """For a URL, or an absolute path."""
+        return cls(place if is_url(place) else f"file://{place}", patience)
+
     def __str__(self) -> str:
         return self.url
 
@@ -83,6 +90,20 @@ class Remote:
             return {name.removeprefix(start): _entry(found[name]) for name in below}
 
         return self._call(find)
+
+    def children(self) -> dict[str, Entry]:
+        """The files and folders directly below, by name. A folder that is not there has none."""
+
+        def list_(fs: Any, path: str) -> dict[str, Entry]:
+            start, found = path.rstrip("/") + "/", fs.ls(path, detail=True)
+            found.sort(key=lambda info: info["type"] == "directory")  # a folder outranks a marker of its name
+            below = {info["name"].rstrip("/"): info for info in found}
+            return {n.removeprefix(start): _entry(below[n]) for n in sorted(below) if n.startswith(start)}
+
+        try:
+            return self._call(list_)
+        except FileNotFoundError:
+            return {}
 
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
         return bytes(self._call(lambda fs, path: fs.cat_file(path, start=start, end=end)))
@@ -213,7 +234,9 @@ def _has_lasted(seconds: float, failures: list[float], state: RetryCallState) ->
 
 def _entry(info: dict[str, Any]) -> Entry:
     marks = (info.get(key) for key in ("ETag", "etag", "generation", "mtime", "LastModified", "created"))
-    return Entry(info.get("size") or 0, str(next(filter(None, marks), "")), info["type"] == "directory")
+    mark = next(filter(None, marks), "")
+    version = str(mark.timestamp() if isinstance(mark, datetime) else mark).strip('"')  # quoted at times
+    return Entry(info.get("size") or 0, version, info["type"] == "directory")
 
 
 def _remove(fs: Any, path: str) -> None:

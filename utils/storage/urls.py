@@ -3,8 +3,6 @@
 import os
 import re
 
-import fsspec
-
 from ..errors import UserError, first_sentence, suggest
 
 _URL = re.compile(r"(?:[a-z][\w+.-]*::)*[a-z][\w+.-]*://", re.IGNORECASE)
@@ -20,6 +18,8 @@ def is_url(text: object) -> bool:
 
 def check_url(url: str, key: str) -> None:
     """Refuse a URL that holds credentials, or that no installed file system serves. It is that of `key`."""
+    import fsspec  # decoders ask `is_url` alone, and should start quickly
+
     if _PASSWORD.search(url) or _SIGNED.search(url):
         raise UserError(
             f"{key}: {without_secrets(url)} holds credentials, which the run's config and log would keep. "

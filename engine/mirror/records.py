@@ -1,0 +1,79 @@
+"""What a mirror keeps beside the checkpoints: the curves, the log, the previews and the fitted weights."""
+
+import errno
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+
+from ...utils.storage.failures import LocalFault
+from ...utils.storage.remote import Remote
+from ..run_folder import CONFIG, METRICS, REJECTED, REPORT, SCORES
+
+FIT_FOLDER, FITTED = "auto_encoder", "weights.safetensors"
+TRANSFERS = 8  # at once
+
+_REWRITTEN = (CONFIG, METRICS, SCORES, REJECTED, REPORT, "log.txt", FITTED)
+_PATTERNS = (*_REWRITTEN, "events.out.tfevents.*", "samples/*/*", "adapters/*/*")
+
+
+class Records:
+    """Only what Cineloom itself writes is sent, so no file that a user keeps in the run folder leaves it."""
+
+    def __init__(self, folder: Path, remote: Remote) -> None:
+        self._folder, self._remote = folder, remote
+        self._sent: dict[str, tuple[int, int]] | None = None
+
+    def upload(self) -> None:
+        """Those that are new, or have changed."""
+        local = self._local()
+        if self._sent is None:
+            there = self._remote.files()
+            alike = (name for name in local.keys() & there.keys() if local[name][0] == there[name].size)
+            self._sent = {name: local[name] for name in alike if PurePosixPath(name).name not in _REWRITTEN}
+        each(self._upload, [name for name, state in local.items() if self._sent.get(name) != state])
+        self._sent = local
+
+    def download(self) -> None:
+        """In place of the local ones, which an earlier job on this machine left."""
+        local, there = self._local(), self._remote.files()
+        self.fetch(
+            name
+            for name, entry in there.items()
+            if _is_record(name)
+            and (PurePosixPath(name).name in _REWRITTEN or entry.size != local.get(name, [None])[0])
+        )
+
+    def fetch(self, names: Iterable[str]) -> None:
+        def fetch(name: str) -> None:
+            (path := self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._remote / name).download(path)
+
+        each(fetch, names)
+
+    def _upload(self, name: str) -> None:
+        try:
+            (self._remote / name).upload(self._folder / name)
+        except LocalFault as error:
+            if error.errno != errno.ENOENT:  # a user may tidy up while the job runs
+                raise
+
+    def _local(self) -> dict[str, tuple[int, int]]:
+        paths = (p for root in ("", f"{FIT_FOLDER}/") for p in _PATTERNS for p in self._folder.glob(root + p))
+        names = {path.relative_to(self._folder).as_posix(): path for path in paths}
+        found = {name: path.stat() for name, path in names.items() if _is_record(name) and path.is_file()}
+        return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in found.items()}
+
+
+def _is_record(name: str) -> bool:
+    path = PurePosixPath("/", name.removeprefix(f"{FIT_FOLDER}/"))
+    is_hidden = any(part.startswith(".") for part in path.parts)  # unfinished, or a way out of the folder
+    return not is_hidden and any(path.match(f"/{pattern}") for pattern in _PATTERNS)
+
+
+def each(action: Callable[[str], object], names: Iterable[str]) -> None:
+    """A few at a time, since a request mostly waits."""
+    threads = ThreadPoolExecutor(TRANSFERS)
+    try:
+        list(threads.map(action, names))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
