@@ -1,40 +1,65 @@
-"""Kills a two-rank job again and again, and compares its end with an unbroken run's. Prints one JSON line.
+"""Kills two-rank jobs again and again, and compares each end with an unbroken run's. Prints JSON lines.
 
-    python benchmarks/kills.py [--kills 50] [--seed 0] [--strategy ddp]
+    python benchmarks/kills.py [--kills 200] [--seed 0] [--setups NAME ...] [--strategy ddp]
 
-Each SIGKILL goes to the launcher, one rank or the whole process group. Half are aimed at a checkpoint
-that is being written; `mid_save` counts those that left one unfinished. It needs psutil.
+The kills are shared among the setups. Each SIGKILL goes to the launcher, one rank or all processes, and half
+are aimed at a checkpoint that is being written. A mirror is on an S3 server (moto) on loopback. Where each
+rank has a folder of its own, a kill also takes each folder with it half of the time.
+`mid_save` and `mid_upload` count the kills that left a checkpoint unfinished, or unsealed.
 """
 
 import argparse
 import json
+import logging
 import os
 import random
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import fsspec
 import numpy as np
 import psutil
 import torch
 import yaml
+from moto.server import ThreadedMotoServer
 
-from cineloom.engine.checkpoint.stored import UNFINISHED, Checkpoint, list_checkpoints
+from cineloom.engine.checkpoint.stored import MANIFEST, UNFINISHED, Checkpoint, list_checkpoints
 from cineloom.engine.checkpoint.tensors import read_tensors
+from cineloom.engine.mirror.mirror import listed_checkpoints
 from cineloom.engine.profiling.speed import MEASURED
 from cineloom.utils.media.write import write_video
+from cineloom.utils.storage.remote import Remote
 
 TRAIN_NET = Path(__file__).resolve().parents[1] / "train_net.py"
 STEPS_PER_KILL, SPARE_STEPS, PATIENCE_SECONDS = 6, 30, 600
 
 
-def write_recipe(folder: Path, steps: int, strategy: str) -> Path:
+class Setup(NamedTuple):
+    strategy: str
+    sequence: int = 1
+    has_mirror: bool = False
+    machines: int = 1  # one launcher that spawns both ranks, or two that share no folder
+
+
+SETUPS = {
+    "plain": Setup("ddp"),
+    "sequence": Setup("fsdp", sequence=2, has_mirror=True),
+    "machines": Setup("fsdp", has_mirror=True, machines=2),
+    "sequence_machines": Setup("ddp", sequence=2, has_mirror=True, machines=2),
+}
+
+
+def write_recipe(folder: Path, steps: int, setup: Setup) -> Path:
     """A tiny video transformer, with image and video slots, dropout, an EMA and a schedule."""
     rng, clips = np.random.default_rng(0), folder / "clips"
     clips.mkdir()
@@ -59,7 +84,7 @@ def write_recipe(folder: Path, steps: int, strategy: str) -> Path:
         "schedule": {"type": "cosine", "warmup_steps": 5},
         "ema": {"decay": 0.9},
         "train": {"steps": steps, "clip_norm": 1},
-        "parallel": {"nproc": 2, "strategy": strategy},
+        "parallel": {"strategy": setup.strategy, "sequence": setup.sequence},
         "checkpoint": {"every": 3, "keep": 2},
         "log": {"every": 1},
     }
@@ -67,49 +92,74 @@ def write_recipe(folder: Path, steps: int, strategy: str) -> Path:
     return folder / "recipe.yaml"
 
 
-class Job:
-    """One start of the command."""
+@contextmanager
+def s3_bucket() -> Iterator[str]:
+    logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
+    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+    os.environ.pop("AWS_PROFILE", None)
+    os.environ |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "benchmark")
+    os.environ |= {"AWS_DEFAULT_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
+    os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    fsspec.filesystem("s3").mkdir("kills")
+    try:
+        yield "s3://kills"
+    finally:
+        server.stop()
 
-    def __init__(self, recipe: Path, run_dir: Path) -> None:
-        self._log = run_dir.with_suffix(".log")
+
+class Job:
+    """One start of the command, on as many machines as there are `folders`."""
+
+    def __init__(self, recipe: Path, folders: list[Path], mirror: str | None = None) -> None:
+        self._log = folders[0].with_suffix(".log")
+        env = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(recipe.parent)}
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        options = [f"parallel.nproc={2 // len(folders)}", f"checkpoint.mirror={mirror or 'null'}"]
         with self._log.open("w") as log:
-            self._launcher = subprocess.Popen(
-                [sys.executable, TRAIN_NET, "--cfg", recipe, f"run_dir={run_dir}"],
-                env=os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(recipe.parent)},
-                stderr=log,
-                start_new_session=True,
-            )
+            self._launchers = [
+                subprocess.Popen(
+                    [sys.executable, TRAIN_NET, "--cfg", recipe, f"run_dir={folder}", *options],
+                    env=env | {"RANK": str(number), "WORLD_SIZE": str(len(folders))},
+                    stderr=log,
+                    start_new_session=True,
+                )
+                for number, folder in enumerate(folders)
+            ]
 
     def wait_until(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not condition():
-            if self._launcher.poll() is not None or time.monotonic() > deadline:
-                self._launcher.kill()
+            if any(one.poll() is not None for one in self._launchers) or time.monotonic() > deadline:
+                for launcher in self._launchers:
+                    launcher.kill()
                 sys.exit(f"the job ended or stalled before its kill:\n{self._log.read_text()}")
             time.sleep(0.005)
 
     def processes(self) -> dict[str, psutil.Process]:
-        launcher = psutil.Process(self._launcher.pid)
-        ranks = [child for child in launcher.children() if "--multiprocessing-fork" in child.cmdline()]
-        others = {f"helper {p.pid}": p for p in launcher.children(recursive=True) if p not in ranks}
-        return {"launcher": launcher, "rank 0": ranks[0], "rank 1": ranks[1], **others}
+        launchers = [psutil.Process(launcher.pid) for launcher in self._launchers]
+        family = [child for launcher in launchers for child in launcher.children(recursive=True)]
+        ranks = [child for child in launchers[0].children() if "--multiprocessing-fork" in child.cmdline()]
+        named = {"launcher": launchers[0]} if len(launchers) == 1 else {}
+        named |= {f"rank {number}": rank for number, rank in enumerate(ranks if named else launchers)}
+        return named | {f"helper {child.pid}": child for child in family if child not in named.values()}
 
     def kill(self, target: str, processes: dict[str, psutil.Process]) -> None:
         """Kill `target`, and see every other process end by itself."""
-        if target == "group":
-            os.killpg(self._launcher.pid, signal.SIGKILL)
-        else:
+        for launcher in self._launchers if target == "all" else ():
+            os.killpg(launcher.pid, signal.SIGKILL)
+        if target != "all":
             processes[target].kill()
-        if self._launcher.wait(PATIENCE_SECONDS) == 0:
+        if 0 in [launcher.wait(PATIENCE_SECONDS) for launcher in self._launchers]:
             sys.exit("the job finished before its kill")
         deadline = time.monotonic() + 60
         while left := [name for name, process in processes.items() if is_alive(process)]:
             if time.monotonic() > deadline:
-                sys.exit(f"killing the {target} left {', '.join(left)} running")
+                sys.exit(f"killing {target} left {', '.join(left)} running")
             time.sleep(0.02)
 
     def finish(self) -> None:
-        if self._launcher.wait(PATIENCE_SECONDS):
+        if any(launcher.wait(PATIENCE_SECONDS) for launcher in self._launchers):
             sys.exit(f"the job failed:\n{self._log.read_text()}")
 
 
@@ -138,6 +188,11 @@ def is_saving(run_dir: Path) -> bool:
     return any(path.name > UNFINISHED + newest for path in run_dir.glob(f"checkpoints/{UNFINISHED}*"))
 
 
+def is_uploading(mirror: str) -> bool:
+    listed = listed_checkpoints(Remote(mirror))
+    return bool(listed) and MANIFEST not in listed[max(listed)]
+
+
 def final_state(run_dir: Path) -> tuple[dict[str, bytes], dict[str, Any]]:
     """The bytes of the weights, the EMA and the optimizer's moments, and the counters."""
     checkpoint = Checkpoint(list_checkpoints(run_dir)[0])
@@ -147,12 +202,11 @@ def final_state(run_dir: Path) -> tuple[dict[str, bytes], dict[str, Any]]:
     return {key: tensor.numpy().tobytes() for key, tensor in tensors.items()}, checkpoint.info
 
 
-def kill_once(recipe: Path, run_dir: Path, step: int, rng: random.Random) -> str:
-    """Start the job, and kill it soon after it passes `step`. Returns what was killed."""
-    step = max(step, logged_steps(run_dir) + 1)  # a line that only this start can have written
-    job = Job(recipe, run_dir)
+def kill_once(job: Job, run_dir: Path, step: int, rng: random.Random) -> str:
+    """Kill the job soon after it passes `step`. Returns what was killed."""
     job.wait_until(lambda: logged_steps(run_dir) >= step)
-    processes, target = job.processes(), rng.choice(["launcher", "rank 0", "rank 1", "group"])
+    processes = job.processes()
+    target = rng.choice([name for name in (*processes, "all") if not name.startswith("helper")])
     if rng.random() < 0.5:
         job.wait_until(lambda: is_saving(run_dir))
     time.sleep(rng.uniform(0, 0.05))
@@ -160,37 +214,62 @@ def kill_once(recipe: Path, run_dir: Path, step: int, rng: random.Random) -> str
     return target
 
 
+def survive(
+    setup: Setup, kills: int, scratch: Path, mirror: str | None, rng: random.Random
+) -> dict[str, Any]:
+    steps, started = STEPS_PER_KILL * kills + SPARE_STEPS, time.monotonic()
+    recipe, unbroken = write_recipe(scratch, steps, setup), scratch / "unbroken"
+    Job(recipe, [unbroken]).finish()
+    folders = [scratch / f"killed{number}" for number in range(setup.machines)]
+    targets, counts, reached = Counter[str](), Counter[str](), 0
+    for number in range(kills):
+        # It waits for a line that only this start can have written.
+        step = max(STEPS_PER_KILL * number + rng.randint(1, STEPS_PER_KILL), reached + 1)
+        targets[kill_once(Job(recipe, folders, mirror), folders[0], step, rng)] += 1
+        reached = logged_steps(folders[0])
+        lost = [folder for folder in folders if setup.machines > 1 and rng.random() < 0.5]
+        counts["mid_save"] += is_saving(folders[0])
+        counts.update(mid_upload=bool(mirror and is_uploading(mirror)), disks_lost=len(lost))
+        for folder in lost:
+            shutil.rmtree(folder)
+        print(f"kill {number + 1} came after step {reached}", file=sys.stderr)
+    Job(recipe, folders, mirror).finish()
+    ends = folders[:1] if setup.machines == 1 else []
+    if mirror:
+        ends.append(scratch / "mirror")
+        fsspec.filesystem("s3", use_listings_cache=False).get(f"{mirror}/", str(ends[-1]), recursive=True)
+    expected = final_state(unbroken), metrics(unbroken)
+    return {
+        "kills": targets.total(),
+        **{name: int(count) for name, count in counts.items()},
+        "targets": dict(sorted(targets.items())),
+        "identical": all((final_state(end), metrics(end)) == expected for end in ends),
+        "each_step_once": [line["step"] for line in metrics(folders[0])] == list(range(1, steps + 1)),
+        "steps": steps,
+        "seconds": round(time.monotonic() - started),
+    }
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--strategy", choices=["ddp", "fsdp"], default="ddp")
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--strategy", choices=["ddp", "fsdp"], help="in place of each setup's own")
     options = parser.parse_args()
-    rng, started = random.Random(options.seed), time.monotonic()
-    steps = STEPS_PER_KILL * options.kills + SPARE_STEPS
-
-    with tempfile.TemporaryDirectory() as scratch:
-        recipe = write_recipe(Path(scratch), steps, options.strategy)
-        unbroken, killed = Path(scratch, "unbroken"), Path(scratch, "killed")
-        Job(recipe, unbroken).finish()
-        targets, mid_save = Counter[str](), 0
-        for number in range(options.kills):
-            step = STEPS_PER_KILL * number + rng.randint(1, STEPS_PER_KILL)
-            targets[kill_once(recipe, killed, step, rng)] += 1
-            mid_save += is_saving(killed)
-            print(f"kill {number + 1} came after step {logged_steps(killed)}", file=sys.stderr)
-        Job(recipe, killed).finish()
-        checks = {
-            "identical": final_state(killed) == final_state(unbroken)
-            and metrics(killed) == metrics(unbroken),
-            "each_step_once": [line["step"] for line in metrics(killed)] == list(range(1, steps + 1)),
-        }
-    counts = {"kills": targets.total(), "mid_save": mid_save, "targets": dict(sorted(targets.items()))}
-    run = {"strategy": options.strategy, "steps": steps, "seconds": round(time.monotonic() - started)}
-    print(json.dumps(counts | checks | run))
-    return 0 if all(checks.values()) else 1
+    rng, has_passed = random.Random(options.seed), True
+    with s3_bucket() as bucket:
+        for index, name in enumerate(dict.fromkeys(options.setups)):
+            setup = SETUPS[name]._replace(strategy=options.strategy or SETUPS[name].strategy)
+            kills = len(range(index, options.kills, len(set(options.setups))))
+            with tempfile.TemporaryDirectory() as scratch:
+                mirror = f"{bucket}/{name}" if setup.has_mirror else None
+                result = survive(setup, kills, Path(scratch), mirror, rng)
+            print(json.dumps({"setup": name, "strategy": setup.strategy} | result), flush=True)
+            has_passed &= result["identical"] and result["each_step_once"]
+    return 0 if has_passed else 1
 
 
 if __name__ == "__main__":

@@ -118,3 +118,4 @@ class Mirror:
         """The seal goes first, so that a kill leaves no half checkpoint that counts."""
         folder.remove([MANIFEST])
         each(lambda file: (folder / file).remove(), set(files) - {MANIFEST})
+        folder.remove()

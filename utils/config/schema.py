@@ -290,7 +290,7 @@ class Parallel(Section):
     sequence: Size | Literal["auto"] = "auto"
     """Ranks that share one clip's tokens. `auto` is 1, or the lowest at which `train.memory_gb` is met."""
     timeout: Positive = 1800
-    """Seconds that a rank waits for a stuck rank, or for object storage, before the job ends."""
+    """Seconds that a rank waits for one that makes no progress, or for object storage."""
 
 
 class Ema(Section):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -151,7 +152,7 @@ class Remote:
         self._call(lambda fs, path: fs.cp_file(path, fs._strip_protocol(other.url)), writes=True)
 
     def remove(self, names: Iterable[str] | None = None) -> None:
-        """This file, or these files below. Those that are gone already do not matter."""
+        """This file or emptied folder, or these files below. Those that are gone already do not matter."""
         for target in [self] if names is None else [self / name for name in names]:
             target._call(_remove)
 
@@ -241,7 +242,10 @@ def _entry(info: dict[str, Any]) -> Entry:
 
 def _remove(fs: Any, path: str) -> None:
     with suppress(FileNotFoundError):
-        fs.rm_file(path)
+        if isinstance(fs, LocalFileSystem) and fs.isdir(path):  # in a store, a folder goes with its last file
+            shutil.rmtree(path)
+        else:
+            fs.rm_file(path)
 
 
 def _revive(has_answered: bool, *fields: Any) -> Remote:
