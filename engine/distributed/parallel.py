@@ -28,6 +28,8 @@ from .blocks import repeated_blocks
 from .lockstep import Lockstep, zero_of
 from .mesh import Mesh
 from .rounding import gather_rounded, rounded_slots
+from .sequence.group import SequenceGroup
+from .sequence.splitter import Splitter
 from .world import World
 
 log = logging.getLogger(__name__)
@@ -44,11 +46,14 @@ class Parallel:
         seed: int,
         task_class: type,
         precision: str = "fp32",
+        splitter: Splitter | None = None,
     ) -> None:
+        """`splitter` has wrapped the networks, if the mesh has a sequence axis."""
         self.networks, self.mesh, self.world = networks, mesh, world
+        self.splitter = splitter or Splitter(SequenceGroup())
         self.device_mesh = mesh.connect(world)
         trained = [network.module.train() for network in networks.values() if network.is_trained]
-        sharded = [network for network in networks.values() if network.is_spread and mesh.shard > 1]
+        sharded = [network for network in networks.values() if network.is_spread and mesh.shards > 1]
         for network in networks.values():
             if network not in sharded:
                 place(network.module, world.device, seed, network.copied)
@@ -114,7 +119,7 @@ class Parallel:
         if isinstance(self._root, FSDPModule):
             self._root.set_requires_all_reduce(last)
         holding = isinstance(self._root, DistributedDataParallel) and not last
-        with self._root.no_sync() if holding else nullcontext():
+        with self.splitter.active(), self._root.no_sync() if holding else nullcontext():
             (self._root(tied) * factor).backward()
 
     def clear(self, parameters: list[nn.Parameter]) -> None:

@@ -80,7 +80,7 @@ class Updater:
 
         losses = [term for term in terms if term.name == "loss"]
         loss = torch.stack([term.value * term.share for term in losses]).sum()
-        copies = mesh.size // mesh.shard  # how many ranks hold each gradient value
+        copies = mesh.size // mesh.shards  # how many ranks hold each gradient value
         squares = [torch.nn.utils.get_total_norm(g).float().square() / copies for g in gradients.values()]
         counts = {**count(), "terms": len(terms) - len(losses)}
         extra = to_device(torch.tensor(list(counts.values()), dtype=torch.float32), loss.device)
@@ -152,7 +152,7 @@ class Updater:
         return terms
 
     def _shares(self, micro_batches: Sequence[MicroBatch]) -> list[float]:
-        """Each micro-batch's share of the whole update, over all ranks."""
+        """Each micro-batch's share of the whole update, over all ranks. A sequence group's each have a part."""
         if not self._is_weighted:
             return [1 / (len(micro_batches) * self.world.size)] * len(micro_batches)
         weights = [float(self.task.weight(micro.batch)) for micro in micro_batches]

@@ -154,8 +154,8 @@ class Estimator:
             train.offload_encoders and (self.on_cuda or self.drops(name))
         )
 
-    def _passes(self, train: Train, loads: Sequence[Load], **options: bool) -> Usage:
-        """Those of the model, on the largest of these batches."""
+    def _passes(self, train: Train, loads: Sequence[Load], degree: int = 1, **options: bool) -> Usage:
+        """Those of the model, on the largest of these batches, which `degree` ranks split."""
         task, sketch = self.parts.task, self.sketches[MODEL]
         if not implements(task.example_inputs):
             self.caveats["without activations: the task has no example_inputs"] = None
@@ -172,14 +172,14 @@ class Estimator:
             )
             if inputs is None:
                 return Usage()
-            usage = sketch.passes(train, inputs, self.on_cuda, **options)
+            usage = sketch.passes(train, inputs, self.on_cuda, degree, **options)
             # The latents, their noise, and what the loss or the sampler makes of them.
             return usage._replace(device=usage.device + 4 * tensors_in(inputs)[0].nbytes)
 
         keys = ["frozen_dtype", "feed_forward_chunks"]
         keys += ["activation_checkpointing", "offload_activations"] * options["backward"]
         return self._traced(
-            ("passes", *loads, *options.items(), *(vars(train)[k] for k in keys)), passes, Usage()
+            ("passes", degree, *loads, *options.items(), *(vars(train)[k] for k in keys)), passes, Usage()
         )
 
     def _example(self, load: Load) -> Any:

@@ -22,6 +22,7 @@ class MemoryPlan(NamedTuple):
     estimate: Estimate | None = None  # none is made for a job that is plainly small
     caveats: tuple[str, ...] = ()  # of the estimate
     advice: str = ""  # for when it does not fit
+    sequence: int = 1  # the ranks that split each clip
 
     @property
     def excess(self) -> float:
@@ -34,7 +35,8 @@ class MemoryPlan(NamedTuple):
     def savings(self) -> str:
         """As overrides."""
         chosen = {key: value for key, off in NO_SAVINGS.items() if (value := vars(self.train)[key]) != off}
-        return " ".join(f"train.{key}={str(value).lower()}" for key, value in chosen.items())
+        split = [f"parallel.sequence={self.sequence}"] * (self.sequence > 1)
+        return " ".join([*split, *(f"train.{key}={str(value).lower()}" for key, value in chosen.items())])
 
     def describe(self) -> str:
         """For the log. Nothing, of a small job without savings."""

@@ -13,6 +13,8 @@ from ...utils.config.schema import Train
 from ...utils.interfaces.components import Model
 from ..distributed.blocks import repeated_blocks
 from ..distributed.rounding import rounded_slots
+from ..distributed.sequence.group import SequenceGroup
+from ..distributed.sequence.splitter import Splitter
 from ..optim.param_groups import freeze_unrated
 from ..precision import DTYPES
 from ..setup.copying import copy_as, without_memory
@@ -63,8 +65,10 @@ class Sketch:
         experts = offloadable(self.stored_as(kind)) if self.is_frozen else []
         return [[total_bytes(map(stored_weight, layers)) for layers in blocks] for blocks in experts]
 
-    def passes(self, train: Train, inputs: Any, on_cuda: bool, *, backward: bool, **sharing: bool) -> Usage:
-        """What one call holds beside the weights.
+    def passes(
+        self, train: Train, inputs: Any, on_cuda: bool, degree: int, *, backward: bool, **sharing: bool
+    ) -> Usage:
+        """What one call holds beside the weights, on each of `degree` ranks that split it.
 
         With `sharded`, blocks compute in half precision. With `drop_gradients`, those do not count.
         """
@@ -74,6 +78,7 @@ class Sketch:
         module: Model = self._copy(
             source, lambda t: trace.fake(t, DTYPES[train.precision] if t in rounded else None)
         )
+        (splitter := Splitter(SequenceGroup(degree))).wrap(module)
         for part in (*repeated_blocks(module), *module.tokenwise_layers()):
             part.forward = trace.on_device(part.forward)
         plain = train.model_copy(update={"compile": False, "offload_blocks": 0})
@@ -83,7 +88,7 @@ class Sketch:
         for parameter in module.parameters() if sharing.get("drop_gradients") else ():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
-        with trace.counting(), torch.set_grad_enabled(backward):
+        with trace.counting(), splitter.active(), torch.set_grad_enabled(backward):
             outputs = [t for t in tensors_in(trace.call(module, *inputs)) if t.requires_grad]
             losses = [output.float().square().mean() for output in outputs]
             del outputs

@@ -10,6 +10,7 @@ from ...utils.errors import UserError
 from ...utils.interfaces.data import all_buckets
 from ..checkpoint.stored import MODEL
 from ..distributed.footprint import inference_bytes, training_bytes
+from ..distributed.sequence.degrees import degrees_for
 from ..optim.optimizers import state_share
 from ..setup.assembly import Parts
 from ..setup.plan import Stage
@@ -48,20 +49,20 @@ class Training(Estimator):
         }
 
     def shards(self, sketch: Sketch) -> int:
-        return self._stage.mesh.shard if sketch.network.is_spread else 1
+        return self._stage.mesh.shards if sketch.network.is_spread else 1
 
     @cached_property
     def _trained(self) -> Rows:
         """What follows from the trained parameters. Even DDP's ranks share out the EMA and a checkpoint."""
         mesh, rows = self._stage.mesh, dict.fromkeys(("gradients", "optimizer state", "EMA", "saved"), 0.0)
-        slices = mesh.shard if mesh.shard > 1 else mesh.size
+        slices = mesh.shards if mesh.shards > 1 else mesh.size
         for sketch in self.sketches.values():
             network = sketch.network
             trained = total_bytes(p for p in sketch.stored_as("fp32").parameters() if p.requires_grad)
             moments = trained * state_share(network.optimizer) if network.optimizer else 0
             average = trained * bool(network.ema_decay)
-            rows["gradients"] += trained / mesh.shard
-            rows["optimizer state"] += moments / mesh.shard
+            rows["gradients"] += trained / mesh.shards
+            rows["optimizer state"] += moments / mesh.shards
             rows["EMA"] += average / slices
             rows["saved"] += (moments + average) / slices
         return rows
@@ -71,7 +72,7 @@ class Training(Estimator):
         device |= {name: self._trained[name] for name in ("optimizer state", "EMA")}
         stored = self._once(("stored", train.frozen_dtype), lambda: self._stored(train.frozen_dtype))
         host["copy of a checkpoint"] = self._trained["saved"] + stored / (
-            mesh.shard if mesh.shard > 1 else mesh.size
+            mesh.shards if mesh.shards > 1 else mesh.size
         )
         if self.on_cuda:
             batches = data.prefetch_factor * 2 * 3 * max(load.pixels for load in self.loads)  # also pinned
@@ -85,10 +86,15 @@ class Training(Estimator):
         stage, mesh = self._stage, self._stage.mesh
         gradients, largest = self._trained["gradients"], max(self.loads, key=lambda load: load.pixels)
         # Alone and without accumulation, a rank has its gradients only from the backward pass on.
-        always = gradients * (mesh.size > 1 and mesh.shard == 1)
+        always = gradients * (mesh.size > 1 and mesh.shards == 1)
         earlier = gradients * (mesh.size > 1 or stage.accumulation > 1)
         passes = self._passes(
-            train, self.loads, backward=True, sharded=mesh.shard > 1, drop_gradients=bool(earlier)
+            train,
+            self.loads,
+            mesh.sequence,
+            backward=True,
+            sharded=mesh.shards > 1,
+            drop_gradients=bool(earlier),
         )
         takes_clips = self.parts.task.takes_clips
         frames = 3 * largest.pixels * (takes_clips and not stage.data.cache)
@@ -126,6 +132,24 @@ class Training(Estimator):
 
 
 def plan_training(stage: Stage, parts: Parts, budget: Budget) -> MemoryPlan:
+    """With `parallel.sequence=auto`, at the lowest degree that fits, or else at that which comes nearest."""
+    degrees, plans = [least := stage.mesh.sequence], []
+    if stage.recipe.parallel.sequence == "auto":
+        degrees += [d for d in degrees_for(parts.networks, stage.mesh.size) if d > least and d % least == 0]
+    for split in map(stage.split, degrees):
+        if (plan := _plan_savings(split, parts, budget)._replace(sequence=split.mesh.sequence)).excess <= 1:
+            return plan
+        plans.append(plan)
+    nearest = min(plans, key=lambda plan: plan.excess)
+    return nearest._replace(advice=_advice(stage, nearest, max(degrees_for(parts.networks))))
+
+
+def following(stage: Stage, plan: MemoryPlan) -> Stage:
+    """The stage with what `plan_training` has settled."""
+    return replace(stage.split(plan.sequence), train=plan.train)
+
+
+def _plan_savings(stage: Stage, parts: Parts, budget: Budget) -> MemoryPlan:
     """A resumed run keeps its lossy settings, and its others as far as they fit."""
     train, lora = stage.train, stage.recipe.lora
     # Autocast rounds a LoRA's base anyway. Another frozen network may be moved by a hook in small steps.
@@ -148,12 +172,11 @@ def plan_training(stage: Stage, parts: Parts, budget: Budget) -> MemoryPlan:
             )
     estimator = Training(stage, parts, budget.on_cuda, traces_plugins=budget.is_named)
     frozen = [network.module for network in parts.networks.values() if network.is_frozen(lora)]
-    plan = plan_memory(train, estimator, budget, options_for(train, estimator, frozen, start))
-    return plan._replace(advice=_advice(stage, plan)) if plan.excess > 1 else plan
+    return plan_memory(train, estimator, budget, options_for(train, estimator, frozen, start))
 
 
-def _advice(stage: Stage, plan: MemoryPlan) -> str:
-    """What the user can change, of all that the plan may not."""
+def _advice(stage: Stage, plan: MemoryPlan, highest: int) -> str:
+    """What the user can change, of all that the plan may not. `highest` is the degree that the model allows."""
     assert plan.estimate is not None
     rows, recipe = plan.estimate.device, stage.recipe
     large = {name for name, size in rows.items() if size > sum(rows.values()) / 10}
@@ -170,6 +193,9 @@ def _advice(stage: Stage, plan: MemoryPlan) -> str:
             large & {"activations", "encoding", "previews and evaluation"}
         ),
         "lower data.batch_sizes with a higher train.grad_accum": "activations" in large and max(sizes) > 1,
+        f"a clip split over more ranks, up to parallel.sequence={highest}": (
+            "activations" in large and plan.sequence < highest
+        ),
         "train.precision=bf16": "activations" in large and stage.train.precision == "fp32",
         "preview.every=0": "previews and evaluation" in large and bool(recipe.preview.every),
         "data.cache=auto": "frozen encoders" in large and not stage.data.cache,

@@ -43,7 +43,7 @@ class Trials:
     @cached_property
     def room(self) -> float:
         """The bytes that the passes may add, once the optimizer and a checkpoint have taken theirs."""
-        device, copies = self._world.device, self._world.size // self._stage.mesh.shard
+        device, copies = self._world.device, self._world.size // self._stage.mesh.shards
         trained, moments, limit = 0.0, 0.0, (self._stage.train.memory_gb or math.inf) * 1e9
         for own in self._updater.optimizations.values():
             trained += (size := sum(local(parameter).nbytes for parameter in own.parameters))
@@ -63,13 +63,13 @@ class Trials:
 
     def memory(self, frames: int, size: int) -> float:
         """The most bytes that the passes add. It is infinite if any rank runs out of memory."""
-        # Shards need each other for every block, so they cannot go on when one of them fails.
-        is_sharded = self._stage.mesh.shard > 1
-        passes = partial(self._updater.rehearse, self._batch(frames, size), exchange=is_sharded)
+        # Shards and slices need each other for every block, so they cannot go on when one of them fails.
+        is_joint = self._stage.mesh.shards > 1 or self._stage.mesh.sequence > 1
+        passes = partial(self._updater.rehearse, self._batch(frames, size), exchange=is_joint)
         try:
             added: float = added_memory(passes, self._world.device)
         except RuntimeError as error:
-            if is_sharded or size == 1 or not is_out_of_memory(error):
+            if is_joint or size == 1 or not is_out_of_memory(error):
                 raise
             added = math.inf
         if added == math.inf:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -59,6 +60,7 @@ class Stage:
     def record(self) -> Config:
         """What its `config.yaml` says."""
         sections = {key: dict(vars(self)[key]) for key in _SECTIONS}
+        sections["parallel"] = self.recipe.parallel | {"sequence": self.mesh.sequence}
         return Config(self.recipe | sections, run_dir=str(self.folder))
 
     @property
@@ -73,6 +75,12 @@ class Stage:
     def per_update(self) -> int:
         """Micro-batches, over all ranks."""
         return self.mesh.data_size * self.accumulation
+
+    def split(self, degree: int) -> Self:
+        """The same updates at this multiple of its `parallel.sequence`, and so with more accumulation."""
+        mesh = self.mesh.split(degree)
+        accumulation = self.train.grad_accum and self.per_update // mesh.data_size
+        return replace(self, mesh=mesh).changed(train={"grad_accum": accumulation})
 
     def changed(self, **sections: Mapping[str, Any]) -> Self:
         """Another stage, with these values in the sections that are named."""
@@ -118,7 +126,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Two things need built parts, and wait for them: `auto` batch sizes, and whether a task can cache."""
+    """What needs built parts waits for them: `auto` batch sizes and savings, and whether a task can cache."""
 
     training: Stage
     origin: Origin
@@ -152,11 +160,14 @@ def make_plan(cfg: Config, mesh: Mesh, world: World, mirror: Mirror | None = Non
     fit = _fit_stage(Stage.of(cfg, mesh, mirror), settings)
     fit = _continuing(fit, find_checkpoint(fit.record, world, fit.mirror))
     # A fit that is resumed on another number of ranks sets the run's update.
-    return Plan(training.changed(train={"grad_accum": fit.accumulation}), origin, fit, files)
+    accumulation = max(1, fit.per_update // mesh.data_size)
+    return Plan(training.changed(train={"grad_accum": accumulation}), origin, fit, files)
 
 
 def _continuing(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
-    """With an unset `train.grad_accum` and `auto` data settings as they keep a resumed run the same."""
+    """With an unset `train.grad_accum` and `auto` settings as they keep a resumed run the same."""
+    if checkpoint and stage.recipe.parallel.sequence == "auto":
+        stage = stage.split(math.gcd(checkpoint.config["parallel"]["sequence"], stage.mesh.size))
     ranks = stage.mesh.data_size
     before = checkpoint.info["micro_batches_per_update"] if checkpoint else ranks
     accumulation = stage.train.grad_accum or max(1, round(before / ranks))

@@ -8,6 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -23,6 +24,8 @@ from ...utils.registry import DATASETS, HOOK
 from ..checkpoint.stored import MODEL
 from ..data.loader import Rejection, usable_samples
 from ..data.order import SampleOrder, by_length, shuffled_rows
+from ..distributed.sequence.degrees import require_degree
+from ..distributed.sequence.splitter import split_of
 from ..evaluation.held_out import bucket_names
 from .assembly import Parts
 from .plan import Stage
@@ -69,6 +72,15 @@ def check_task(stage: Stage, parts: Parts) -> None:
             raise UserError(f"train.{key}: {type(task.model).__name__} needs a repeated_blocks() method")
     if stage.recipe.lora and not parts.networks[MODEL].is_trained:
         raise UserError("lora: the task keeps its model frozen, so there is nothing to adapt")
+    check_split(stage, parts)
+
+
+def check_split(stage: Stage, parts: Parts, may_be_assumed: bool = False) -> None:
+    """With `may_be_assumed`, the heads of a model from the hub are not held against the degree."""
+    degree, source = stage.recipe.parallel.sequence, (stage.recipe.model or {}).get("pretrained")
+    is_assumed = may_be_assumed and source and not Path(source).exists()
+    if degree != "auto" and not (is_assumed and split_of(parts.networks[MODEL].module)):
+        require_degree(degree, parts.networks, stage.mesh.size)
 
 
 def check_gradient_hooks(stage: Stage, parts: Parts) -> None:

@@ -27,7 +27,7 @@ from ..distributed.world import World
 from ..evaluation.scoring import build_metrics
 from ..memory.budget import Budget
 from ..memory.planner import MemoryPlan
-from ..memory.training import plan_training
+from ..memory.training import following, plan_training
 from . import preflight
 from .assembly import Parts, assemble, rehearse
 from .continuing import settle_lora
@@ -84,7 +84,7 @@ class Run:
 @contextmanager
 def open_run(cfg: Config, world: World, saves: bool = True) -> Iterator[Run]:
     """`saves` says that the job will write checkpoints."""
-    mesh = Mesh.of(cfg.parallel.strategy, cfg.parallel.shard_size, world.size, world.local_size)
+    mesh = Mesh.of(cfg.parallel, world.size, world.local_size)
     with ExitStack() as stack:
         plan = make_plan(cfg, mesh, world, stack.enter_context(holding_run_dir(cfg, world, saves)))
         stage, stored = plan.training, plan.training.resumed or plan.origin.stored
@@ -97,6 +97,7 @@ def open_run(cfg: Config, world: World, saves: bool = True) -> Iterator[Run]:
         preflight.check_compiler(stage, world.device)
 
         if rehearsal := rehearse(cfg, stage.resumed):
+            preflight.check_split(stage, rehearsal, may_be_assumed=True)
             with torch.device("meta"):
                 run_strategy(rehearsal.task.model, plan.origin, bool(stage.resumed or cfg.init_from))
         vocabulary = _vocabulary(stored, datasets["train"])
@@ -119,7 +120,7 @@ def open_run(cfg: Config, world: World, saves: bool = True) -> Iterator[Run]:
         memory = world.on_main(lambda: plan_training(plan.training, parts, budget))
         rejects = Rejects(stage.folder, stage.data.max_failure_rate, world)
         yield Run(
-            replace(plan, training=replace(plan.training, train=memory.train)),
+            replace(plan, training=following(plan.training, memory)),
             world,
             datasets,
             parts,

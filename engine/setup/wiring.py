@@ -16,6 +16,8 @@ from ..data.order import SampleOrder
 from ..data.rejects import Rejects
 from ..distributed.inference import Copies
 from ..distributed.parallel import Parallel
+from ..distributed.sequence.group import SequenceGroup
+from ..distributed.sequence.splitter import Splitter
 from ..distributed.world import World
 from ..evaluation.held_out import Evaluation
 from ..evaluation.scoring import Scoring
@@ -103,9 +105,11 @@ def _build_updater(
 ) -> Updater:
     train, networks = stage.train, parts.networks
     shapes = len(all_buckets(stage.data)), parts.task.fixed_shapes
+    splitter = Splitter(SequenceGroup.connect(stage.mesh, world))
     for network in networks.values():
+        splitter.wrap(network.module)
         savings.wrap(network.module, *shapes)
-    parallel = Parallel(networks, stage.mesh, world, stage.seed, type(parts.task), train.precision)
+    parallel = Parallel(networks, stage.mesh, world, stage.seed, type(parts.task), train.precision, splitter)
     optimizations = {
         name: Optimization(network, parallel.device_mesh, beginning.gradient_factors if name == MODEL else {})
         for name, network in networks.items()

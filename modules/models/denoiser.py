@@ -1,11 +1,11 @@
 """What the built-in denoisers share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...utils.errors import UserError
 from ...utils.interfaces.components import Denoiser, Diffusion
@@ -70,3 +70,8 @@ class VideoDenoiser(Denoiser):
             return y.to(x.dtype), None
         y_mask = y_mask.bool()
         return torch.where(y_mask[..., None], y.to(x.dtype), 0), y_mask | ~y_mask.any(dim=1, keepdim=True)
+
+
+def parts_of(modules: Iterable[nn.Module], *paths: str) -> list[nn.Module]:
+    """The sub-modules at these paths, of each module."""
+    return [module.get_submodule(path) for module in modules for path in paths]

@@ -14,11 +14,12 @@ from ...engine.distributed.world import World, choose_device
 from ...engine.launch import planned_layout
 from ...engine.memory.budget import Budget
 from ...engine.memory.planner import MemoryPlan
-from ...engine.memory.training import Training, plan_training
+from ...engine.memory.training import Training, following, plan_training
 from ...engine.setup.assembly import Parts, assemble
 from ...engine.setup.continuing import settle_lora
 from ...engine.setup.lora import trained_parameters
 from ...engine.setup.plan import Origin, Plan, Stage, make_plan
+from ...engine.setup.preflight import check_split
 from ...utils.config import dump_config, load_config
 from ...utils.errors import UserError
 
@@ -30,7 +31,7 @@ RANKS_SHOWN = 8
 def dry_run(cfg: str, overrides: Sequence[str]) -> None:
     config = load_config(cfg, overrides)
     size, local_size, _ = planned_layout(config)
-    mesh = Mesh.of(config.parallel.strategy, config.parallel.shard_size, size, local_size)
+    mesh = Mesh.of(config.parallel, size, local_size)
     try:
         plan = make_plan(config, mesh, World(torch.device("cpu")))
     except UserError as error:  # the job may be meant for another machine, and still has a size
@@ -46,11 +47,12 @@ def dry_run(cfg: str, overrides: Sequence[str]) -> None:
         if "meta tensor" not in str(error):
             raise
         raise UserError(f"--dry-run builds on the meta device, where a component failed: {error}") from error
+    check_split(stage, parts)
     plan = settle_lora(plan, parts.task.model)
     stage = plan.training
     parts.encoders.check_tiles(stage.train.tile_size)
     memory = plan_training(stage, parts, _budget(stage, local_size))
-    stage = replace(stage, train=memory.train)
+    plan = replace(plan, training=(stage := following(stage, memory)))
     estimator = Training(stage, parts, memory.budget.on_cuda, traces_plugins=True)
     model = estimator.sketches[MODEL].stored_as("fp32")
 
@@ -78,7 +80,7 @@ def _budget(stage: Stage, local_size: int) -> Budget:
 
 def _stages(plan: Plan, parts: Parts) -> Iterator[str]:
     training, (key, source) = plan.training, plan.origin.last_word()
-    yield "Plan, on the mesh " + " x ".join(f"{name} {n}" for name, n in training.mesh._asdict().items())
+    yield f"Plan, on the mesh {training.mesh.describe()}"
     for name, file in plan.encoder_files.items():
         yield f"  load the {name} from {file}"
     if plan.fit:
@@ -100,11 +102,12 @@ def _course(stage: Stage, origin: str) -> str:
 
 def _slots(stage: Stage) -> Iterator[str]:
     slots, size = stage.slots, stage.mesh.data_size
-    yield f"Slots, for {size} rank{'s' * (size > 1)}; micro-batches per update: {stage.per_update}"
+    unit = "rank" if stage.mesh.sequence == 1 else "sequence group"
+    yield f"Slots, for {size} {unit}{'s' * (size > 1)}; micro-batches per update: {stage.per_update}"
     for slot, (bucket, batch_size) in enumerate(zip(slots.buckets, slots.batch_sizes, strict=True)):
         ranks = [str(rank) for rank in range(slot, size, len(slots))]
         shown = ranks if len(ranks) <= RANKS_SHOWN else [*ranks[:RANKS_SHOWN], "..."]
-        where = f"rank{'s' * (len(ranks) > 1)} {', '.join(shown)}"
+        where = f"{unit}{'s' * (len(ranks) > 1)} {', '.join(shown)}"
         batch = "measured at the start" if stage.data.batch_sizes == "auto" else batch_size
         yield f"  {slot}: {bucket}, batch {batch}, {'in turn' if size % len(slots) else where}"
         if shorter := sorted({frames for frames in stage.data.shorter_frame_lens if frames < bucket.frames}):

@@ -138,6 +138,30 @@ class OpeningUse(NamedTuple):
         return clip if self.is_padded else 1
 
 
+class Tokens(NamedTuple):
+    """Where a clip's tokens pass: in this argument of a module's `forward`, or else in its output."""
+
+    module: nn.Module
+    argument: str | None = None
+    dim: int = 1  # along which they lie. A tensor without it, such as a timestep for each sample, stays whole
+
+
+class SequenceSplit(NamedTuple):
+    """How the ranks of `parallel.sequence` share a call. From `cut` to `join`, each has a slice of the clip.
+
+    In `attention` and `layers`, tokens that stay whole, such as a text's, may follow those of the clip.
+    """
+
+    heads: int  # the number of ranks divides this
+    cut: Sequence[Tokens]  # the tokens, and all else that has a value for each, such as their positions
+    join: Sequence[Tokens]
+    #: The only modules in which the clip's tokens meet. They do so in `scaled_dot_product_attention`, whose
+    #: mask is that of the whole clip.
+    attention: Sequence[nn.Module]
+    #: The modules in which each `nn.Dropout`, an adapter's too, is given the clip's `[batch, tokens, ...]`.
+    layers: Sequence[nn.Module] = ()
+
+
 class Model(Portable, nn.Module):
     """A `MODEL`, or another of a task's networks."""
 
@@ -170,6 +194,10 @@ class Model(Portable, nn.Module):
         None holds another, and only a block's own forward touches its parameters.
         """
         return _blocks_within(self)
+
+    def sequence_split(self) -> SequenceSplit | None:
+        """How ranks can share a clip's tokens. A subclass must repeat this, as it may mix them elsewhere."""
+        return None
 
     def timestep_experts(self) -> Sequence[Expert]:
         """Its parts of which a call uses one. An update trains one, and the others may leave the device."""

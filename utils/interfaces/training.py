@@ -119,6 +119,13 @@ class Task(Stateful):
         """A micro-batch's share in its update, such as its token count."""
         return 1.0
 
+    def encoded(self, batch: Any) -> Any:
+        """The batch with the frozen encoders' work done, for `loss`. No randomness.
+
+        Under `parallel.sequence` one rank of a group calls this, and sends the result to the others.
+        """
+        return batch
+
     def evaluate(self, model: Any, batches: Iterable[Any], world: Ranks) -> Mapping[str, float]:
         """Further results, given this rank's held-out batches."""
         return {}

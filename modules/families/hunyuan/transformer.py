@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from ....utils.config.schema import FilePath
 from ....utils.errors import UserError
-from ....utils.interfaces.components import StockPipeline
+from ....utils.interfaces.components import SequenceSplit, StockPipeline
 from ....utils.interfaces.conditions import ConditionShape, Given
 from ....utils.registry import MODEL
 from ...pretrained.video_transformer import EULER, VideoTransformer, even_steps, text_length
 from .encoders import TEXT_LENGTH
 from .names import NAMES
 from .single_block import make_lean
+from .split import joint_split
 
 GUIDANCE_SCALE = 1000  # it is embedded as a timestep is
 PARTS = {"vae": ("AutoencoderKLHunyuanVideo",), "text_encoder": ("LlamaModel",), "scheduler": EULER}
@@ -67,6 +68,9 @@ class HunyuanVideoTransformer(VideoTransformer):
     def tokenwise_layers(self) -> list[nn.Module]:
         double, single = self.network.transformer_blocks, self.network.single_transformer_blocks
         return [*(block.ff for block in double), *(block.tail for block in single)]
+
+    def sequence_split(self) -> SequenceSplit:
+        return joint_split(self.network, self.network.single_transformer_blocks)
 
     def forward(  # type: ignore[override]
         self,

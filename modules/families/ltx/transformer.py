@@ -7,9 +7,10 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from ....utils.config.schema import FilePath
-from ....utils.interfaces.components import Opening, OpeningUse, StockPipeline
+from ....utils.interfaces.components import Opening, OpeningUse, SequenceSplit, StockPipeline, Tokens
 from ....utils.interfaces.conditions import ConditionShape, Given
 from ....utils.registry import MODEL
+from ...models.denoiser import parts_of
 from ...pretrained.video_transformer import EULER, VideoTransformer, even_steps, text_length
 from .names import NAMES
 
@@ -61,6 +62,20 @@ class LTXTransformer(VideoTransformer):
 
     def tokenwise_layers(self) -> list[nn.Module]:
         return [block.ff for block in self.repeated_blocks()]
+
+    def sequence_split(self) -> SequenceSplit:
+        net, blocks = self.network, self.repeated_blocks()
+        return SequenceSplit(
+            net.config.num_attention_heads,
+            cut=[Tokens(net, "timestep"), Tokens(net.rope), Tokens(blocks[0], "hidden_states")],
+            join=[Tokens(net.proj_out)],
+            attention=parts_of(blocks, "attn1"),
+            layers=[
+                *parts_of(blocks, "attn1", "attn2.to_q", "attn2.to_out", "ff"),
+                net.time_embed,
+                net.proj_out,
+            ],
+        )
 
     def forward(
         self,

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from ....utils.config.schema import FilePath
 from ....utils.errors import UserError
-from ....utils.interfaces.components import Expert, Opening, OpeningUse, StockPipeline
+from ....utils.interfaces.components import Expert, Opening, OpeningUse, SequenceSplit, StockPipeline, Tokens
 from ....utils.interfaces.conditions import ConditionShape, Given
 from ....utils.registry import MODEL
 from ...diffusion.flow import TIME_SCALE
 from ...diffusion.multistep import SCHEDULERS
+from ...models.denoiser import parts_of
 from ...pretrained.diffusers_network import in_float32
 from ...pretrained.video_transformer import EULER, VideoTransformer, text_length
 from .names import NAMES
@@ -128,6 +129,21 @@ class WanTransformer(VideoTransformer):
         return [
             part for b in blocks for part in (b.ffn, b.attn1.norm_q, b.attn1.norm_k, b.attn2.norm_q) if part
         ]
+
+    def sequence_split(self) -> SequenceSplit:
+        networks, blocks = self.networks.values(), self.repeated_blocks()
+        cuts = ("", "timestep"), ("rope", None), ("blocks.0", "hidden_states")
+        times = "condition_embedder.time_embedder", "condition_embedder.time_proj"
+        return SequenceSplit(
+            self.network.config.num_attention_heads,
+            cut=[Tokens(net.get_submodule(path), argument) for net in networks for path, argument in cuts],
+            join=[Tokens(net.proj_out) for net in networks],
+            attention=parts_of(blocks, "attn1"),
+            layers=[
+                *parts_of(blocks, "attn1", "attn2.to_q", "attn2.to_out", "ffn"),
+                *parts_of(networks, *times, "proj_out"),
+            ],
+        )
 
     def forward(
         self,

@@ -10,11 +10,12 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ....utils.errors import UserError
+from ....utils.interfaces.components import SequenceSplit, Tokens
 from ....utils.interfaces.conditions import ConditionShape, Given
 from ....utils.registry import MODEL
-from ..denoiser import DropoutRate, VideoDenoiser
+from ..denoiser import DropoutRate, VideoDenoiser, parts_of
 from ..layers.basic import Patch, XavierLinear, ZeroLinear, sinusoidal_features, to_patches
-from ..layers.positions import MIN_HEAD_DIM, absolute_table, rotary_table
+from ..layers.positions import MIN_HEAD_DIM, RotaryTable, absolute_table
 from .layers import NormedAttention, TextEncoder, mlp
 
 SCALAR_FEATURES = 256  # sinusoids that describe a timestep or a frame rate
@@ -64,9 +65,10 @@ class VideoDiT(VideoDenoiser):
                 f"of at least {MIN_HEAD_DIM}, got {num_heads}"
             )
         self.patch_size = patch_size
-        self.head_dim = dim // num_heads
+        self.num_heads, self.head_dim = num_heads, dim // num_heads
         self.position_base = position_base
         self.absolute_positions = absolute_positions
+        self.rotary = RotaryTable(self.head_dim, position_base)
 
         self.text_encoder = None
         if vocab_size is not None:
@@ -90,7 +92,23 @@ class VideoDiT(VideoDenoiser):
         return [*(self.text_encoder.blocks if self.text_encoder else ()), *self.blocks]
 
     def tokenwise_layers(self) -> list[nn.Module]:
-        return [block.get_submodule("feed_forward") for block in self.blocks]
+        return parts_of(self.blocks, "feed_forward")
+
+    def sequence_split(self) -> SequenceSplit:
+        on_clip = (
+            "self_attention",
+            "cross_attention.to_q",
+            "cross_attention.to_out",
+            "feed_forward",
+            "dropout",
+        )
+        return SequenceSplit(
+            self.num_heads,
+            cut=[Tokens(self.blocks[0], "x"), Tokens(self.rotary)],
+            join=[Tokens(self.out)],
+            attention=parts_of(self.blocks, "self_attention"),
+            layers=[*parts_of(self.blocks, *on_clip), self.out],
+        )
 
     def forward(
         self,
@@ -122,7 +140,7 @@ class VideoDiT(VideoDenoiser):
         tokens, condition = tokens.flatten(1, 3), F.silu(condition)[:, None]
         if self.absolute_positions:
             tokens = tokens + absolute_table(grid, tokens.shape[-1], self.position_base, x.device).to(x.dtype)
-        rotary = rotary_table(grid, self.head_dim, self.position_base, x.device)
+        rotary = self.rotary(grid, x.device)
         for block in self.blocks:
             tokens = block(tokens, condition, rotary, text, y_mask)
 

@@ -1,7 +1,7 @@
 """Positions on a grid of frames, rows and columns: absolute ones, and rotary ones (Su et al. 2021)."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .basic import frequencies
 
@@ -29,6 +29,17 @@ def rotary_table(grid: Grid, head_dim: int, base: float, device: torch.device) -
     angles = grid_angles(grid, head_dim // 2, base, device)[:, None]
     cos, sin = angles.cos(), angles.sin()
     return torch.stack([torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)])
+
+
+class RotaryTable(nn.Module):
+    """`rotary_table` as a module, at whose output a `SequenceSplit` can cut."""
+
+    def __init__(self, head_dim: int, base: float) -> None:
+        super().__init__()
+        self.head_dim, self.base = head_dim, base
+
+    def forward(self, grid: Grid, device: torch.device) -> Tensor:
+        return rotary_table(grid, self.head_dim, self.base, device)
 
 
 def rotate(x: Tensor, table: Tensor) -> Tensor:

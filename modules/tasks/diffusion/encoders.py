@@ -1,10 +1,10 @@
 """Runs the frozen autoencoder and embedder, for whatever the cache did not supply."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -22,6 +22,19 @@ from ...cache.store import FileStore
 from ...cache.writer import ClipWriter
 from ...datasets.video.media import MediaDataset
 from ...pixels import NoAutoEncoder, latent_shape, to_frames, to_pixels
+
+_READY = "ready"  # in a batch that has been encoded, this key takes the place of these
+_INPUTS = ("video", "cached", "encoded", "text", "opening")
+
+
+class _Ready(NamedTuple):
+    clips: Tensor
+    text: TextEmbedding
+    opening: Opening | None
+
+
+def _ready(batch: Mapping[str, Any]) -> _Ready | None:
+    return batch.get(_READY)
 
 
 class Encoders:
@@ -48,9 +61,21 @@ class Encoders:
     def encode(self, batch: ClipBatch) -> tuple[Tensor, TextEmbedding]:
         return self.clips(batch), self.captions(batch)
 
+    def encoded(self, batch: ClipBatch, with_frames: bool) -> ClipBatch:
+        """A batch for which the methods below need neither the encoders nor the cache."""
+        with self.auto_encoder.staying():
+            clips = self.clips(batch)
+            opening = self.openings(batch) if self._opening_use and clips.shape[2] > 1 else None
+        ready: Any = {key: value for key, value in batch.items() if key not in _INPUTS}
+        if with_frames:
+            ready["frames"] = batch["frames"] if "frames" in batch else batch["video"]
+        return cast(ClipBatch, ready | {_READY: _Ready(clips, self.captions(batch), opening)})
+
     @torch.no_grad()
     def clips(self, batch: ClipBatch) -> Tensor:
         """The posterior's parameters, on the device."""
+        if ready := _ready(batch):
+            return ready.clips
         if "cached" not in batch:
             return self.encode_clips(batch["video"])
         assert self.writer is not None
@@ -59,6 +84,8 @@ class Encoders:
 
     @torch.no_grad()
     def captions(self, batch: ClipBatch) -> TextEmbedding:
+        if ready := _ready(batch):
+            return ready.text
         if "cached" not in batch:
             return self.embed(batch["caption"])
         assert self.writer is not None
@@ -68,6 +95,8 @@ class Encoders:
     @torch.no_grad()
     def openings(self, batch: ClipBatch) -> Opening:
         """The first frames of clips that have several."""
+        if (ready := _ready(batch)) and ready.opening:
+            return ready.opening
         if "opening" not in batch:
             return self.encode_opening(batch["video"][:, 0], batch["video"].shape[1])
         assert self.writer is not None

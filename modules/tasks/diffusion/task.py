@@ -118,6 +118,11 @@ class DiffusionTask(Generation):
         loss: Tensor = self.diffusion.loss(self.denoiser(model, context), latents, **given)
         return loss
 
+    def encoded(self, batch: ClipBatch) -> ClipBatch:
+        if not is_built_in(type(self)):  # a plugin's loss may change the frames or the captions first
+            return batch
+        return self.encoders.encoded(batch, self.conditioning.need_frames)
+
     def prepare(self, model: nn.Module, batch: ClipBatch) -> tuple[Tensor, Context]:
         """A batch's latents, and what a denoiser is told of them. If `model` trains, captions are dropped."""
         use = self.model.opening_use

@@ -20,6 +20,7 @@ class JointAttention:
         attention_mask: Tensor,
         image_rotary_emb: Any,
     ) -> tuple[Tensor, Tensor]:
+        """`attention_mask` is `[batch, keys]`, for the clip's tokens and then the text's."""
         clip, text = hidden_states, encoder_hidden_states
         rotate = library("diffusers.models.embeddings").apply_rotary_emb
 
@@ -33,7 +34,7 @@ class JointAttention:
             joined(attn.norm_q(heads(attn.to_q(clip))), attn.norm_added_q(heads(attn.add_q_proj(text)))),
             joined(attn.norm_k(heads(attn.to_k(clip))), attn.norm_added_k(heads(attn.add_k_proj(text)))),
             heads(torch.cat([attn.to_v(clip), attn.add_v_proj(text)], dim=1)).transpose(1, 2),
-            F.pad(attention_mask, (clip.shape[1], 0), value=True)[:, None, None],
+            attention_mask[:, None, None],
         )
         clip, text = out.transpose(1, 2).flatten(2).split_with_sizes([clip.shape[1], text.shape[1]], dim=1)
         return attn.to_out[0](clip), attn.to_add_out(text)

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from .....utils.config.schema import FilePath
 from .....utils.errors import UserError
-from .....utils.interfaces.components import Opening, OpeningUse, StockPipeline
+from .....utils.interfaces.components import Opening, OpeningUse, SequenceSplit, StockPipeline
 from .....utils.interfaces.conditions import ConditionShape, Given
 from .....utils.registry import MODEL
 from ....pretrained.hub import library_class
 from ....pretrained.video_transformer import EULER, VideoTransformer, even_steps
+from ..split import joint_split
 from .attention import JointAttention
 from .encoders import TEXT_LENGTH
 from .names import NAMES
@@ -82,6 +83,9 @@ class HunyuanVideo15Transformer(VideoTransformer):
     def tokenwise_layers(self) -> list[nn.Module]:
         return [block.ff for block in self.repeated_blocks()]
 
+    def sequence_split(self) -> SequenceSplit:
+        return joint_split(self.network)
+
     def forward(  # type: ignore[override]
         self,
         x: Tensor,
@@ -109,6 +113,7 @@ class HunyuanVideo15Transformer(VideoTransformer):
         mask, time, angles = torch.cat([mask for _, mask in contexts], dim=1), net.time_embed(t), net.rope(x)
         with self.conditioned(x, conditions):
             tokens = net.x_embedder(torch.cat([x, given], dim=1))
+        mask = F.pad(mask, (tokens.shape[1], 0), value=True)
         for block in net.transformer_blocks:
             tokens, context = block(tokens, context, time, mask, angles)
         side, out = self.spatial_multiple, net.proj_out(net.norm_out(tokens, time))
