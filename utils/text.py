@@ -3,16 +3,20 @@
 Split the results on "\\n" alone. `str.splitlines` also splits on U+2028 and others, which captions hold.
 """
 
+from __future__ import annotations
+
 import codecs
 import io
 import re
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import chardet
 
 from .errors import UserError
-from .storage.paths import Location
+
+if TYPE_CHECKING:  # reading a config needs no fsspec
+    from .storage.paths import Location
 
 CHUNK_BYTES = 1 << 20
 MAX_LINE_LENGTH = 1 << 26

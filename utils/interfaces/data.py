@@ -138,6 +138,7 @@ class CacheStore(Protocol):
     folder: Path
     limit: int  # in bytes
     is_full: bool  # this rank has had to refuse an entry
+    must_keep: bool  # a failure to write is an error, and not the end of caching
     not_finite: Counter[str]  # how many of each encoder's outputs this rank has refused for that
 
     def read(self, key: str) -> list[bytes] | None: ...

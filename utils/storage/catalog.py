@@ -125,9 +125,15 @@ class Catalog:
     def is_folder(self, url: str) -> bool:
         """It never lists the folder above, which may be large or forbidden."""
         parent, name = split(url)
+        if not name:
+            return bool(self._folder(url))
         with _lock:
-            above = self._known(parent) if name else None
-        return bool(self._folder(url)) if above is None else name in above.folders
+            if (above := self._known(parent)) is not None:
+                return name in above.folders
+            was_asked, entry = url in self._objects, self._objects.get(url)
+        if (entry := entry if was_asked else self.refresh(url)) is None:
+            return False
+        return entry.is_folder or (not entry.size and bool(self._folder(url)))  # some tools mark a folder so
 
     def children(self, url: str) -> tuple[list[str], list[str]]:
         """The names of a folder's files, and of its folders."""

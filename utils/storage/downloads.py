@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 Fill = Callable[[BinaryIO], object]
 """Writes an entry's content into a file. An `OSError` from it counts as a fault of that file's disk."""
 
+LIMIT_GB = 20
 BLOCK = 4096  # what a small file takes on the disk
 KEPT_SHARE = 0.9  # eviction looks at every entry, so it makes room for many
 STALLED_SECONDS = 30.0  # a lock's holder that writes nothing for so long may be suspended
@@ -59,18 +60,18 @@ class Downloads:
             with self._tolerating_faults():
                 self._shared(key, size, fill).close()
 
-    def remembered(self, key: str, make: Callable[[], bytes]) -> bytes:
-        """What `make` gives, which is called only if the folder lacks that."""
+    def remembered(self, key: str, make: Callable[[Callable[[], object]], bytes]) -> bytes:
+        """What `make` gives, unless the folder has that. It calls its argument to keep others waiting."""
         made: list[bytes] = []
 
         def fill(file: BinaryIO) -> None:
-            made.append(make())
+            made.append(make(lambda: os.utime(file.fileno())))
             self._reserve(len(made[0]))
             file.write(made[0])
 
         with self._tolerating_faults(), self._shared(key, None, fill) as file:
             return file.readall()
-        return made[0] if made else make()
+        return made[0] if made else make(lambda: None)
 
     @contextmanager
     def _tolerating_faults(self) -> Iterator[None]:

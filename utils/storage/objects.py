@@ -53,11 +53,18 @@ class Objects:
     def extract(self, url: str, label: str, read: Callable[[BinaryIO], bytes]) -> bytes:
         """What `read` makes of a few parts of a large object. It is kept under `label`, and they are not."""
 
-        def make(entry: Entry) -> bytes:
+        def make(entry: Entry, note_progress: Callable[[], object]) -> bytes:
+            def read_part(start: int, end: int) -> bytes:
+                note_progress()
+                return self._read(url, entry, start, end)
+
             try:
-                return read(io.BufferedReader(_Skimmed(partial(self._read, url, entry), entry.size)))
-            finally:  # an object that was replaced meanwhile looks damaged
+                made = read(io.BufferedReader(_Skimmed(read_part, entry.size)))
+            except UserError:  # an object that was replaced meanwhile looks damaged
                 self._require_version(url, entry)
+                raise
+            self._require_version(url, entry)
+            return made
 
         return self._current(url, lambda e: self.downloads.remembered(_key(url, e, label), partial(make, e)))
 

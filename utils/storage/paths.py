@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal, NamedTuple, Self, TypeVar
 
 from .catalog import Catalog, canonical, split
-from .downloads import Downloads
+from .downloads import LIMIT_GB, Downloads
 from .objects import Objects
 from .remote import PATIENCE
 from .threads import overlapped
@@ -128,14 +128,16 @@ Location = Path | ObjectPath
 class Storage:
     """Finds paths and URLs alike. It shows each object as it was when first seen, so a job makes its own."""
 
-    def __init__(self, folder: str | None = None, limit_gb: float = 20, patience: float = PATIENCE) -> None:
+    def __init__(
+        self, folder: str | None = None, limit_gb: float = LIMIT_GB, patience: float = PATIENCE
+    ) -> None:
         downloads = Downloads(Path(folder) if folder else cache_home() / "downloads", round(limit_gb * 1e9))
         self.objects = Objects(Catalog(patience), downloads)
 
     @classmethod
     def of(cls, data: Any, world: Any = None) -> Self:
-        """From the config's `data` section."""
-        return cls(data.download_dir, data.download_limit_gb, getattr(world, "patience", PATIENCE))
+        """From the config's `data` section, and the job's ranks if there are any."""
+        return cls(data.download_dir, data.download_limit_gb, PATIENCE if world is None else world.patience)
 
     def locate(self, path: str | Location) -> Location:
         if isinstance(path, str) and is_url(path):

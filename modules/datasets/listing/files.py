@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ....utils.media.types import IMAGE_SUFFIXES, VIDEO_SUFFIXES, MediaFile
 from ....utils.storage.paths import Storage
-from ....utils.storage.urls import check_url, is_url
+from ....utils.storage.urls import check_url, is_url, without_secrets
 
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
 _COMMON_VIDEO_SUFFIXES = (".mp4", ".webm", ".mkv", ".avi", ".mov", ".gif")
@@ -117,7 +117,7 @@ class LooseFiles:
                     return path
         if len(folders) > 1 and "/" not in name and storage.is_dir(folders[1]):
             return storage.join(folders[1], name)
-        return storage.join(folders[0], name)
+        return storage.join(folders[0], without_secrets(name) if is_url(name) else name)  # reports name it
 
 
 @dataclass
