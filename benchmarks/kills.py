@@ -2,8 +2,8 @@
 
     python benchmarks/kills.py [--kills 200] [--seed 0] [--setups NAME ...] [--strategy ddp]
 
-The kills are shared among the setups. Each SIGKILL goes to the launcher, one rank or all processes, and half
-are aimed at a checkpoint that is being written. A mirror is on an S3 server (moto) on loopback. Where each
+The kills are shared among the setups. Each SIGKILL goes to the launcher, one rank or all processes, at any
+moment, in mid-save or in mid-upload. A mirror is on an S3 server (moto) on loopback. Where each
 rank has a folder of its own, a kill also takes each folder with it half of the time.
 `mid_save` and `mid_upload` count the kills that left a checkpoint unfinished, or unsealed.
 """
@@ -41,7 +41,7 @@ from cineloom.utils.media.write import write_video
 from cineloom.utils.storage.remote import Remote
 
 TRAIN_NET = Path(__file__).resolve().parents[1] / "train_net.py"
-STEPS_PER_KILL, SPARE_STEPS, PATIENCE_SECONDS = 6, 30, 600
+STEPS_PER_KILL, SPARE_STEPS, PATIENCE_SECONDS = 8, 40, 600
 
 
 class Setup(NamedTuple):
@@ -113,6 +113,7 @@ class Job:
     def __init__(self, recipe: Path, folders: list[Path], mirror: str | None = None) -> None:
         self._log = folders[0].with_suffix(".log")
         env = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(recipe.parent)}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start would compile the libraries again
         with socket.create_server(("127.0.0.1", 0)) as free:
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
         options = [f"parallel.nproc={2 // len(folders)}", f"checkpoint.mirror={mirror or 'null'}"]
@@ -202,14 +203,16 @@ def final_state(run_dir: Path) -> tuple[dict[str, bytes], dict[str, Any]]:
     return {key: tensor.numpy().tobytes() for key, tensor in tensors.items()}, checkpoint.info
 
 
-def kill_once(job: Job, run_dir: Path, step: int, rng: random.Random) -> str:
+def kill_once(job: Job, run_dir: Path, mirror: str | None, step: int, rng: random.Random) -> str:
     """Kill the job soon after it passes `step`. Returns what was killed."""
     job.wait_until(lambda: logged_steps(run_dir) >= step)
     processes = job.processes()
     target = rng.choice([name for name in (*processes, "all") if not name.startswith("helper")])
-    if rng.random() < 0.5:
-        job.wait_until(lambda: is_saving(run_dir))
-    time.sleep(rng.uniform(0, 0.05))
+    if (aim := rng.choice(["update", "save", "upload"])) == "upload" and mirror:
+        job.wait_until(lambda: is_uploading(mirror))
+    else:
+        job.wait_until(lambda: aim == "update" or is_saving(run_dir))
+        time.sleep(rng.uniform(0, 0.05))
     job.kill(target, processes)
     return target
 
@@ -225,7 +228,7 @@ def survive(
     for number in range(kills):
         # It waits for a line that only this start can have written.
         step = max(STEPS_PER_KILL * number + rng.randint(1, STEPS_PER_KILL), reached + 1)
-        targets[kill_once(Job(recipe, folders, mirror), folders[0], step, rng)] += 1
+        targets[kill_once(Job(recipe, folders, mirror), folders[0], mirror, step, rng)] += 1
         reached = logged_steps(folders[0])
         lost = [folder for folder in folders if setup.machines > 1 and rng.random() < 0.5]
         counts["mid_save"] += is_saving(folders[0])
