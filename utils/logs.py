@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 else:
     _Tqdm = tqdm
 
+FROM_ANY_RANK = "from_any_rank"  # in a message's `extra`, it is shown although its rank does not speak
+
 _root = logging.getLogger("cineloom")
 
 
@@ -27,10 +29,13 @@ class _Console(logging.Handler):
     """Prints above the progress bar, and keeps what came before the run had a log file."""
 
     def __init__(self, level: int) -> None:
-        super().__init__(level)
+        super().__init__()
+        self.lowest = level
         self.backlog: list[logging.LogRecord] | None = []
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < self.lowest and not vars(record).get(FROM_ANY_RANK):
+            return
         if self.backlog is not None:
             self.backlog.append(record)
         label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
@@ -98,7 +103,7 @@ def console_logging(speak: bool = True) -> Iterator[None]:
     """Show the package's messages. Ranks that would only repeat rank 0 pass `speak=False`."""
     level = logging.INFO if speak else logging.ERROR
     if console := _console():
-        console.setLevel(level)
+        console.lowest = level
         yield
         return
     handler, before = _Console(level), (_root.level, _root.propagate)

@@ -25,10 +25,13 @@ from ..setup.encoders import ENCODERS, Encoders
 from ..setup.plan import Stage
 from ..signals import stop_requested
 from .loader import Rejection
+from .lookahead import Lookahead
 from .rejects import Rejects
 from .workers import Workers
 
 log = logging.getLogger(__name__)
+
+EXPECTED_ROWS = 16  # that a worker has downloaded ahead, while the cache is filled
 
 Step = Callable[[CachedDataset, int], Iterator[Any]]
 
@@ -50,11 +53,19 @@ class Caching:
             split: CachedDataset.adapt(self._task.cached(rows, self.store))
             for split, rows in datasets.items()
         }
-        with autocast(self._precision, world.device):  # the estimate encodes one text
-            description = world.on_main(self.datasets["train"].describe)
-        log.info("Cache in %s: %s. It stops growing at %g GB", folder, description, stage.data.cache_limit_gb)
 
     def embed_ahead(self) -> None:
+        """Before training: say what the cache keeps, and give it the texts if encoders are offloaded."""
+        self._describe()
+        self._embed_all()
+
+    def _describe(self) -> None:
+        store, world = self.store, self._world
+        with autocast(self._precision, world.device):  # the estimate encodes one text, and writes it
+            description = world.on_main(self.datasets["train"].describe)
+        log.info("Cache in %s: %s. It stops growing at %g GB", store.folder, description, store.limit / 1e9)
+
+    def _embed_all(self) -> None:
         """If encoders are offloaded, cache every text that the run will meet, and let the embedder go."""
         if not (self._offloads and implements(self._task.cache_texts)):
             return
@@ -89,12 +100,15 @@ class Caching:
     def fill(self, rejects: Rejects) -> tuple[int, int]:
         """Encode what the cache lacks, the ranks sharing the rows. Returns the samples encoded and reused."""
         world, complete = self._world, Counter[str]()
+        self.store.must_keep = True
+        self._describe()
         lacking = {split: array("q") for split in self.datasets}
 
         def items(step: Step, split: str, rows: Sequence[int]) -> Iterator[Any]:
             dataset, label = self.datasets[split], step.__name__.lstrip("_")
+            ahead = Lookahead(EXPECTED_ROWS)
             with (
-                closing(self._workers.map(partial(_outcomes, step, dataset), rows)) as results,
+                closing(self._workers.map(partial(_outcomes, step, dataset, ahead), rows)) as results,
                 progress_bar(f"{label} {split}", len(rows), "sample", show=world.is_main) as bar,
             ):
                 for row, result in results:
@@ -120,7 +134,7 @@ class Caching:
                         self._task.encode(items(step, split, rows))
             rejects.publish()
             if step is _survey:
-                self.embed_ahead()  # or an offloaded embedder would come and go for each row
+                self._embed_all()  # or an offloaded embedder would come and go for each row
         self._cache_texts(())
         total = sum(world.gather(complete), Counter[str]())
         return total["fetch"], total["survey"]
@@ -129,7 +143,7 @@ class Caching:
 def open_store(folder: Path, stage: Stage, world: World, encoders: Mapping[str, str]) -> CacheStore:
     """A collective."""
     limit = round(stage.data.cache_limit_gb * 1e9)
-    store: CacheStore = CACHE.target({"type": "files"})(folder, limit, encoders, world)
+    store: CacheStore = CACHE.target({"type": "files"})(folder, limit, encoders, world, world.warn_once)
     return store
 
 
@@ -160,8 +174,10 @@ def _fetch(dataset: CachedDataset, row: int) -> Iterator[Any]:
     yield True
 
 
-def _outcomes(step: Step, dataset: CachedDataset, row: int) -> Iterator[tuple[int, Any]]:
+def _outcomes(step: Step, dataset: CachedDataset, ahead: Lookahead, row: int) -> Iterator[tuple[int, Any]]:
     """The workers' part: a row's items, and then whether the row is complete, or why it is unusable."""
+    if step is _survey:  # it hashes each new file, which leaves that among the downloads
+        dataset.expect_rows(coming for coming in ahead.reach(row) if coming < len(dataset))
     try:
         yield from ((row, item) for item in step(dataset, row))
     except Unusable as error:

@@ -1,7 +1,8 @@
 """The processes of a job, and the few collectives that the engine needs."""
 
+import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -9,7 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...utils.config.schema import Parallel
 from ...utils.errors import UserError
+from ...utils.logs import FROM_ANY_RANK
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -23,6 +28,8 @@ class World:
     size: int = 1
     local_size: int = 1  # ranks on this machine
     timeout: timedelta | None = None  # for a new process group. The watchdog enforces `parallel.timeout`.
+    patience: float = Parallel.model_fields["timeout"].default  # `parallel.timeout`, in seconds
+    _warned: set[str] = field(default_factory=set, repr=False, compare=False)
 
     @property
     def is_main(self) -> bool:
@@ -56,6 +63,16 @@ class World:
             dist.broadcast_object_list(box, src=0)
         result: T = box[0]
         return result
+
+    def warn_once(self, message: str) -> None:
+        """Show a warning once in the job, whichever ranks have cause for it. It is no collective."""
+        if message in self._warned:
+            return
+        self._warned.add(message)
+        group = dist.group.WORLD
+        is_first = group is None or group.get_group_store().add(f"warned/{message!a}", 1) == 1
+        level = logging.WARNING if is_first else logging.DEBUG  # so rank 0 has it in its log file too
+        log.log(level, "%s", message, extra={FROM_ANY_RANK: is_first})
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import threading
+import time
 import traceback
 from functools import lru_cache
 from pathlib import Path
@@ -18,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...utils.progress import note_progress, take_progress
 
-LEAST_BYTES = 64 * 2**10  # between two looks, since a loop that polls or touches a file moves some too
+LEAST_RATE = 64 * 2**10  # bytes a second. A loop that polls a file, or a thread's heartbeat, moves some too.
 QUIET_LOOKS = 2  # after this many without progress, calls of modules are listened for
 
 
@@ -26,14 +27,14 @@ class Activity:
     """The signs of progress in this process, whose work is done by the thread that makes this."""
 
     def __init__(self) -> None:
-        self._thread = threading.get_ident()
-        self._traffic, self._collectives = _Traffic(0, 0, 0), ""
+        self._thread, self._native_id = threading.get_ident(), threading.get_native_id()
+        self._traffic, self._collectives = _Traffic(), ""
         self._quiet_looks = 0
         self._listener: RemovableHandle | None = None
 
     def has_progressed(self) -> bool:
         """Whether, since the last look, it noted progress, called a module, moved data or a collective."""
-        traffic, collectives = _traffic(), json.dumps([_groups(GLOO), _groups(NCCL)])
+        traffic, collectives = _traffic(self._native_id), json.dumps([_groups(GLOO), _groups(NCCL)])
         moved = take_progress() or traffic.exceeds(self._traffic) or collectives != self._collectives
         self._traffic, self._collectives = traffic, collectives
         self._quiet_looks = 0 if moved else self._quiet_looks + 1
@@ -73,23 +74,27 @@ class Activity:
 
 
 class _Traffic(NamedTuple):
-    read: int
-    written: int
-    stored: int  # to and from disks, also by native threads and through mapped files
+    """Bytes that Linux has counted."""
+
+    time: float = 0.0
+    written: int = 0  # by the working thread
+    moved: int = 0  # read and written by Python's threads, which leaves out the sockets of torch's store
+    stored: int = 0  # to and from disks, also by native threads and through mapped files
 
     def exceeds(self, before: "_Traffic") -> bool:
-        moved = max(self.read - before.read, self.stored - before.stored)
-        return moved >= LEAST_BYTES or self.written > before.written
+        moved = max(self.moved - before.moved, self.stored - before.stored)
+        return self.written > before.written or moved > LEAST_RATE * max(1.0, self.time - before.time)
 
 
-def _traffic() -> _Traffic:
-    """The bytes that Linux has counted, without the caller's own and those of torch's store."""
-    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    threads = [_counters(f"/proc/self/task/{thread.native_id}/io") for thread in others]
+def _traffic(working: int) -> _Traffic:
+    """Without the caller's own. `working` is a thread's number, which a `Thread` has wrong after a fork."""
+    others = {working, *(thread.native_id for thread in threading.enumerate())} - {threading.get_native_id()}
+    threads = {thread: _counters(f"/proc/self/task/{thread}/io") for thread in others}
     process, own = _counters("/proc/self/io"), _counters("/proc/thread-self/io")
     return _Traffic(
-        sum(counters.get("rchar", 0) for counters in threads),
-        sum(counters.get("wchar", 0) for counters in threads),
+        time.monotonic(),
+        threads[working].get("wchar", 0),
+        sum(counters.get(key, 0) for counters in threads.values() for key in ("rchar", "wchar")),
         sum(process.get(key, 0) - own.get(key, 0) for key in ("read_bytes", "write_bytes")),
     )
 

@@ -50,7 +50,8 @@ def run_rank(job: Job, cfg: Config, placement: Placement, leave: Leave = print_a
         elif device.type == "cpu":
             keep_freed_memory()
         timeout = timedelta(seconds=cfg.parallel.timeout)
-        world = World(device, placement.rank, placement.size, placement.local_size, group_timeout(timeout))
+        rank, size, _, local_size, _ = placement
+        world = World(device, rank, size, local_size, group_timeout(timeout), cfg.parallel.timeout)
         if world.size == 1:
             _run(job, cfg, world)
             return

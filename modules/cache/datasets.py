@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
@@ -62,6 +62,9 @@ class CachedRows(CachedDataset):
     def pools(self, bucket: Bucket) -> list[Pool]:
         return self.dataset.pools(bucket)
 
+    def expect_rows(self, rows: Iterable[int]) -> None:
+        self.dataset.expect_rows(filter(self._needs_file, rows))
+
     def collate(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Each field has those samples that have it."""
         joins: dict[str, Any] = {"fps": torch.tensor, "text": TextEmbedding.join}
@@ -79,6 +82,14 @@ class CachedRows(CachedDataset):
     def missing(self, row: int) -> Iterator[Mapping[str, Any]]:
         for place, window in self._missing_windows(row):
             yield {"clip": (place, self.dataset.decode(window))}
+
+    def _needs_file(self, row: int) -> bool:
+        """A file whose facts are kept has been through the cache, and is not downloaded on a guess."""
+        try:
+            _, signature = self.dataset.locate(row)
+        except Unusable:  # loading the row will say so
+            return False
+        return bool(self.cache.obstacle) or self.cache.read_facts(signature) is None
 
     def _sample(self, window: Window, caption: str) -> dict[str, Any]:
         """With the clip as `encoded` if the cache has it, and else with its frames as `video`."""
@@ -184,6 +195,9 @@ class CachedMedia(CachedRows):
         if by_window and self.dataset.window_stride == 1:
             size += ", since a window may start at any frame (data.dataset.window_stride has fewer)"
         return f"it keeps {kept}{flips}; {size}"
+
+    def _needs_file(self, row: int) -> bool:
+        return self.with_frames or self.with_video or super()._needs_file(row)
 
     def _estimate(self) -> float:
         """The full cache's size in bytes, from a sample of the rows."""

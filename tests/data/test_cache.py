@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +10,12 @@ from support import jobs, runs
 from support.data import PLUGINS, Events, of_kind, write_untidy
 
 from cineloom import AUTO_ENCODER
+from cineloom.engine.distributed.world import World
+from cineloom.modules.cache.store import BLOCK, FileStore
+from cineloom.utils.errors import RunError
 
 LATENT = [PLUGINS, "auto_encoder={type: TinyEncoder}", "embedder={type: TinyEmbedder, dim: 16, max_words: 4}"]
+SPOILING = f"{PLUGINS[:-1]}, {Path(runs.__file__).with_name('cache_plugin.py')}]"
 
 
 class Cache:
@@ -33,6 +38,12 @@ class Cache:
     def fill(self, *overrides, **options):
         self.run("cache", *overrides, **options)
         return self.result.out.splitlines()[-1]
+
+    def spoilt(self, how, rank=0):
+        return [SPOILING, f"hooks=[{{type: Spoil, folder: {self.folder}, how: {how}, on_rank: {rank}}}]"]
+
+    def warnings(self):
+        return [line for line in re.findall("warning: .*", self.result.err) if str(self.folder) in line]
 
     def files(self):
         return sorted(path for path in self.folder.rglob("*") if path.is_file())
@@ -128,8 +139,76 @@ def test_torn_and_garbled_files_are_encoded_again(warm, full):
         ]
         path.write_bytes(damages[2 if path.parent.name == "usage" else number % 4])
     runs.assert_same_state(warm.run("train"), full.warm_run)
+    assert len(warm.warnings()) == 1 and "damaged" in warm.warnings()[0]
     warm.fill()
     assert warm.fill() == "encoded 0, reused 12"
+
+
+def test_a_cache_that_is_deleted_after_each_step_is_encoded_again_by_offloaded_encoders(cold, full):
+    runs.assert_same_state(
+        cold.run("train", *cold.spoilt("delete"), "train.offload_encoders=true"), full.warm_run
+    )
+    assert len(of_kind("embed", cold.did)) > 13 and not cold.warnings()
+
+
+def test_several_ranks_and_workers_outlast_deletion_and_one_ranks_read_only_disk(cold):
+    options, ranks = ["data.num_workers=1", "train.steps=4"], {"ranks": 2}
+    deleted = cold.run("train", *options, *cold.spoilt("delete"), **ranks)
+    assert not cold.warnings()
+    shutil.rmtree(cold.folder, ignore_errors=True)
+    runs.assert_same_state(cold.run("train", *options, *cold.spoilt("EROFS", rank=1), **ranks), deleted)
+    assert len(cold.warnings()) == 1 and "Read-only" in cold.warnings()[0]
+
+
+def test_a_full_disk_warns_once_in_training_and_fails_the_filling(cold, full):
+    runs.assert_same_state(cold.run("train", *cold.spoilt("ENOSPC")), full.warm_run)
+    assert len(cold.warnings()) == 1 and "No space left" in cold.warnings()[0]
+    cold.run("train", SPOILING, "train.steps=2", env={"FULL_DISK": cold.folder}, ranks=2)
+    assert len(cold.warnings()) == 1
+    cold.run("cache", SPOILING, env={"FULL_DISK": cold.folder}, expect=1)
+    assert f"error: data.cache: cannot write to {cold.folder}: No space left" in cold.result.err
+
+
+def test_entries_that_cannot_be_opened_and_a_folder_that_cannot_be_made_cost_one_warning(warm, full):
+    for path in warm.files()[::2]:
+        path.unlink()
+        path.mkdir()
+    runs.assert_same_state(warm.run("train"), full.warm_run)
+    assert len(warm.warnings()) == 1
+    shutil.rmtree(warm.folder)
+    warm.folder.touch()
+    runs.assert_same_state(warm.run("train"), full.warm_run)
+    assert len(warm.warnings()) == 1
+    warm.run("cache", expect=2)
+    assert "Not a directory" in warm.result.err and not warm.warnings()
+
+
+def test_a_deleted_cache_has_its_room_again_unless_it_was_being_filled(tmp_path):
+    store = FileStore(tmp_path / "cache", 3 * BLOCK, {}, World(torch.device("cpu")))
+    for key in "abc":
+        store.write(key, [b"value"])
+    assert store.is_full and store.read("c") is None
+    shutil.rmtree(store.folder)
+    store.write("c", [b"value"])
+    assert not store.is_full and store.read("c") == [b"value"]
+    shutil.rmtree(store.folder)
+    store.must_keep = True
+    with pytest.raises(RunError, match="was deleted while"):
+        store.write("d", [b"value"])
+
+
+def test_machines_with_a_cache_each_train_as_with_a_shared_one(tmp_path, clips, warm):
+    shared = warm.run("train", "train.steps=3", ranks=2)
+    place = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.free_port()}
+    machines = []
+    for rank, folder in enumerate([warm.folder, tmp_path / "other"]):
+        options = [*LATENT, f"data.cache={folder}", "train.steps=3", "train.offload_encoders=true"]
+        arguments = runs.train_arguments(tmp_path / "apart", clips, *options)
+        machines.append(jobs.start("train", *arguments, env=place | {"RANK": rank}, decoders=False))
+    results = [job.wait() for job in machines]
+    assert [result.code for result in results] == [0, 0], results
+    runs.assert_same_state(tmp_path / "apart", shared)
+    assert any((tmp_path / "other").iterdir())
 
 
 def test_a_kill_in_mid_fill_keeps_what_was_done(cold, full):
