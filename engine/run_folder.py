@@ -15,7 +15,7 @@ from typing import Any
 
 from ..utils.config import Config, dump_config
 from ..utils.errors import UserError
-from ..utils.files import make_folder, write_text
+from ..utils.files import make_folder, replacing, sync, write_text
 
 log = logging.getLogger(__name__)
 
@@ -70,18 +70,25 @@ def write_config(cfg: Config, folder: Path) -> None:
     write_text(folder / CONFIG, CONFIG_HEADER + dump_config(cfg))
 
 
-def read_json_lines(path: Path, *numbers: str) -> list[dict[str, Any]]:
+def read_json_lines(path: Path, *numbers: str) -> Iterator[dict[str, Any]]:
     """The whole lines of a JSON Lines file, each of which must have these `numbers`. It may be absent."""
-    return [record for _, record in _parsed(path, _text_of(path), numbers)]
+    return (record for _, record in _parsed(path, numbers) if record is not None)
 
 
-def keep_json_lines(path: Path, keep: Callable[[Any], bool] = lambda line: True) -> list[Any]:
-    """Cut a JSON Lines file back to its whole lines that pass `keep`, and return those."""
-    text = _text_of(path)
-    kept = [(line, record) for line, record in _parsed(path, text, ()) if keep(record)]
-    if (shorter := "".join(line + "\n" for line, _ in kept)) != text:
-        write_text(path, shorter)
-    return [record for _, record in kept]
+def keep_json_lines(
+    path: Path, keep: Callable[[Any], bool] = lambda line: True, *numbers: str
+) -> Iterator[dict[str, Any]]:
+    """Cut a JSON Lines file back to its whole lines that pass `keep`. The result reads those on demand."""
+
+    def lines() -> Iterator[tuple[str, bool]]:
+        return ((line, record is not None and keep(record)) for line, record in _parsed(path, numbers))
+
+    if not all(is_kept and line.endswith("\n") for line, is_kept in lines()):
+        with replacing(path) as temporary:
+            with temporary.open("w", encoding="utf-8") as file:
+                file.writelines(line.removesuffix("\n") + "\n" for line, is_kept in lines() if is_kept)
+            sync(temporary)
+    return read_json_lines(path, *numbers)
 
 
 def append_json_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -94,25 +101,27 @@ def append_json_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
             file.write(json.dumps(plain) + "\n")
 
 
-def _text_of(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
-
-
-def _parsed(path: Path, text: str, numbers: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    lines = text.split("\n")
-    for number, line in enumerate(lines, 1):
-        try:
-            record = json.loads(line)
-        except ValueError:
-            if not line.strip() or number == len(lines):  # a kill, or a writer at work, leaves half a line
-                continue
-            raise UserError(f"{path}, line {number}: not JSON. Mend or remove that line") from None
-        if not isinstance(record, dict):
-            raise UserError(f"{path}, line {number}: should be a JSON object. Mend or remove that line")
-        for key in numbers:
-            if type(record.get(key)) is not int or not 0 <= record[key] < 2**63:
-                raise UserError(f"{path}, line {number}: has no '{key}'. Mend or remove that line")
-        yield line, record
+def _parsed(path: Path, numbers: Sequence[str]) -> Iterator[tuple[str, dict[str, Any] | None]]:
+    """One line at a time, with its record. A blank or an unfinished line has none."""
+    if not path.exists():
+        return
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                if line.strip() and line.endswith("\n"):
+                    raise UserError(f"{path}, line {number}: not JSON. Mend or remove that line") from None
+                yield line, None
+                if line.endswith("\n"):
+                    continue
+                return  # a kill left half a line, or a writer is about to add the other half
+            if not isinstance(record, dict):
+                raise UserError(f"{path}, line {number}: should be a JSON object. Mend or remove that line")
+            for key in numbers:
+                if type(record.get(key)) is not int or not 0 <= record[key] < 2**63:
+                    raise UserError(f"{path}, line {number}: has no '{key}'. Mend or remove that line")
+            yield line, record
 
 
 def preview_folder(run_dir: Path, step: int) -> Path:

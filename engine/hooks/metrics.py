@@ -33,7 +33,7 @@ class MetricsWriter(Hook):
             from torch.utils.tensorboard import SummaryWriter
 
             # Steps after the checkpoint are about to be trained, and logged, again.
-            keep_json_lines(training.run_dir / METRICS, lambda line: line["step"] <= training.step)
+            keep_json_lines(training.run_dir / METRICS, lambda line: line["step"] <= training.step, "step")
             self._board = SummaryWriter(str(training.run_dir), purge_step=training.step + 1, flush_secs=10)
 
     def after_step(self, training: Training) -> None:

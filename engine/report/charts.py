@@ -3,11 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
+from .curves import Curve
+from .records import Run
 
-from .records import Curve, Run
-
-MOST_POINTS = 300
 LOG_RANGE = 20  # a curve whose highest value is this many times its lowest has a logarithmic axis
 
 
@@ -23,14 +21,16 @@ class Chart:
 
     def __init__(self, title: str, runs: Sequence[Run], may_be_log: bool) -> None:
         self.title = title
-        self.curves = [(run, _thinned(run.curves[title])) for run in runs if title in run.curves]
-        values = [value for _, curve in self.curves for _, value in curve]
+        self.curves = [(run, run.curves[title]) for run in runs if title in run.curves]
+        values = [value for _, curve in self.curves for each in curve for value in (each.low, each.high)]
         self.is_log = may_be_log and min(values) > 0 and max(values) > LOG_RANGE * min(values)
         self._level: Callable[[float], float] = math.log10 if self.is_log else float
         low, high = self._level(min(values)), self._level(max(values))
         margin = 0.05 * (high - low) if high - low > 1e-9 * abs(high) + 1e-100 else max(0.1 * abs(high), 1e-6)
         self._low, self._high = low - margin, high + margin
-        self._end = max(1, *(step for run in runs for step, _ in run.curves.get(title, [])))
+        self._end = max(
+            1, *(max(curve.last_step, *(each.step for each in curve)) for _, curve in self.curves)
+        )
 
     def x(self, step: float) -> float:
         return round(self.LEFT + (self.WIDTH - self.LEFT - self.RIGHT) * step / self._end, 1)
@@ -40,23 +40,18 @@ class Chart:
         return round(self.TOP + (self.HEIGHT - self.TOP - self.BOTTOM) * share, 1)
 
     def points(self, curve: Curve) -> str:
-        return " ".join(f"{self.x(step)},{self.y(value)}" for step, value in curve)
+        return " ".join(f"{self.x(each.step)},{self.y(each.value)}" for each in curve)
+
+    def band(self, curve: Curve) -> str:
+        """The outline of the highest and the lowest values."""
+        highs, lows = [(each.step, each.high) for each in curve], [(each.step, each.low) for each in curve]
+        return " ".join(f"{self.x(step)},{self.y(value)}" for step, value in highs + lows[::-1])
 
     def value_ticks(self) -> list[float]:
         return (_log_ticks if self.is_log else _ticks)(self._low, self._high)
 
     def step_ticks(self) -> list[float]:
         return list(filter(float.is_integer, _ticks(0, self._end)))
-
-
-def _thinned(curve: Curve) -> Curve:
-    """The means of runs of neighbouring points."""
-    if len(curve) <= MOST_POINTS:
-        return curve
-    size = -(-len(curve) // MOST_POINTS)
-    return [
-        tuple(np.mean(curve[start : start + size], axis=0).tolist()) for start in range(0, len(curve), size)
-    ]
 
 
 def _ticks(low: float, high: float) -> list[float]:

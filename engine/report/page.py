@@ -16,7 +16,6 @@ from ..profiling.speed import MEASURED
 from .charts import Chart, number
 from .records import Run, flattened, is_number, read_runs
 
-MOST_REJECTED = 200
 MOST_STEPS = 8
 MOST_BYTES = 30 * 10**6  # of all runs' previews; above it, fewer steps are shown
 GENERATOR = '<meta name="generator" content="Cineloom report">'
@@ -82,15 +81,16 @@ def _page(runs: list[Run]) -> str:
             for score in run.scores
         ],
         rejected={
-            run: [[line.get("path", ""), line.get("reason", "")] for line in run.rejected[:MOST_REJECTED]]
-            for run in runs
+            run: [[line.get("path", ""), line.get("reason", "")] for line in run.rejected] for run in runs
         },
         differing=_differing(runs),
     )
 
 
 def _latest(runs: Sequence[Run], names: Sequence[str]) -> list[list[str]]:
-    rows = [[n, *(number(run.curves[n][-1][1]) if n in run.curves else "" for run in runs)] for n in names]
+    rows = [
+        [n, *(number(run.curves[n].last_value) if n in run.curves else "" for run in runs)] for n in names
+    ]
     return [["step", *(f"{run.step:,}" for run in runs)], *rows]
 
 

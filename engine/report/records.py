@@ -1,8 +1,10 @@
 """What a run folder holds for the report. It may be read while the run writes."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,9 @@ from ...utils.config.parse import read_yaml
 from ...utils.errors import UserError
 from ...utils.text import read_text
 from ..run_folder import CONFIG, METRICS, REJECTED, SCORES, read_json_lines, read_previews
+from .curves import Curve
 
-Curve = list[tuple[float, float]]
+MOST_REJECTED = 200
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers. Further runs are dashed.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
@@ -25,7 +28,8 @@ class Run:
     config_text: str
     curves: dict[str, Curve]
     scores: list[dict[str, Any]]  # of the last evaluation
-    rejected: list[dict[str, Any]]
+    rejected: list[dict[str, Any]]  # the first ones
+    rejected_count: int
     previews: dict[int, list[tuple[Path, str]]]  # by step: each file, and its caption
 
     @property
@@ -38,7 +42,7 @@ class Run:
 
     @property
     def step(self) -> int:
-        return int(max((curve[-1][0] for curve in self.curves.values()), default=0))
+        return max((curve.last_step for curve in self.curves.values()), default=0)
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
@@ -70,15 +74,20 @@ def _names(folders: Sequence[Path]) -> list[str]:
 
 
 def _read(folder: Path, place: int, name: str) -> Run:
-    curves: dict[str, Curve] = {}
+    curves: dict[str, Curve] = defaultdict(Curve)
     for line in read_json_lines(folder / METRICS, "step"):
+        step = line.pop("step")
         for key, value in line.items():
-            if key != "step" and is_number(value):
-                curves.setdefault(key, []).append((line["step"], value))
-    scores = read_json_lines(folder / SCORES, "step")
+            if is_number(value):
+                curves[key].add(step, value)
+    scores: list[dict[str, Any]] = []
+    for score in read_json_lines(folder / SCORES, "step"):
+        scores = [*scores, score] if scores and scores[0]["step"] == score["step"] else [score]
+    rejected = read_json_lines(folder / REJECTED)
+    first_rejected = list(islice(rejected, MOST_REJECTED))
     steps = {int(p.name[5:]): p for p in folder.glob("samples/step_*") if p.name[5:].isdecimal()}
     # A resume from an earlier checkpoint cuts the curves back, and leaves the later previews where they are.
-    last = max((curve[-1][0] for curve in curves.values()), default=math.inf)
+    last = max((curve.last_step for curve in curves.values()), default=math.inf)
     previews = {
         step: found for step in sorted(steps) if step <= last and (found := read_previews(steps[step]))
     }
@@ -87,9 +96,10 @@ def _read(folder: Path, place: int, name: str) -> Run:
         name,
         read_yaml(folder / CONFIG),
         read_text(folder / CONFIG),
-        curves,
-        [score for score in scores if score["step"] == scores[-1]["step"]],
-        read_json_lines(folder / REJECTED),
+        dict(curves),
+        scores,
+        first_rejected,
+        len(first_rejected) + sum(1 for _ in rejected),
         previews,
     )
 
