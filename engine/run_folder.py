@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -80,13 +81,15 @@ def keep_json_lines(
 ) -> Iterator[dict[str, Any]]:
     """Cut a JSON Lines file back to its whole lines that pass `keep`. The result reads those on demand."""
 
-    def lines() -> Iterator[tuple[str, bool]]:
-        return ((line, record is not None and keep(record)) for line, record in _parsed(path, numbers))
+    def judged(start: int) -> Iterator[tuple[str, bool]]:
+        return ((line, record is not None and keep(record)) for line, record in _parsed(path, numbers, start))
 
-    if not all(is_kept and line.endswith("\n") for line, is_kept in lines()):
+    changes = (index for index, (line, is_kept) in enumerate(judged(0)) if not is_kept or line[-1] != "\n")
+    if (first := next(changes, None)) is not None:
         with replacing(path) as temporary:
             with temporary.open("w", encoding="utf-8") as file:
-                file.writelines(line.removesuffix("\n") + "\n" for line, is_kept in lines() if is_kept)
+                file.writelines(islice(_lines(path), first))
+                file.writelines(line.removesuffix("\n") + "\n" for line, is_kept in judged(first) if is_kept)
             sync(temporary)
     return read_json_lines(path, *numbers)
 
@@ -101,27 +104,33 @@ def append_json_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
             file.write(json.dumps(plain) + "\n")
 
 
-def _parsed(path: Path, numbers: Sequence[str]) -> Iterator[tuple[str, dict[str, Any] | None]]:
-    """One line at a time, with its record. A blank or an unfinished line has none."""
-    if not path.exists():
-        return
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                record = json.loads(line)
-            except ValueError:
-                if line.strip() and line.endswith("\n"):
-                    raise UserError(f"{path}, line {number}: not JSON. Mend or remove that line") from None
-                yield line, None
-                if line.endswith("\n"):
-                    continue
-                return  # a kill left half a line, or a writer is about to add the other half
-            if not isinstance(record, dict):
-                raise UserError(f"{path}, line {number}: should be a JSON object. Mend or remove that line")
-            for key in numbers:
-                if type(record.get(key)) is not int or not 0 <= record[key] < 2**63:
-                    raise UserError(f"{path}, line {number}: has no '{key}'. Mend or remove that line")
-            yield line, record
+def _lines(path: Path) -> Iterator[str]:
+    if path.exists():
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            for line in file:
+                yield line
+                if not line.endswith("\n"):  # what a writer adds to it meanwhile is no line of its own
+                    return
+
+
+def _parsed(
+    path: Path, numbers: Sequence[str], start: int = 0
+) -> Iterator[tuple[str, dict[str, Any] | None]]:
+    """The lines after the first `start`, each with its record. A blank or an unfinished one has none."""
+    for number, line in enumerate(islice(_lines(path), start, None), start + 1):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            if line.strip() and line.endswith("\n"):  # a kill, or a writer at work, leaves half a line
+                raise UserError(f"{path}, line {number}: not JSON. Mend or remove that line") from None
+            yield line, None
+            continue
+        if not isinstance(record, dict):
+            raise UserError(f"{path}, line {number}: should be a JSON object. Mend or remove that line")
+        for key in numbers:
+            if type(record.get(key)) is not int or not 0 <= record[key] < 2**63:
+                raise UserError(f"{path}, line {number}: has no '{key}'. Mend or remove that line")
+        yield line, record
 
 
 def preview_folder(run_dir: Path, step: int) -> Path:

@@ -48,7 +48,7 @@ class _File(logging.FileHandler):
 
 
 class _Bar(_Tqdm):
-    def update(self, n: float | None = 1) -> bool | None:
+    def update(self, n: float = 1) -> bool | None:
         note_progress()  # also on the ranks that show no bar
         return super().update(n)
 

@@ -59,7 +59,7 @@ def run_rank(job: Job, cfg: Config, placement: Placement, leave: Leave = print_a
         watchdog = Watchdog(store, world, timeout, leave)
         try:
             with watchdog:
-                _connect(world, store)
+                _connect(world, store, group_timeout(timeout))
                 _run(job, cfg, world)
                 world.gather(None)  # no rank leaves while another may still need it
         except Exception as error:
@@ -85,11 +85,11 @@ def _run(job: Job, cfg: Config, world: World) -> None:
         ) from error
 
 
-def _connect(world: World, store: dist.Store) -> None:
+def _connect(world: World, store: dist.Store, timeout: timedelta) -> None:
     is_local = world.size == world.local_size or meets_on_loopback()
     if interface := LOOPBACK if is_local else gloo_interface(os.environ["MASTER_ADDR"], store, world):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    store.set_timeout(timeout := world.timeout or store.timeout)  # a new group waits on it for a slow rank
+    store.set_timeout(timeout)  # a new group waits on it for a slow rank
     backend = "cpu:gloo,cuda:nccl" if world.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
     # A broken network shows here, in seconds, and not after the models have loaded.
