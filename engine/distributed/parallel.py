@@ -122,6 +122,11 @@ class Parallel:
         with self.splitter.active(), self._root.no_sync() if holding else nullcontext():
             (self._root(tied) * factor).backward()
 
+    def reshard(self) -> None:
+        """Give up the weights that a failed pass left gathered. No collective."""
+        if self.mesh.shards > 1:
+            self._root.state_dict()  # it reshards first. FSDP's own `reshard` skips a pass that is running
+
     def clear(self, parameters: list[nn.Parameter]) -> None:
         """Drop these parameters' gradients."""
         if not isinstance(self._root, DistributedDataParallel):

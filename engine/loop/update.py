@@ -75,7 +75,12 @@ class Updater:
         """
         scale, mesh = self.scale.value if self.scale else 1.0, self.parallel.mesh
         buffers = [buffer.clone() for buffer in self.parallel.buffers()]
-        terms = self._accumulate(micro_batches, step, scale)
+        try:
+            terms = self._accumulate(micro_batches, step, scale)
+        except Exception:  # the networks become as they were, so that the last step can still be saved
+            self.parallel.reshard()
+            self._tidy(buffers)
+            raise
         gradients = {name: own.gradients() for name, own in self.optimizations.items() if own.has_turn(step)}
 
         losses = [term for term in terms if term.name == "loss"]
@@ -152,7 +157,7 @@ class Updater:
         return terms
 
     def _shares(self, micro_batches: Sequence[MicroBatch]) -> list[float]:
-        """Each micro-batch's share of the whole update, over all ranks. A sequence group's each have a part."""
+        """Each micro-batch's share of the whole update, over all ranks. A sequence group divides it."""
         if not self._is_weighted:
             return [1 / (len(micro_batches) * self.world.size)] * len(micro_batches)
         weights = [float(self.task.weight(micro.batch)) for micro in micro_batches]

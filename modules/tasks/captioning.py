@@ -107,7 +107,7 @@ class CaptioningTask(Task):
         return {"cider": cider(references, hypotheses), "bleu4": bleu4(references, hypotheses)}
 
     def inputs(self, source: str | Path) -> list[Input]:
-        return [Input(str(file), file) for file in media_files(Path(source))]
+        return [Input(str(file), file) for file in media_files(source)]
 
     def predict(
         self, model: Any, inputs: Sequence[Input], beams: int | None = None, mask: Any = None

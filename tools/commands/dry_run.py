@@ -4,6 +4,8 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -15,13 +17,14 @@ from ...engine.launch import planned_layout
 from ...engine.memory.budget import Budget
 from ...engine.memory.planner import MemoryPlan
 from ...engine.memory.training import Training, following, plan_training
+from ...engine.mirror.mirror import Mirror
 from ...engine.setup.assembly import Parts, assemble
 from ...engine.setup.continuing import settle_lora
 from ...engine.setup.lora import trained_parameters
 from ...engine.setup.plan import Origin, Plan, Stage, make_plan
 from ...engine.setup.preflight import check_split
-from ...utils.config import dump_config, load_config
-from ...utils.errors import UserError
+from ...utils.config import Config, dump_config, load_config
+from ...utils.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +32,18 @@ RANKS_SHOWN = 8
 
 
 def dry_run(cfg: str, overrides: Sequence[str]) -> None:
-    config = load_config(cfg, overrides)
+    with TemporaryDirectory() as scratch:
+        config = load_config(cfg, overrides)
+        url = config.checkpoint.mirror
+        _show(config, Mirror.glance(url, Path(scratch)) if url else None)
+
+
+def _show(config: Config, mirror: Mirror | None) -> None:
     size, local_size, _ = planned_layout(config)
     mesh = Mesh.of(config.parallel, size, local_size)
     try:
-        plan = make_plan(config, mesh, World(torch.device("cpu")))
-    except UserError as error:  # the job may be meant for another machine, and still has a size
+        plan = make_plan(config, mesh, World(torch.device("cpu")), mirror)
+    except (UserError, RunError) as error:  # the job may be meant for another machine, and still has a size
         log.warning(
             "Training would be refused here, so this plan is for a new run without weights. %s", error
         )
@@ -97,7 +106,8 @@ def _stages(plan: Plan, parts: Parts) -> Iterator[str]:
 
 def _course(stage: Stage, origin: str) -> str:
     length = f"to step {stage.train.steps}" if stage.train.steps else f"for {stage.train.epochs:g} epochs"
-    return f"{length} in {stage.train.precision}, from {stage.resumed.folder if stage.resumed else origin}"
+    start = stage.resumed.source or stage.resumed.folder if stage.resumed else origin
+    return f"{length} in {stage.train.precision}, from {start}"
 
 
 def _slots(stage: Stage) -> Iterator[str]:

@@ -33,6 +33,10 @@ class Ranks(Protocol):
     @property
     def is_main(self) -> bool: ...
 
+    @property
+    def patience(self) -> float:
+        """`parallel.timeout`, in seconds."""
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
 
