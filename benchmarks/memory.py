@@ -4,6 +4,8 @@
     python benchmarks/memory.py rounding   # the held-out loss on each type of frozen base
     python benchmarks/memory.py ranks      # DDP and FSDP beside the estimate; four DDP ranks need 20 GB
     python benchmarks/memory.py families   # the estimates for each open model at its published size
+    python benchmarks/memory.py sequence   # a rank's activations and traffic when clips are split
+    python benchmarks/memory.py clusters   # the estimates for Wan 14B at 720p, on 8 to 512 GPUs
 
 Without a name it makes all tables. TMPDIR says where their files go.
 """
@@ -13,7 +15,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from peaks import families, ranks, rounding, wan
+from peaks import families, ranks, rounding, sequence, wan
 
 
 def case(text: str) -> tuple[str, int]:
@@ -44,6 +46,8 @@ def main() -> None:
         "rounding": partial(rounding.table, base=options.base),
         "ranks": partial(ranks.table, strategies=options.strategies, ranks=options.ranks),
         "families": partial(families.table, memory_gb=options.memory_gb),
+        "sequence": partial(sequence.table, degrees=options.ranks),
+        "clusters": sequence.plans,
     }
     if unknown := set(options.tables) - tables.keys():
         parser.error(f"no table is called {min(unknown)}; choose from {', '.join(tables)}")

@@ -1,6 +1,6 @@
 """The memory of training: its phases, and its plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -25,6 +25,8 @@ LEANEST = ("full", "nf4")  # the other keys' ends depend on the model
 
 
 class Training(Estimator):
+    """Its `stage` may be replaced by a split of it, which spares tracing the encoders again."""
+
     has_backward = True
 
     def __init__(self, stage: Stage, parts: Parts, on_cuda: bool, traces_plugins: bool) -> None:
@@ -36,25 +38,25 @@ class Training(Estimator):
         buckets = [bucket for bucket in all_buckets(stage.data) if bucket.frames in sizes]
         loads = sorted({Load(bucket._replace(fps=1.0), sizes[bucket.frames]) for bucket in buckets})
         super().__init__(parts, loads, on_cuda, traces_plugins)
-        self._stage, self.encodes_rarely = stage, bool(stage.data.cache)
+        self.stage, self.encodes_rarely = stage, bool(stage.data.cache)
         if stage.data.batch_sizes == "auto":
             self.caveats["for batches of one sample"] = None
 
     @cached_property
     def sketches(self) -> dict[str, Sketch]:
-        lora = self._stage.recipe.lora
+        lora = self.stage.recipe.lora
         return {
             name: Sketch(network, self.parts.task, lora if name == MODEL else None, network.is_frozen(lora))
             for name, network in self.parts.networks.items()
         }
 
     def shards(self, sketch: Sketch) -> int:
-        return self._stage.mesh.shards if sketch.network.is_spread else 1
+        return self.stage.mesh.shards if sketch.network.is_spread else 1
 
     @cached_property
     def _trained(self) -> Rows:
         """What follows from the trained parameters. Even DDP's ranks share out the EMA and a checkpoint."""
-        mesh, rows = self._stage.mesh, dict.fromkeys(("gradients", "optimizer state", "EMA", "saved"), 0.0)
+        mesh, rows = self.stage.mesh, dict.fromkeys(("gradients", "optimizer state", "EMA", "saved"), 0.0)
         slices = mesh.shards if mesh.shards > 1 else mesh.size
         for sketch in self.sketches.values():
             network = sketch.network
@@ -68,7 +70,7 @@ class Training(Estimator):
         return rows
 
     def _staying(self, train: Train) -> Estimate:
-        (device, host), mesh, data = super()._staying(train), self._stage.mesh, self._stage.data
+        (device, host), mesh, data = super()._staying(train), self.stage.mesh, self.stage.data
         device |= {name: self._trained[name] for name in ("optimizer state", "EMA")}
         stored = self._once(("stored", train.frozen_dtype), lambda: self._stored(train.frozen_dtype))
         host["copy of a checkpoint"] = self._trained["saved"] + stored / (
@@ -83,7 +85,7 @@ class Training(Estimator):
         return sum(total_bytes(s.stored_as(kind).state_dict().values()) for s in self.sketches.values())
 
     def _phases(self, train: Train) -> list[Estimate]:
-        stage, mesh = self._stage, self._stage.mesh
+        stage, mesh = self.stage, self.stage.mesh
         gradients, largest = self._trained["gradients"], max(self.loads, key=lambda load: load.pixels)
         # Alone and without accumulation, a rank has its gradients only from the backward pass on.
         always = gradients * (mesh.size > 1 and mesh.shards == 1)
@@ -128,16 +130,15 @@ class Training(Estimator):
         """What this function of `footprint` gives."""
         kind = train.frozen_dtype
         networks = [replace(s.network, module=s.stored_as(kind)) for s in self.sketches.values()]
-        return self._once((count, kind), lambda: count(networks, self._stage.mesh, train.precision))
+        return self._once((count, kind), lambda: count(networks, self.stage.mesh, train.precision))
 
 
 def plan_training(stage: Stage, parts: Parts, budget: Budget) -> MemoryPlan:
     """With `parallel.sequence=auto`, at the lowest degree that fits, or else at that which comes nearest."""
-    degrees, plans = [least := stage.mesh.sequence], []
-    if stage.recipe.parallel.sequence == "auto":
-        degrees += [d for d in degrees_for(parts.networks, stage.mesh.size) if d > least and d % least == 0]
-    for split in map(stage.split, degrees):
-        if (plan := _plan_savings(split, parts, budget)._replace(sequence=split.mesh.sequence)).excess <= 1:
+    estimator, plans = Training(stage, parts, budget.on_cuda, traces_plugins=budget.is_named), []
+    for degree in _degrees(stage, parts):
+        estimator.stage = stage.split(degree)
+        if (plan := _plan_savings(estimator, budget)._replace(sequence=degree)).excess <= 1:
             return plan
         plans.append(plan)
     nearest = min(plans, key=lambda plan: plan.excess)
@@ -149,8 +150,16 @@ def following(stage: Stage, plan: MemoryPlan) -> Stage:
     return replace(stage.split(plan.sequence), train=plan.train)
 
 
-def _plan_savings(stage: Stage, parts: Parts, budget: Budget) -> MemoryPlan:
+def _degrees(stage: Stage, parts: Parts) -> Iterator[int]:
+    """The stage's own, and under `auto` its multiples, at which an update can keep its size."""
+    yield (own := stage.mesh.sequence)
+    if stage.recipe.parallel.sequence == "auto":
+        yield from (d for d in degrees_for(parts.networks, stage.mesh.size) if d > own and d % own == 0)
+
+
+def _plan_savings(estimator: Training, budget: Budget) -> MemoryPlan:
     """A resumed run keeps its lossy settings, and its others as far as they fit."""
+    stage, parts = estimator.stage, estimator.parts
     train, lora = stage.train, stage.recipe.lora
     # Autocast rounds a LoRA's base anyway. Another frozen network may be moved by a hook in small steps.
     has_others = not all(network.is_trained for network in parts.networks.values())
@@ -170,13 +179,12 @@ def _plan_savings(stage: Stage, parts: Parts, budget: Budget) -> MemoryPlan:
                 f"train.frozen_dtype: {stage.resumed.folder} holds the network '{held[0]}' as "
                 f"{before['frozen_dtype']}, and so must its resume"
             )
-    estimator = Training(stage, parts, budget.on_cuda, traces_plugins=budget.is_named)
     frozen = [network.module for network in parts.networks.values() if network.is_frozen(lora)]
     return plan_memory(train, estimator, budget, options_for(train, estimator, frozen, start))
 
 
 def _advice(stage: Stage, plan: MemoryPlan, highest: int) -> str:
-    """What the user can change, of all that the plan may not. `highest` is the degree that the model allows."""
+    """What the user can change, of all that the plan may not. The model allows degrees to `highest`."""
     assert plan.estimate is not None
     rows, recipe = plan.estimate.device, stage.recipe
     large = {name for name, size in rows.items() if size > sum(rows.values()) / 10}

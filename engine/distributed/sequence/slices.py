@@ -4,7 +4,6 @@ Every rank computes the whole loss, and each operation here has its exact gradie
 add up to that of the group's `size` equal losses, and averaging them, as DDP and FSDP do, gives that of one.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,13 +80,16 @@ class Slice:
         # In memory the heads come after the tokens, as they do from torch's fused kernels.
         return rearrange(self.group.exchange(parts), "ranks n b h d -> b n (ranks h) d").transpose(1, 2)
 
-    def drop(self, dropout: Callable[[Tensor], Tensor], p: float, x: Tensor) -> Tensor:
-        """`dropout` of `[batch, slice, ...]` or `[batch * slice, channels]`, with the whole clip's draws."""
+    def drop(self, x: Tensor, p: float) -> Tensor:
+        """Dropout of `[batch, slice, ...]` or `[batch * slice, channels]`, with the whole clip's draws."""
         own = x if x.ndim > 2 else x.unflatten(0, (self.batch, -1))
         if (further := own.shape[1] - self.length) < 0:  # it has one value for each sample
-            return dropout(x)
-        kept = dropout(own.new_ones(len(own), self.tokens + further, *own.shape[2:]))
-        kept = torch.cat([self.cut(kept, 1), kept[:, self.tokens :]], dim=1).bool()
+            return F.dropout(x, p)
+        # A generator cannot skip to a slice's draws. The whole mask lives only until it has been cut.
+        shape = len(own), self.tokens + further, *own.shape[2:]
+        dtype = torch.bfloat16 if x.is_cpu else x.dtype  # only CUDA's draws depend on it
+        kept = torch.native_dropout(x.new_ones(shape, dtype=dtype), p, True)[1]
+        kept = torch.cat([self.cut(kept, 1), kept[:, self.tokens :]], dim=1)
         return (own * kept / (1 - p)).view_as(x)
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 from ....utils.config.specs import promises
 from ....utils.errors import UserError
@@ -32,13 +33,18 @@ class Splitter:
         self.group = group
         self._is_active, self._batch = False, 1
         self._slice: Slice | None = None  # of the call that is running
+        self._harmless_hooks = range(RemovableHandle.next_id, 0)  # the engine's and those of `hooks`, by id
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """Within this, the group's ranks make the same calls with the same inputs."""
         self._is_active = True
+        self._harmless_hooks = range(self._harmless_hooks.start, RemovableHandle.next_id)
+        # A compiled block is recomputed from its graph, and has no need to find its slice again.
+        compilable = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True}
         try:
-            yield
+            with torch._dynamo.config.patch(compilable) if self.group.size > 1 else nullcontext():
+                yield
         finally:
             self._is_active, self._slice = False, None
 
@@ -54,7 +60,7 @@ class Splitter:
         for layer in split.attention:
             layer.forward = partial(self._attend, layer, layer.forward)
         for layer in {part for within in split.layers for part in within.modules()}:
-            if isinstance(layer, nn.Dropout) and 0 < layer.p < 1:
+            if _draws(layer):
                 layer.forward = partial(self._drop, layer, layer.forward)
         for block in dict.fromkeys(network.repeated_blocks()):
             block.register_forward_pre_hook(self._give_slice, with_kwargs=True)
@@ -73,6 +79,12 @@ class Splitter:
         return self._slice.join(own, dim) if self._slice else own
 
     def _give_slice(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        hooks = (hook for part in block.modules() for hook in part._forward_hooks)
+        if self._slice and any(hook not in self._harmless_hooks for hook in hooks):
+            raise UserError(
+                f"parallel.sequence: the task or the model has a forward hook in a {type(block).__name__}, "
+                "which would see only a slice of the clip. The only degree that works is 1"
+            )
         return args, kwargs | {SLICE: self._slice}
 
     def _take_slice(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -91,8 +103,8 @@ class Splitter:
             )
         return output
 
-    def _drop(self, layer: nn.Dropout, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        return self._slice.drop(forward, layer.p, x) if self._slice and layer.training else forward(x)
+    def _drop(self, layer: Any, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return self._slice.drop(x, layer.p) if self._slice and layer.training else forward(x)
 
 
 class _Attention(TorchFunctionMode):
@@ -106,6 +118,10 @@ class _Attention(TorchFunctionMode):
         if function is F.scaled_dot_product_attention:
             function, self.was_called = self._slice.attend, True
         return function(*args, **kwargs or {})
+
+
+def _draws(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Dropout) and 0 < layer.p < 1
 
 
 def _change(place: Tokens, change: Callable[[int, Tensor], Tensor]) -> None:
