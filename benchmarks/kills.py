@@ -11,18 +11,20 @@ rank has a folder of its own, a kill also takes each folder with it half of the 
 import argparse
 import json
 import logging
+import multiprocessing
 import os
 import random
+import runpy
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +44,14 @@ from cineloom.utils.storage.remote import Remote
 
 TRAIN_NET = Path(__file__).resolve().parents[1] / "train_net.py"
 STEPS_PER_KILL, SPARE_STEPS, PATIENCE_SECONDS = 8, 40, 600
+FORKS = multiprocessing.get_context("forkserver")
+LIBRARIES = [
+    "cineloom.tools.commands.train",
+    "torch._dynamo",
+    "torch.utils.tensorboard",
+    "s3fs",
+    "moto.server",
+]
 
 
 class Setup(NamedTuple):
@@ -49,13 +59,14 @@ class Setup(NamedTuple):
     sequence: int = 1
     has_mirror: bool = False
     machines: int = 1  # one launcher that spawns both ranks, or two that share no folder
+    weight: int = 1  # its share of the kills. Spawned ranks import everything, and take longer to start
 
 
 SETUPS = {
     "plain": Setup("ddp"),
     "sequence": Setup("fsdp", sequence=2, has_mirror=True),
-    "machines": Setup("fsdp", has_mirror=True, machines=2),
-    "sequence_machines": Setup("ddp", sequence=2, has_mirror=True, machines=2),
+    "machines": Setup("fsdp", has_mirror=True, machines=2, weight=4),
+    "sequence_machines": Setup("ddp", sequence=2, has_mirror=True, machines=2, weight=4),
 }
 
 
@@ -107,6 +118,17 @@ def s3_bucket() -> Iterator[str]:
         server.stop()
 
 
+def train_net(arguments: list[str], env: dict[str, str], log: Path) -> None:
+    """The command, in a process that was forked after the imports, which would be most of a start's time."""
+    os.setsid()
+    os.environ.clear()
+    os.environ |= env
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    torch.set_num_threads(1)
+    sys.argv, tempfile.tempdir = [str(TRAIN_NET), *arguments], None
+    runpy.run_path(str(TRAIN_NET), run_name="__main__")
+
+
 class Job:
     """One start of the command, on as many machines as there are `folders`."""
 
@@ -117,21 +139,23 @@ class Job:
         with socket.create_server(("127.0.0.1", 0)) as free:
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
         options = [f"parallel.nproc={2 // len(folders)}", f"checkpoint.mirror={mirror or 'null'}"]
-        with self._log.open("w") as log:
-            self._launchers = [
-                subprocess.Popen(
-                    [sys.executable, TRAIN_NET, "--cfg", recipe, f"run_dir={folder}", *options],
-                    env=env | {"RANK": str(number), "WORLD_SIZE": str(len(folders))},
-                    stderr=log,
-                    start_new_session=True,
-                )
-                for number, folder in enumerate(folders)
-            ]
+        self._log.write_text("")
+        self._launchers = []
+        for number, folder in enumerate(folders):
+            arguments = ["--cfg", str(recipe), f"run_dir={folder}", *options]
+            own = env | {"RANK": str(number), "WORLD_SIZE": str(len(folders))}
+            self._launchers.append(FORKS.Process(target=train_net, args=(arguments, own, self._log)))
+            self._launchers[-1].start()
+
+    def _exit_codes(self) -> list[int | None]:
+        for launcher in self._launchers:
+            launcher.join(PATIENCE_SECONDS)
+        return [launcher.exitcode for launcher in self._launchers]
 
     def wait_until(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not condition():
-            if any(one.poll() is not None for one in self._launchers) or time.monotonic() > deadline:
+            if not all(one.is_alive() for one in self._launchers) or time.monotonic() > deadline:
                 for launcher in self._launchers:
                     launcher.kill()
                 sys.exit(f"the job ended or stalled before its kill:\n{self._log.read_text()}")
@@ -151,7 +175,7 @@ class Job:
             os.killpg(launcher.pid, signal.SIGKILL)
         if target != "all":
             processes[target].kill()
-        if 0 in [launcher.wait(PATIENCE_SECONDS) for launcher in self._launchers]:
+        if 0 in self._exit_codes():
             sys.exit("the job finished before its kill")
         deadline = time.monotonic() + 60
         while left := [name for name, process in processes.items() if is_alive(process)]:
@@ -160,7 +184,7 @@ class Job:
             time.sleep(0.02)
 
     def finish(self) -> None:
-        if any(launcher.wait(PATIENCE_SECONDS) for launcher in self._launchers):
+        if set(self._exit_codes()) != {0}:
             sys.exit(f"the job failed:\n{self._log.read_text()}")
 
 
@@ -263,10 +287,11 @@ def main() -> int:
     parser.add_argument("--strategy", choices=["ddp", "fsdp"], help="in place of each setup's own")
     options = parser.parse_args()
     rng, has_passed = random.Random(options.seed), True
+    turns = [name for name in options.setups for _ in range(SETUPS[name].weight)]
+    FORKS.set_forkserver_preload(LIBRARIES)
     with s3_bucket() as bucket:
-        for index, name in enumerate(dict.fromkeys(options.setups)):
+        for name, kills in Counter(islice(cycle(turns), options.kills)).items():
             setup = SETUPS[name]._replace(strategy=options.strategy or SETUPS[name].strategy)
-            kills = len(range(index, options.kills, len(set(options.setups))))
             with tempfile.TemporaryDirectory() as scratch:
                 mirror = f"{bucket}/{name}" if setup.has_mirror else None
                 result = survive(setup, kills, Path(scratch), mirror, rng)

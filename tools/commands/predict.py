@@ -28,7 +28,9 @@ def predict(
     """Print a JSON line for each input. One that cannot be read is named, and the others are still done."""
     pipeline = load(run, weights=weights, overrides=overrides)
     inputs = pipeline.inputs(source)
-    if write_sidecars and not all(isinstance(item, MediaFile) and item.size is None and not item.is_remote for _, item in inputs):
+    if write_sidecars and not all(
+        isinstance(item, MediaFile) and item.size is None and not item.is_remote for _, item in inputs
+    ):
         raise UserError("--write-sidecars: is for pictures and videos that are files of their own")
     sidecars, failed = SidecarWriter(), []
     with progress_bar("predict", len(inputs), "input") as bar:
