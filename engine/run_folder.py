@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..utils.config import Config, dump_config
+from ..utils.config.parse import way_back
 from ..utils.errors import UserError
 from ..utils.files import make_folder, replacing, sync, write_text
 
@@ -32,7 +33,8 @@ def lock_run(run_dir: Path) -> Iterator[None]:
     """Hold `run_dir` for this job. The system lets go when the process dies, so no lock is ever stale."""
     config = run_dir / CONFIG
     if config.is_file() and not config.read_bytes().startswith(CONFIG_HEADER.encode()):
-        raise UserError(f"run_dir: {run_dir} has a {CONFIG} that no run wrote. Choose another folder")
+        advice = way_back(config) or "Choose another folder"
+        raise UserError(f"run_dir: {run_dir} has a {CONFIG} that no run wrote. {advice}")
     is_new = not run_dir.exists()
     make_folder(run_dir, "run_dir")
     with (run_dir / LOCK).open("a+") as file:

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from ...utils.errors import UserError
 from ...utils.files import make_folder
+from ...utils.storage.paths import cache_home
 from ...utils.storage.remote import Entry, Remote
 from ..mirror.records import each
 
@@ -25,8 +26,7 @@ def download(remote: Remote, files: Mapping[str, Entry], group: Remote) -> Path:
     """A folder that has these files of `remote`. It replaces the older copies of its `group`."""
     if escaping := [name for name in files if {"..", ""} & set(name.split("/"))]:
         raise UserError(f"{remote / escaping[0]}: cannot be the name of a local file")
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    top = home / "cineloom" / "weights" / _hash(group.url)
+    top = cache_home() / "weights" / _hash(group.url)
     folder = top / _hash([remote.url, sorted(files.items())]) / remote.name
     make_folder(folder, "XDG_CACHE_HOME")
 

@@ -125,7 +125,9 @@ def _verified(checkpoint: Checkpoint, world: World, mirror: Mirror | None = None
 
     fault = None
     if mirror:
-        world.gather(is_keeper and checkpoint.fetch_manifest())
+        if is_keeper:
+            checkpoint.fetch_manifest()
+        world.gather(None)
     try:
         checkpoint.verify(filter(is_mine, checkpoint.digests))
     except Damaged as error:

@@ -65,7 +65,7 @@ def joined(folder: Path, remote: Remote, is_keeper: bool, side: Side) -> Iterato
         lease = Lease(remote)
         side.on(0, partial(_require_no_stranger, remote))
         held = side.on(0, lambda: stack.enter_context(lease).file)
-        side.together(lambda: is_keeper and _require_visible(held, side.rank))
+        side.together(lambda: _require_visible(held, side.rank) if is_keeper else None)
         mirror = Mirror(folder, remote, Records(folder, remote), is_keeper, lease.check)
         last = _catch_up(mirror, side)
         own, has_changed = Mark(last.run, (side.on(0, lambda: uuid.uuid4().hex),)), False

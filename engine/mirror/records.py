@@ -58,7 +58,8 @@ class Records:
                 raise
 
     def _local(self) -> dict[str, tuple[int, int]]:
-        paths = (p for root in ("", f"{FIT_FOLDER}/") for p in _PATTERNS for p in self._folder.glob(root + p))
+        patterns = (root + pattern for root in ("", f"{FIT_FOLDER}/") for pattern in _PATTERNS)
+        paths = (path for pattern in patterns for path in self._folder.glob(pattern))
         names = {path.relative_to(self._folder).as_posix(): path for path in paths}
         found = {name: path.stat() for name, path in names.items() if _is_record(name) and path.is_file()}
         return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in found.items()}

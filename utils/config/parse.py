@@ -133,11 +133,22 @@ def read_yaml(path: Path, repeats: list[str] | None = None) -> dict[str, Any]:
     """The mapping in a YAML file."""
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path}: a config may be at most {MAX_BYTES:,} bytes")
-    content = parse_yaml(read_text(path), str(path), repeats)
+    try:
+        content = parse_yaml(read_text(path), str(path), repeats)
+    except UserError as error:
+        raise UserError(f"{error}\n{way_back(path)}".strip()) from None
     if not isinstance(content, dict):
         found = "is empty" if content is None else "should hold 'key: value' lines"
-        raise UserError(f"{path}: the config {found}")
+        raise UserError(f"{path}: the config {found}. {way_back(path)}".removesuffix(". "))
     return content
+
+
+def way_back(config: Path) -> str:
+    """What to do about a run's damaged config, if `config` is one. Each checkpoint has a copy."""
+    copies = (
+        sorted(config.parent.glob("checkpoints/step_*/config.yaml")) if config.name == "config.yaml" else []
+    )
+    return f"The run's checkpoints are not affected: to go on, copy {copies[-1]} over it" if copies else ""
 
 
 def format_yaml(content: Any) -> str:

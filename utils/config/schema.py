@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from ..storage.downloads import LIMIT_GB
 from ..storage.urls import is_url
 from .locations import check_locations
 
@@ -192,7 +193,7 @@ class Data(Section):
     """The cache stops growing at this size."""
     download_dir: FilePath | None = None
     """Where a machine keeps its copies of data in object storage. Unset, under `~/.cache/cineloom`."""
-    download_limit_gb: Positive = 20
+    download_limit_gb: Positive = LIMIT_GB
     """Beyond this size, the copies that were used longest ago are removed."""
 
     @model_validator(mode="after")
