@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from ..utils.storage.waiting import give_up_after, separate_deadline
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+DATA_SECONDS = 10.0  # for which a stopping job still waits for object storage. torchrun kills after 30.
 
 _received: list[int] = []
 
@@ -23,10 +26,15 @@ def _heeded() -> list[signal.Signals]:
     return [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
 
 
+def _request_stop(number: int, frame: FrameType | None) -> None:
+    _received.append(number)
+    give_up_after(DATA_SECONDS)
+
+
 def _on_signal(number: int, frame: FrameType | None) -> None:
     if number == signal.SIGINT and number in _received:
         raise KeyboardInterrupt
-    _received.append(number)
+    _request_stop(number, frame)
     if number == signal.SIGINT:
         with suppress(OSError):  # the same Ctrl-C may have ended a `tee` that was reading this
             os.write(2, b"\nStopping after this update. Press Ctrl-C again to quit without saving.\n")
@@ -38,20 +46,25 @@ def stop_on_signals() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # only the main thread may handle signals
         return
-    before = {number: signal.signal(number, _on_signal) for number in _heeded()}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        _received.clear()
+    with separate_deadline():
+        before = {number: signal.signal(number, _on_signal) for number in _heeded()}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+            _received.clear()
 
 
-def obey_supervisor() -> None:
+@contextmanager
+def obeying_supervisor() -> Iterator[None]:
     """In a spawned rank: stop on request, and leave it to the supervisor to count the Ctrl-Cs."""
-    for number in _heeded():
-        signal.signal(number, lambda number, frame: _received.append(number))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    with separate_deadline():
+        for number in _heeded():
+            signal.signal(number, _request_stop)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        yield
+        ignore_stop_signals()  # the work is saved; a late signal must not look like a failure
 
 
 def ignore_stop_signals() -> None:

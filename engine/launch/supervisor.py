@@ -22,7 +22,7 @@ import torch.multiprocessing as mp
 from ...utils.config import Config
 from ...utils.errors import RunError, UserError
 from ...utils.logs import outliving_the_terminal
-from ..signals import STOP_SIGNALS, exit_with_parent, ignore_stop_signals, obey_supervisor, stop_requested
+from ..signals import STOP_SIGNALS, exit_with_parent, obeying_supervisor, stop_requested
 from .failure import GRACE_SECONDS, Unresponsive
 from .rank import Job, Placement, run_rank
 
@@ -105,7 +105,6 @@ def _child(
 ) -> None:
     placement = placements[index]
     exit_with_parent(parent)
-    obey_supervisor()
     gc.freeze()  # what has been imported stays, and walking it would slow the exit
     stack = (scratch / f"stack{placement.rank}").open("w")
     faulthandler.enable(stack, all_threads=False)
@@ -113,13 +112,12 @@ def _child(
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // placement.local_size))
     try:
-        with outliving_the_terminal():
+        with obeying_supervisor(), outliving_the_terminal():
             run_rank(job, cfg, placement, partial(_leave, scratch))
     except Exception as error:
         if not isinstance(error, UserError | RunError):  # a traceback does not survive pickling
             error = RunError(f"rank {placement.rank} failed:\n{traceback.format_exc().strip()}")
         _leave(scratch, error, placement.rank)
-    ignore_stop_signals()  # the work is saved; a late signal must not look like a failure
 
 
 def _leave(scratch: Path, error: Exception, rank: int, stack: str = "") -> NoReturn:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from cachetools import LRUCache
 
-from ...utils.errors import Unusable
+from ...utils.errors import Unfit, Unusable
 from ...utils.interfaces.components import TextEmbedding
 from ...utils.interfaces.data import Bucket, CachedDataset, Pool
 from ...utils.media.types import MediaFile, MediaInfo
@@ -23,6 +23,8 @@ from ..datasets.video.media import MediaDataset
 from .encodings import Encodings, Facts
 from .layouts import ByFrame, ByWindow, Place
 from .store import BLOCK, on_disk
+
+T = TypeVar("T")
 
 ESTIMATE_FILES = 16  # the estimate opens this many files
 ESTIMATE_ROWS = 4096  # and counts this many rows' texts
@@ -81,7 +83,7 @@ class CachedRows(CachedDataset):
 
     def missing(self, row: int) -> Iterator[Mapping[str, Any]]:
         for place, window in self._missing_windows(row):
-            yield {"clip": (place, self.dataset.decode(window))}
+            yield {"clip": (place, self._decode(window))}
 
     def _needs_file(self, row: int) -> bool:
         """A file whose facts are kept has been through the cache, and is not downloaded on a guess."""
@@ -98,8 +100,14 @@ class CachedRows(CachedDataset):
             place, new_facts = self._place(window)
             encoded = self.cache.read_clip(place)
             entry = Entry(encoded is not None, place, new_facts)
-        clip = {"video": self.dataset.read(window)} if encoded is None else {"encoded": encoded}
+        clip = {"video": self._read(window)} if encoded is None else {"encoded": encoded}
         return {"cached": entry, "caption": caption, **clip}
+
+    def _read(self, window: Window) -> torch.Tensor:
+        return _of_version(self.dataset.read(window), window.file, window.signature)
+
+    def _decode(self, window: Window) -> torch.Tensor:
+        return _of_version(self.dataset.decode(window), window.file, window.signature)
 
     def _windows(self, row: int, file: MediaFile, signature: str, info: MediaInfo) -> Iterator[Window]:
         """Windows that cover every frame of this row which training may ask of the cache."""
@@ -125,7 +133,8 @@ class CachedRows(CachedDataset):
     def _new_facts(self, file: MediaFile, signature: str) -> Facts:
         if (facts := self._facts.get(signature)) is None:
             info = self.dataset.info(file, signature)
-            facts = self._facts[signature] = Facts(signature, self.dataset.decoder.digest(file), info)
+            digest = _of_version(self.dataset.decoder.digest(file), file, signature)
+            facts = self._facts[signature] = Facts(signature, digest, info)
         return facts
 
 
@@ -159,13 +168,13 @@ class CachedMedia(CachedRows):
         if (text := self.cache.read_text(caption)) is not None:
             sample["text"], sample["cached"].has_text = text, True
         if self.with_frames and not self.cache.obstacle:
-            sample["frames"] = self.dataset.read(window)
+            sample["frames"] = self._read(window)
         if self.with_video and "video" not in sample:
-            sample["video"] = self.dataset.read(window)
+            sample["video"] = self._read(window)
         if (place := sample["cached"].place) and place.opening:
             sample["opening"] = self.cache.read_opening(place.opening)
             if sample["opening"] is None:  # as an array it stays on the host, where it is preprocessed
-                frames = sample["video"] if "video" in sample else self.dataset.read(window)
+                frames = sample["video"] if "video" in sample else self._read(window)
                 sample["opening"] = frames[0].numpy()
         return sample
 
@@ -184,7 +193,7 @@ class CachedMedia(CachedRows):
         yield from super().missing(row)
         for place, window in self._missing_openings(row):
             first = window._replace(bucket=window.bucket._replace(frames=1))
-            yield {"opening": (place, self.dataset.decode(first)[0])}
+            yield {"opening": (place, self._decode(first)[0])}
         yield {"captions": self._missing_captions(row)}
 
     def describe(self) -> str:
@@ -244,6 +253,13 @@ class CachedMedia(CachedRows):
         windows = () if self.cache.obstacle else self.cache.layout.cover(buckets, info, self.dataset.starts)
         for crop, (bucket, first) in product(self.dataset.fixed_crops(), windows):
             yield Window(file, signature, bucket, first, crop)
+
+
+def _of_version(found: T, file: MediaFile, signature: str) -> T:
+    """What was read from an object's new version must not get the old one's entries."""
+    if file.is_replaced(signature):
+        raise Unfit("replaced")
+    return found
 
 
 def _amount(size: float) -> str:

@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,12 @@ from support.clips import write_clip
 
 from cineloom import read_clip
 from cineloom.modules.datasets.listing.files import media_file
+from cineloom.modules.datasets.video.findings import in_parallel
 from cineloom.utils.errors import RunError, Unreadable
 from cineloom.utils.media.decoder import Decoder
 from cineloom.utils.media.read import probe
 from cineloom.utils.media.types import MediaFile
-from cineloom.utils.storage import downloads, objects
+from cineloom.utils.storage import downloads, objects, waiting
 from cineloom.utils.storage.downloads import Downloads
 from cineloom.utils.storage.paths import Storage
 
@@ -61,6 +63,26 @@ def test_a_file_above_the_limit_is_read_and_evicts_nothing(tmp_path):
         with fetch(store, str(tmp_path), fetched, 3 * SIZE) as file:
             assert Path(file.name).read_bytes() == body(str(tmp_path), 3 * SIZE)
     assert held(tmp_path) == SIZE and len(fetched) == 2
+
+
+def test_files_in_use_never_take_the_folder_beyond_its_limit(tmp_path):
+    store, keys = Downloads(tmp_path, 2 * SIZE), [f"{tmp_path}/{number}" for number in range(4)]
+    with ExitStack() as stack:
+        files = [stack.enter_context(fetch(store, key, [])) for key in keys]
+        store.prepare("ahead", SIZE, lambda file: pytest.fail("there is no room to keep it"))
+        assert [Path(file.name).read_bytes() for file in files] == [*map(body, keys)]
+        assert held(tmp_path) == 2 * SIZE
+
+
+def test_what_was_remembered_is_made_again_if_it_is_damaged(tmp_path):
+    store, versions = Downloads(tmp_path, 10**6), iter([b"first", b"second", b"third"])
+
+    def remembered():
+        return store.remembered("index", lambda _: next(versions))
+
+    assert remembered() == remembered() == b"first"
+    os.truncate(next(tmp_path.glob("v1/??/*")), 6)
+    assert [remembered() for _ in range(3)] == [b"second", b"third", b"third"]
 
 
 def test_it_leaves_half_of_the_free_space(tmp_path, monkeypatch):
@@ -199,6 +221,20 @@ def test_a_copy_that_is_deleted_under_the_decoder_is_fetched_again(
     local, remote = clip
     with Decoder() as decoder:
         assert decoder.digest(remote()) == local.digest()
+
+
+def test_the_threads_of_a_check_that_ends_do_not_wait_for_their_server(s3, clip, monkeypatch):
+    monkeypatch.setattr(waiting, "SLOW_SECONDS", 0.01)
+    (file := clip[1]()).signature()
+    asked, over, answered = threading.Event(), threading.Event(), []
+    s3.fault = lambda *_: asked.set() or answered.append(over.wait(30))
+    results = in_parallel(
+        lambda _, is_slow: file.digest() if is_slow else asked.wait(30), [False, True], 2, 1
+    )
+    assert next(results)
+    results.close()
+    assert not answered
+    over.set()
 
 
 def test_an_object_that_is_gone_is_missing_but_a_server_that_is_gone_ends_the_run(s3, clip):

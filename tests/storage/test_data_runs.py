@@ -1,21 +1,36 @@
 """Commands and data sets whose data lies in object storage, or whose ranks share no folder."""
 
+import os
 import shutil
+import signal
 import threading
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from support import jobs, runs
 from support.data import PLUGINS, names, opened, verdicts
 from support.s3 import SECRET
 
+from cineloom.engine import signals
 from cineloom.engine.data.lookahead import Lookahead
 from cineloom.engine.data.order import Slots, shuffled_rows
 from cineloom.engine.data.splits import open_splits
 from cineloom.engine.distributed.world import World
+from cineloom.modules.cache.datasets import CachedFeatures
+from cineloom.modules.cache.encodings import Facts
+from cineloom.modules.datasets.video.verdicts import judge_all
+from cineloom.tools import cli
 from cineloom.utils.config import load_config
-from cineloom.utils.errors import UserError
+from cineloom.utils.errors import Unfit, UserError
+from cineloom.utils.media.decoder import Decoder
+from cineloom.utils.media.read import probe
+from cineloom.utils.media.types import MediaFile
+from cineloom.utils.storage import waiting
 
 
 def downloaded(s3):
@@ -27,19 +42,27 @@ def tried_first(order):
     return {next(shuffled_rows(pools, order.seed)) for pools in order.pools.values()}
 
 
-def test_a_run_whose_server_goes_away_ends_as_a_local_one(s3, clips, tmp_path):
+@pytest.fixture
+def late(clips, tmp_path):
+    """A number of updates, and a clip that the next one is the first to need."""
     with opened(tmp_path, clips) as (splits, batches):
         order = batches.order
         early = tried_first(order) | {draw.row for draw in order.draws(0)}
-        late, *_ = names(
-            splits["train"], (d.row for g in range(6) for d in order.draws(g) if d.row not in early)
-        )
+        steps, row = next((g, draw.row) for g in range(6) for draw in order.draws(g) if draw.row not in early)
+        return steps, names(splits["train"], [row])[0]
+
+
+def logged_steps(run_dir):
+    return path.read_text().count("\n") if (path := run_dir / "metrics.jsonl").exists() else 0
+
+
+def test_a_run_whose_server_goes_away_ends_as_a_local_one(s3, clips, late, tmp_path):
     url, is_back, run_dir = s3.bucket(clips), threading.Event(), tmp_path / "remote"
-    s3.fault = lambda method, path: 503 if path.endswith(late) and not is_back.is_set() else None
+    s3.fault = lambda method, path: 503 if path.endswith(late[1]) and not is_back.is_set() else None
 
     arguments = runs.train_arguments(run_dir, url, "data.num_workers=1")
     job = jobs.start("train", *arguments, f"data.download_dir={tmp_path / 'downloads'}", decoders=False)
-    job.wait_until(lambda: (path := run_dir / "metrics.jsonl").exists() and path.stat().st_size)
+    job.wait_until(lambda: logged_steps(run_dir))
     with s3.away():
         is_back.set()
         shutil.rmtree(tmp_path / "downloads")
@@ -52,6 +75,40 @@ def test_a_run_whose_server_goes_away_ends_as_a_local_one(s3, clips, tmp_path):
     assert runs.latest(run_dir).info["listing"] == runs.latest(tmp_path / "local").info["listing"]
     assert not (run_dir / "rejected.jsonl").exists() or not runs.json_lines(run_dir / "rejected.jsonl")
     assert not any(SECRET.encode() in path.read_bytes() for path in run_dir.rglob("*") if path.is_file())
+
+
+def in_a_hurry(arguments):
+    signals.DATA_SECONDS, waiting.SLOW_SECONDS = 0.0, 0.5
+    return cli.main(arguments)
+
+
+def test_a_signal_saves_a_run_that_waits_for_its_server(s3, clips, late, tmp_path):
+    url, run_dir, (steps, clip) = s3.bucket(clips), tmp_path / "run", late
+    s3.fault = lambda method, path: 503 if path.endswith(clip) else None
+    keys = ["data.num_workers=1", f"data.download_dir={tmp_path / 'downloads'}"]
+    job = jobs.start("train", *runs.train_arguments(run_dir, url, *keys), decoders=False, main=in_a_hurry)
+    job.wait_until(lambda: logged_steps(run_dir) == steps)
+    os.kill(job.pids[0], signal.SIGTERM)
+    result = job.wait()
+    assert result.code == 1 and "the job was asked to stop" in result.err, result.err
+    assert runs.saved_steps(run_dir) == [steps]
+
+
+def test_an_object_that_is_replaced_in_mid_run_does_not_get_the_old_ones_entries(
+    s3, clips, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Decoder, "_call", jobs.decode_here)
+    url, cache = s3.bucket(clips), mock.Mock(obstacle=None, **{"read_clip.return_value": None})
+    with opened(tmp_path, url, f"data.download_dir={tmp_path}") as (splits, batches):
+        rows, bucket = CachedFeatures(splits["train"], cache, int), batches.order.draws(0)[0].pool.bucket
+        for row, facts in enumerate(
+            [None, Facts("", "its old hash", probe(MediaFile(f"{clips}/clip01.mp4")))]
+        ):
+            s3.fs.pipe(rows.name(row), (clips / "clip11.mp4").read_bytes())
+            cache.read_facts.return_value = facts
+            with pytest.raises(Unfit, match="replaced"):
+                rows.load(row, bucket, np.random.default_rng(0))
+            assert "video" in rows.load(row, bucket, np.random.default_rng(0))
 
 
 def test_a_complete_latent_cache_downloads_no_clip_to_train_on(s3, clips, tmp_path):
@@ -79,6 +136,17 @@ def test_check_names_missing_and_damaged_objects_as_it_does_files(s3, clips, tmp
         "gone.mp4": "missing",
     }
     assert found["gone.mp4"]["path"] == f"{url}/gone.mp4"
+
+
+def test_check_keeps_no_finding_on_an_object_that_went_or_changed_after_the_listing(
+    s3, clips, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Decoder, "_call", jobs.decode_here)
+    with opened(tmp_path, s3.bucket(clips), f"data.download_dir={tmp_path}") as (splits, _):
+        rows = splits["train"]
+        s3.fs.rm(rows.name(0)), s3.fs.pipe(rows.name(1), b"junk")
+        with closing(judge_all(rows, 1)) as found:
+            assert [verdict.probe is None for verdict in islice(found, 3)] == [True, True, False]
 
 
 def test_a_loader_downloads_the_rows_of_its_own_next_batches(s3, clips, tmp_path, monkeypatch):

@@ -44,7 +44,7 @@ def check(
         )
     if sheet is not None:
         _prepare_sheet(sheet, sources)
-    storage = Storage.of(data)
+    storage = Storage(data.download_dir, data.download_limit_gb, config.parallel.timeout)
     rows = Rows([read_source(source, "PATH", None, storage, bool(data.caption_prefix)) for source in sources])
     warn_of_masks(rows.parts, "PATH")
     for stray in stray_masks(rows.parts).items() if as_json else ():  # the summary has them otherwise

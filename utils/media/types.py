@@ -101,6 +101,10 @@ class MediaFile(NamedTuple):
         place = self.path if self.is_remote else Path(self.path).absolute()
         return f"{place}|{self.offset}|{total if self.size is None else self.size}|{version}"
 
+    def is_replaced(self, signature: str) -> bool:
+        """Whether reading an object has shown that the listing which gave `signature` is out of date."""
+        return self.is_remote and self.signature() != signature
+
     def digest(self, progress: Progress | None = None) -> str:
         """The SHA-256 of the content, in hex."""
         with _refusing(), self.open(progress) as source:

@@ -5,8 +5,10 @@ import os
 import posixpath
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -15,8 +17,11 @@ from cachetools import LRUCache
 from ..errors import UserError
 from .remote import Entry, Remote
 from .threads import fork_safe_lock
+from .waiting import answer_of
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 REMEMBERED_ENTRIES = 4_000_000  # in folders, at about 100 bytes each
 REMEMBERED_OBJECTS = 65_536  # that were asked for one by one
@@ -87,9 +92,11 @@ class Catalog:
         self._visited: LRUCache[str, bool] = LRUCache(REMEMBERED_OBJECTS)  # and whether it may be listed
         self._trees: set[str] = set()
 
-    def remote(self, url: str) -> Remote:
+    def ask(self, url: str, request: Callable[[Remote], T]) -> T:
+        """Every request for data goes through here."""
         bucket = "/".join(url.split("/", 3)[:3])
-        return replace(self._buckets.setdefault(bucket, Remote(bucket, self._patience)), url=url)
+        remote = replace(self._buckets.setdefault(bucket, Remote(bucket, self._patience)), url=url)
+        return answer_of(url, partial(request, remote))
 
     def entry(self, url: str) -> Entry | None:
         """The first object of a folder is asked for alone. A second one has the folder listed."""
@@ -115,7 +122,7 @@ class Catalog:
     def refresh(self, url: str) -> Entry | None:
         """`entry`, as the server has it now."""
         try:
-            entry: Entry | None = self.remote(url).info()
+            entry: Entry | None = self.ask(url, Remote.info)
         except FileNotFoundError:
             entry = None
         with _lock:
@@ -145,7 +152,7 @@ class Catalog:
         if url in self._trees or not self._folder(url).folders:
             return
         tree: dict[str, dict[str, Entry]] = defaultdict(dict)
-        for key, entry in self.remote(url).files().items():
+        for key, entry in self.ask(url, Remote.files).items():
             *folders, name = parts = key.split("/")
             if not {"", ".", ".."}.isdisjoint(parts):
                 log.warning("%s/%s is left out, since no file could have that name", url, key)
@@ -175,7 +182,7 @@ class Catalog:
             with _lock:
                 folder = self._known(url)
             if folder is None:
-                folder = _Folder(self.remote(url).children())
+                folder = _Folder(self.ask(url, Remote.children))
                 with _lock:
                     self._folders[url] = folder
         return folder

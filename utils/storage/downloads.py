@@ -12,6 +12,7 @@ import logging
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -28,17 +29,18 @@ Fill = Callable[[BinaryIO], object]
 
 LIMIT_GB = 20
 BLOCK = 4096  # what a small file takes on the disk
+CHECKSUM = 4  # bytes before an entry whose size is not known beforehand
 KEPT_SHARE = 0.9  # eviction looks at every entry, so it makes room for many
 STALLED_SECONDS = 30.0  # a lock's holder that writes nothing for so long may be suspended
 
 
-class _Stalled(Exception):
-    """Another process holds a lock, and shows no progress."""
+class _NotNow(Exception):
+    """The folder works, but cannot take this entry at present."""
 
 
 @dataclass
 class Downloads:
-    """It holds at most `limit` bytes besides the files in use, and takes at most half of the free space."""
+    """It holds at most `limit` bytes, and takes at most half of the free space."""
 
     folder: Path
     limit: int
@@ -49,16 +51,15 @@ class Downloads:
 
         One that the folder cannot take, or a `private` one, becomes a nameless file of this process.
         """
-        if not private and size <= self.limit:
+        if not private:
             with self._tolerating_faults():
                 return self._shared(key, size, fill)
         return private_copy(key, fill, self.folder)
 
     def prepare(self, key: str, size: int, fill: Fill) -> None:
         """Have the entry ready, if the folder can take it."""
-        if size <= self.limit:
-            with self._tolerating_faults():
-                self._shared(key, size, fill).close()
+        with self._tolerating_faults():
+            self._shared(key, size, fill).close()
 
     def remembered(self, key: str, make: Callable[[Callable[[], object]], bytes]) -> bytes:
         """What `make` gives, unless the folder has that. It calls its argument to keep others waiting."""
@@ -66,19 +67,22 @@ class Downloads:
 
         def fill(file: BinaryIO) -> None:
             made.append(make(lambda: os.utime(file.fileno())))
-            self._reserve(len(made[0]))
-            file.write(made[0])
+            self._reserve(file.fileno(), CHECKSUM + len(made[0]))
+            file.write(_checksum(made[0]) + made[0])
 
         with self._tolerating_faults(), self._shared(key, None, fill) as file:
-            return file.readall()
+            checksum, content = file.read(CHECKSUM), file.readall()
+            if checksum == _checksum(content):
+                return content
+            Path(file.name).unlink(missing_ok=True)
         return made[0] if made else make(lambda: None)
 
     @contextmanager
     def _tolerating_faults(self) -> Iterator[None]:
         try:
             yield
-        except _Stalled as error:
-            log.debug("Not waiting any longer for %s", error)
+        except _NotNow as error:
+            log.debug("A download is not kept: %s", error)
         except OSError as error:
             if not self._has_warned:
                 cause = error.strerror or error
@@ -102,9 +106,9 @@ class Downloads:
         return file
 
     def _write(self, part: io.FileIO, path: Path, size: int | None, fill: Fill) -> io.FileIO:
+        part.truncate(0)  # a killed process may have left it
         if size is not None:
-            self._reserve(size)
-        part.truncate(size or 0)  # so that an eviction meanwhile counts all of it
+            self._reserve(part.fileno(), size)
         with open(part.fileno(), "wb", closefd=False) as file:
             fill(file)
         os.fsync(part.fileno())
@@ -114,16 +118,20 @@ class Downloads:
         fcntl.flock(reader, fcntl.LOCK_SH)
         return reader
 
-    def _reserve(self, size: int) -> None:
+    def _reserve(self, part: int, size: int) -> None:
         """Count a new entry in the file `usage`, and evict the least recently used if it does not fit."""
-        size = _on_disk(size)
+        needed = _on_disk(size)
         with _exclusively(self.folder / "v1" / "usage") as usage:
             counted = usage.readall()
             used = int(counted) if counted.isdigit() else self._evict(self.limit)
             limit = min(self.limit, (used + shutil.disk_usage(self.folder).free) // 2)
-            if used + size > limit:
-                used = self._evict(int(KEPT_SHARE * limit) - size)
-            os.pwrite(usage.fileno(), b"%020d" % (used + size), 0)
+            if needed <= limit < used + needed:
+                used = self._evict(int(KEPT_SHARE * limit) - needed)
+            fits = used + needed <= limit
+            os.pwrite(usage.fileno(), b"%020d" % (used + needed * fits), 0)
+            if not fits:
+                raise _NotNow(f"{size:,} bytes do not fit beside the files in use")
+            os.ftruncate(part, size)  # so that the next eviction counts all of it
 
     def _evict(self, room: int) -> int:
         """Remove what killed processes left, then entries until `room` holds the rest. Returns their size."""
@@ -138,6 +146,10 @@ class Downloads:
                 break
             used -= size * _remove_unless_held(path)
         return used
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(CHECKSUM)
 
 
 def _on_disk(size: int) -> int:
@@ -201,7 +213,7 @@ def _lock(file: io.FileIO, kind: int) -> None:
                 written, since = now_written, time.monotonic()
                 note_progress()
             elif time.monotonic() - since > STALLED_SECONDS:
-                raise _Stalled(file.name) from None
+                raise _NotNow(f"the process that holds {file.name} shows no progress") from None
         time.sleep(pause)
         pause = min(1.5 * pause, 0.02)
 

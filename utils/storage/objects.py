@@ -94,7 +94,7 @@ class Objects:
 
     def _read(self, url: str, entry: Entry, start: int, end: int) -> bytes:
         try:
-            data = self.catalog.remote(url).read_bytes(start, end)
+            data = self.catalog.ask(url, lambda remote: remote.read_bytes(start, end))
         except FileNotFoundError:
             data = b""
         except UserError:  # so is a range beyond the end of an object that has shrunk

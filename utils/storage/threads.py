@@ -50,13 +50,16 @@ def _jobs(pid: int, is_awaited: bool) -> _Jobs:
 
 def _serve(jobs: _Jobs) -> None:
     while True:
-        future, work = jobs.get()
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
-        del future, work  # or an idle thread would keep their data alive
+        settle(*jobs.get())
+
+
+def settle(future: Future[Result], work: Callable[[], Result]) -> None:
+    """Give `future` what `work` returns or raises, unless it was cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
 
 
 def fork_safe_lock() -> threading.Lock:

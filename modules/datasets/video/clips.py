@@ -56,6 +56,7 @@ class Clips(Dataset):
             part.listing.is_image.all() for part in rows.parts
         )
         self.has_masks = any(part.listing.masks is not None for part in rows.parts)
+        self._is_reading = False
         self._probed: LRUCache[str, Finding] = LRUCache(REMEMBERED_FILES)
         self._decoded: LRUCache[Window, Tensor | Unreadable] = LRUCache(REMEMBERED_BYTES, _bytes_held)
 

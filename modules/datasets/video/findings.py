@@ -18,6 +18,7 @@ from ....utils.files import replacing
 from ....utils.media.decoder import Decoder
 from ....utils.media.types import MediaInfo
 from ....utils.storage.paths import Location, cache_home
+from ....utils.storage.waiting import give_up_after, separate_deadline
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,9 @@ def in_parallel(
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        with separate_deadline():  # after a Ctrl-C or an error, no thread is to wait for a server
+            give_up_after(0)
+            pool.shutdown(cancel_futures=True)
         while not decoders.empty():
             decoders.get().close()
 

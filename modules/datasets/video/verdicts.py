@@ -35,8 +35,8 @@ def judge_all(clips: Clips, workers: int, with_masks: bool = True) -> Generator[
             try:
                 info = decoder.probe(file)
             except Unreadable as error:
-                return Verdict(row, [], error, (signature, error))
-            probe = signature, info
+                return Verdict(row, [], error, None if file.is_replaced(signature) else (signature, error))
+            probe = None if file.is_replaced(signature) else (signature, info)
             if info.duration:  # an image's probe has decoded all of it
                 decoder.verify(file)
             buckets = clips.buckets_for(row, info)
