@@ -48,6 +48,8 @@ def train(cfg: Any, world: World) -> None:
             )
             first_step = trainer.step
             trainer.run()
+            if trainer.has_failed:
+                return
             if caching:
                 caching.finish()
             if trainer.step == first_step >= trainer.total_steps:

@@ -14,6 +14,7 @@ from .. import __version__
 from ..utils.errors import RunError, UserError
 from ..utils.files import no_space_cause
 from ..utils.logs import console_logging
+from ..utils.storage.urls import is_url, without_secrets
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -94,14 +95,14 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     check.add_argument(
         "--json", dest="as_json", action="store_true", help="print one line per sample instead"
     )
-    check.add_argument("--sheet", type=Path, metavar="PNG", help="where the contact sheet goes")
+    check.add_argument("--sheet", type=_local, metavar="PNG", help="where the contact sheet goes")
     check.add_argument("--workers", type=int, metavar="N", help="decoder processes (default: one per core)")
 
     sample = command("sample", "make clips from prompts", takes_run=True)
     prompts = sample.add_mutually_exclusive_group()
-    prompts.add_argument("--prompts", type=Path, metavar="FILE", help="one prompt per line")
+    prompts.add_argument("--prompts", type=_local, metavar="FILE", help="one prompt per line")
     prompts.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
-    sample.add_argument("--out", type=Path, required=True, metavar="DIR")
+    sample.add_argument("--out", type=_local, required=True, metavar="DIR")
     sample.add_argument("--seed", type=int, default=0)
     sample.add_argument("--frames", type=int, help="by default, those of the longest slot")
     sample.add_argument("--size", type=_size, metavar="WIDTHxHEIGHT")
@@ -112,7 +113,7 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     sample.add_argument("--negative-prompt", metavar="TEXT")
 
     sample.add_argument(
-        "--first-frame", type=Path, metavar="IMG", help="the picture that each clip starts with"
+        "--first-frame", type=_local, metavar="IMG", help="the picture that each clip starts with"
     )
     sample.add_argument(
         "--condition",
@@ -128,7 +129,7 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     predict.add_argument("source", metavar="INPUT", help="a picture, a video, a folder, or a file of lines")
     predict.add_argument("--beams", type=int, metavar="N", help="1 decodes greedily")
     predict.add_argument(
-        "--mask", type=Path, metavar="IMG", help="BLIP sees only where this picture is white"
+        "--mask", type=_local, metavar="IMG", help="BLIP sees only where this picture is white"
     )
     predict.add_argument(
         "--write-sidecars", action="store_true", help="write each caption beside its file, if that has none"
@@ -137,7 +138,7 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     command("evaluate", "print the metrics of the held-out rows as JSON", takes_run=True)
 
     export = command("export", "write a model with all that sampling needs", takes_run=True)
-    export.add_argument("--out", type=Path, required=True, metavar="DIR")
+    export.add_argument("--out", type=_local, required=True, metavar="DIR")
     export.add_argument("--format", choices=["native", "diffusers", "comfyui", "vgen"], default="native")
 
     for sub in commands.choices.values():
@@ -146,10 +147,10 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
         )
 
     report = command("report", "write one HTML page on a run, or on several side by side", takes_run=False)
-    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder")
+    report.add_argument("runs", type=_local, nargs="+", metavar="RUN", help="a run folder")
     report.add_argument(
         "--out",
-        type=Path,
+        type=_local,
         metavar="FILE",
         help="by default report.html: in the run's folder, or here for several",
     )
@@ -157,6 +158,12 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     if not argv or argv[0] not in commands.choices:
         parser.parse_args(argv)  # prints the help, the version or the mistake, and exits
     return argv[0], vars(commands.choices[argv[0]].parse_intermixed_args(argv[1:]))
+
+
+def _local(text: str) -> Path:
+    if is_url(text):
+        raise argparse.ArgumentTypeError(f"should be a local path, got {without_secrets(text)}")
+    return Path(text)
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -169,4 +176,4 @@ def _condition(text: str) -> tuple[str, Path]:
     name, _, file = text.partition("=")
     if not (name and file):
         raise argparse.ArgumentTypeError(f"should be like edges=clip.mp4, got '{text}'")
-    return name, Path(os.path.expanduser(file))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return name, _local(os.path.expanduser(file))  # noqa: PTH111 (pathlib's raises for an unknown user)

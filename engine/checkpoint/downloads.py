@@ -15,7 +15,7 @@ from ...utils.errors import UserError
 from ...utils.files import make_folder
 from ...utils.storage.paths import cache_home
 from ...utils.storage.remote import Entry, Remote
-from ..mirror.records import each
+from ...utils.storage.transfers import each
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from torch import Tensor
@@ -11,7 +11,8 @@ from torch import Tensor
 from ...utils.errors import UserError
 from ...utils.storage.remote import Remote
 from ...utils.storage.urls import check_url, is_url
-from ...utils.weights import diffusers_files, open_state
+from ...utils.weights import SUFFIXES, diffusers_files, open_state
+from ..mirror.marks import MARK, Mark, source_of
 from ..mirror.mirror import sealed_checkpoints
 from ..run_folder import CONFIG
 from .downloads import download
@@ -43,7 +44,8 @@ def open_stored(place: Place) -> Stored:
     if not (path / CONFIG).exists() and not (path / "checkpoints").exists():
         raise UserError(f"{place}: is not a run folder, a checkpoint folder or an export")
     names = [folder.name for folder in list_checkpoints(path)]
-    return _default(place, names, lambda name: _checked(path / "checkpoints" / name))
+    has_mirror = bool(Mark.read(path).url)
+    return _default(place, names, lambda name: _checked(path / "checkpoints" / name), has_mirror)
 
 
 def read_weights(place: Place) -> dict[str, Tensor]:
@@ -65,10 +67,10 @@ def local_path(place: Place) -> Path:
         raise UserError(f"{place}: does not exist") from None
     if names := sealed_checkpoints(remote):
         return _downloaded_default(remote, names).folder
-    files = remote.files()
-    if any(name.startswith(("jobs/", "checkpoints/")) for name in files):
-        raise UserError(f"{place}: has no sealed checkpoint")
-    return download(remote, files, remote)
+    if not _holds_weights(entries := remote.children()):
+        problem = "has no sealed checkpoint" if MARK in entries else "is no run, and holds no weights"
+        raise UserError(f"{place}: {problem}")
+    return download(remote, remote.files(), remote)
 
 
 def _downloaded_default(run: Remote, names: list[str]) -> Stored:
@@ -86,14 +88,16 @@ def _downloaded_default(run: Remote, names: list[str]) -> Stored:
     return _default(run, names, fetch)
 
 
-def _default(run: object, names: list[str], check: Callable[[str], Stored]) -> Stored:
+def _default(
+    run: object, names: list[str], check: Callable[[str], Stored], has_mirror: bool = False
+) -> Stored:
     latest, faults = newest_whole(run, names, check)
     for fault in faults:
         log.warning("%s. Using an earlier checkpoint", fault)
     best_step = latest.info["progress"]["best_step"]
     if best_step is None or (best := checkpoint_name(best_step)) == latest.folder.name:
         return latest
-    if best not in names:  # the run was resumed into this folder from another, or from its mirror
+    if best not in names and not has_mirror:  # the run was resumed into this folder from another
         log.warning("The best checkpoint, of step %d, is not in %s. Using the latest", best_step, run)
         return latest
     return _best(run, names, check, best)
@@ -115,21 +119,13 @@ def _best(run: object, names: list[str], check: Callable[[str], Stored], best: s
 
 
 def _checked(folder: Path) -> Stored:
-    manifest = read_manifest(folder)
-    if manifest["format"] == Export.FORMAT:
-        stored: Stored = Export(folder)
-    else:
-        is_partial = not all((folder / name).exists() for name in manifest["files"])
-        stored = Checkpoint(folder, _in_mirror(Checkpoint(folder)) if is_partial else None)
+    """A machine's own run folder may lack parts, or a whole checkpoint, that the run's mirror has."""
+    (checkpoint := Checkpoint(folder, source_of(folder))).fetch_manifest()
+    stored = Export(folder) if read_manifest(folder)["format"] == Export.FORMAT else checkpoint
     stored.verify()
     return stored
 
 
-def _in_mirror(checkpoint: Checkpoint) -> Remote | None:
-    """A machine's own folder has only its ranks' parts. The run's mirror has the others."""
-    try:
-        checkpoint.verify([CONFIG])
-    except Damaged:
-        return None
-    url = checkpoint.config["checkpoint"].get("mirror")
-    return url and Remote.at(url) / "checkpoints" / checkpoint.folder.name
+def _holds_weights(names: Iterable[str]) -> bool:
+    """Whether a folder with these entries is a checkpoint, an export, a pipeline, a network or adapters."""
+    return any(name in (MANIFEST, "model_index.json") or name.lower().endswith(SUFFIXES) for name in names)

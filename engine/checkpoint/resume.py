@@ -7,6 +7,7 @@ from ...utils.config import Config
 from ...utils.config.parse import read_yaml
 from ...utils.errors import UserError
 from ..distributed.world import World
+from ..mirror.marks import source_of
 from ..mirror.mirror import Mirror
 from ..run_folder import CONFIG, METRICS
 from .changes import breaks_resume, config_changes
@@ -34,7 +35,7 @@ def find_checkpoint(cfg: Config, world: World, mirror: Mirror | None = None) -> 
         return None
     if cfg.resume == "none":
         raise UserError(
-            f"resume: is none, but {run} already holds a run. Choose another run_dir{_or(mirror)}"
+            f"resume: is none, but {run} already holds a run. Choose another run_dir{_and_mirror(mirror)}"
         )
     if cfg.resume == "auto":
         checkpoint, faults = newest_whole(run, existing, checked)
@@ -47,18 +48,18 @@ def find_checkpoint(cfg: Config, world: World, mirror: Mirror | None = None) -> 
         if existing and not _own_name(checkpoint.folder, run_dir, existing):
             raise UserError(
                 f"resume: {run} already holds a run. "
-                f"Continue it with resume=auto, or choose another run_dir{_or(mirror)}"
+                f"Continue it with resume=auto, or choose another run_dir{_and_mirror(mirror)}"
             )
     if refused := [c for c in config_changes(checkpoint.config, cfg) if breaks_resume(c, cfg)]:
         raise UserError(
             f"{checkpoint.folder} belongs to a run that cannot continue with these changes:\n  "
             + "\n  ".join(map(str, refused))
-            + f"\nUndo them, or choose another run_dir{_or(mirror)}"
+            + f"\nUndo them, or choose another run_dir{_and_mirror(mirror)}"
         )
     return checkpoint
 
 
-def _or(mirror: Mirror | None) -> str:
+def _and_mirror(mirror: Mirror | None) -> str:
     return " and checkpoint.mirror" if mirror else ""
 
 
@@ -108,14 +109,19 @@ def require_same_finished_run(cfg: Config, checkpoint: Checkpoint, fingerprint: 
 def _named_checkpoint(path: Path, world: World) -> Checkpoint:
     if not path.is_dir():
         raise UserError(f"resume: no such checkpoint folder: {path}. It takes auto, none or a folder")
-    if names := _names(path):
-        return newest_whole(path, names, lambda n: _verified(Checkpoint(path / "checkpoints" / n), world))[0]
-    return _verified(Checkpoint(path), world)
+
+    def checked(folder: Path) -> Checkpoint:
+        return _verified(Checkpoint(folder, source_of(folder)), world)
+
+    if names := world.on_main(lambda: _names(path)):
+        return newest_whole(path, names, lambda name: checked(path / "checkpoints" / name))[0]
+    return checked(path)
 
 
 def _verified(checkpoint: Checkpoint, world: World, mirror: Mirror | None = None) -> Checkpoint:
     """Each rank checks the shards that it would have written, and each folder's keeper the other files."""
-    is_keeper = mirror.is_keeper if mirror else world.is_main
+    # Who shares the folder of another run, which has a mirror of its own, is not known.
+    is_keeper = mirror.is_keeper if mirror else world.is_main or checkpoint.source is not None
 
     def is_mine(name: str) -> bool:
         owner = shard_owner(name)
@@ -124,10 +130,9 @@ def _verified(checkpoint: Checkpoint, world: World, mirror: Mirror | None = None
         return owner % world.size == world.rank and not (mirror and mirror.is_glance)
 
     fault = None
-    if mirror:
-        if is_keeper:
-            checkpoint.fetch_manifest()
-        world.gather(None)
+    if is_keeper:
+        checkpoint.fetch_manifest()
+    world.gather(None)
     try:
         checkpoint.verify(filter(is_mine, checkpoint.digests))
     except Damaged as error:

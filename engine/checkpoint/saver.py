@@ -68,11 +68,11 @@ class Saver:
         written = self._writes.start(partial(self._write, snapshot, None if self._stage.mirror else tidy))
         if self._stage.mirror:
             self._uploads.start(partial(self._upload, written, snapshot.step, tidy))
-            self._uploads.wait(BACKLOG)
 
     def poll(self) -> None:
-        """Raise the error of a write or an upload that has failed."""
+        """Raise the error of a write or an upload that has failed, and wait if the mirror is far behind."""
         self._writes.poll()
+        self._uploads.wait(BACKLOG)
         self._uploads.poll()
 
     def wait(self) -> None:

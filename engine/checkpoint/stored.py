@@ -195,9 +195,12 @@ class Checkpoint(Stored):
         self.source, self._read_before = source, set[str]()
 
     def fetch_manifest(self) -> None:
-        if self.source:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.source / MANIFEST).download(self.folder / MANIFEST)
+        """If the folder has none. Where the source has none either, it counts as damaged later."""
+        if self.source and not (self.folder / MANIFEST).exists():
+            with suppress(FileNotFoundError):
+                content = (self.source / MANIFEST).read_bytes()
+                self.folder.mkdir(parents=True, exist_ok=True)
+                write_text(self.folder / MANIFEST, content.decode(errors="replace"))
 
     def _mend(self, name: str, fault: str) -> None:
         if self.source is None or {"..", ""} & set(name.split("/")):
@@ -220,7 +223,13 @@ class Checkpoint(Stored):
     def _require(self, name: str) -> None:
         """Of the other ranks' shards, a machine fetches only those that it reads."""
         if self.source and name not in self._read_before:
-            self.verify([name])
+            try:
+                self.verify([name])
+            except Damaged as fault:  # too late to fall back: its writer's own copy had passed the check
+                raise Damaged(
+                    f"{fault}. Upload a whole copy from the machine that wrote it, "
+                    "or give resume= an earlier checkpoint"
+                ) from None
             self._read_before.add(name)
 
     def read(self, into: Mapping[str, Tensor]) -> None:
@@ -263,9 +272,14 @@ class Export(Stored):
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    return parse_manifest(path.read_bytes() if path.is_file() else b"", folder)
+
+
+def parse_manifest(content: bytes, folder: object) -> dict[str, Any]:
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError) as error:
+        manifest = json.loads(content)
+    except ValueError as error:
         raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or cut off") from error
     match manifest:
         case {"format": str(), "version": int(), "files": dict()}:

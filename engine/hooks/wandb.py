@@ -42,9 +42,10 @@ class WeightsAndBiases(Hook):
 
         if not training.world.is_main or training.step >= training.total_steps:
             return
-        if self._folder not in (None, str(training.run_dir)):  # a branch from another run's checkpoint
+        folder, mirror = str(training.run_dir), training.cfg.checkpoint.mirror
+        if self._folder not in (None, folder, mirror):  # a branch from another run's checkpoint
             self._id = uuid.uuid4().hex[:12]
-        self._folder = str(training.run_dir)
+        self._folder = mirror or folder
         try:
             self._run = wandb.init(
                 id=self._id,

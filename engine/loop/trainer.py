@@ -52,12 +52,17 @@ class Trainer:
         self._stage, self._updater, self._state, self._copies = stage, updater, state, copies
         self._source, self._rejects, self._hooks = source, rejects, list(state.hooks.values())
         self._rescue, self._epoch_ended, self._totals = Rescue(self.world), False, dict[str, float]()
-        self._first_step = self._saved_step = self.step
+        self._first_step = self._announced_step = self._saved_step = self.step
         self.total_steps = self._planned_steps()
 
     @property
     def step(self) -> int:
         return self.progress.step
+
+    @property
+    def has_failed(self) -> bool:
+        """On another rank, whose error ends the job."""
+        return self._rescue.has_failed
 
     def run(self) -> None:
         """Train until the last step, until a signal asks to stop, or until a rank fails."""
@@ -74,14 +79,14 @@ class Trainer:
                 while self.step < self.total_steps and not self.stopping:
                     if self._update(micro_batches):
                         self._rescue.complete(self._after_step())
-                    saver.poll()
                     if self._checkpoint_due():
                         saver.wait()
                         self._rescue.check_in()
-                        self._rescue.complete(partial(hook.before_save, self) for hook in self._hooks)
+                        self._rescue.complete(self._before_save())
                         self._rescue.check_in()
                         self._save(saver)
-            if self._rescue.has_failed:  # on another rank, whose error ends the job
+                    saver.poll()
+            if self.has_failed:
                 self.stopping = True
                 return
 
@@ -131,11 +136,15 @@ class Trainer:
         """It prunes nothing, since what made the run fail may have harmed the weights unseen."""
         if self.step > self._saved_step and self._rescue.agree(self._state.is_finite()):
             saver.wait()
-            self._rescue.persist(partial(hook.before_save, self) for hook in self._hooks)
+            self._rescue.persist(self._before_save())
             self._save(saver, prune=False)
             saver.wait()
             log.info("Saved step %d before stopping. The same command continues from there", self.step)
-        saver.finish()
+        saver.wait()
+        try:
+            saver.finish()
+        except (RunError, UserError) as error:
+            log.warning("The next start uploads what the mirror lacks, since this failed: %s", error)
 
     def _update(self, micro_batches: Iterator[MicroBatch]) -> bool:
         """Try one update, and say whether it was made."""
@@ -168,6 +177,11 @@ class Trainer:
     def _after_step(self) -> list[Action]:
         hooks = (partial(hook.after_step, self) for hook in self._hooks)
         return [partial(self._rejects.settle, self._totals), *hooks, self._track_best]
+
+    def _before_save(self) -> list[Action]:
+        """Once in a step, though a failure may bring it to a save again."""
+        is_first, self._announced_step = self.step > self._announced_step, self.step
+        return [partial(hook.before_save, self) for hook in self._hooks if is_first]
 
     def _counts(self, batches: Sequence[MicroBatch], waited: float) -> dict[str, float]:
         self._rescue.unsound()  # the passes are done, and the optimizers come next

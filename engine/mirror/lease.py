@@ -96,7 +96,7 @@ class Lease:
 
     def _numbers(self) -> list[int]:
         stems = (name.removesuffix(".json") for name in self._jobs.files())
-        return sorted(int(stem) for stem in stems if stem.isdecimal())
+        return sorted(int(stem) for stem in stems if stem.isdecimal() and len(stem) == 8)
 
     def _file(self, number: int) -> Remote:
         return self._jobs / f"{number:08d}.json"

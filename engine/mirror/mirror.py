@@ -10,9 +10,10 @@ from typing import Self
 
 from ...utils.errors import RunError
 from ...utils.storage.remote import Remote
+from ...utils.storage.transfers import each
 from ..checkpoint.side import Side
 from ..checkpoint.stored import MANIFEST, Checkpoint, beyond_keep, newest_first, read_manifest, step_of
-from .records import FIT_FOLDER, FITTED, Records, each
+from .records import FIT_FOLDER, FITTED, Records
 
 log = logging.getLogger(__name__)
 

@@ -1,19 +1,20 @@
 """What a mirror keeps beside the checkpoints: the curves, the log, the previews and the fitted weights."""
 
 import errno
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from ...utils.storage.failures import LocalFault
 from ...utils.storage.remote import Remote
+from ...utils.storage.transfers import each
+from ..checkpoint.stored import MANIFEST, step_of
 from ..run_folder import CONFIG, METRICS, REJECTED, REPORT, SCORES
 
 FIT_FOLDER, FITTED = "auto_encoder", "weights.safetensors"
-TRANSFERS = 8  # at once
 
 _REWRITTEN = (CONFIG, METRICS, SCORES, REJECTED, REPORT, "log.txt", FITTED)
 _PATTERNS = (*_REWRITTEN, "events.out.tfevents.*", "samples/*/*", "adapters/*/*")
+TOP_NAMES = (*_REWRITTEN, FIT_FOLDER, "samples", "adapters")
 
 
 class Records:
@@ -27,21 +28,21 @@ class Records:
         """Those that are new, or have changed."""
         local = self._local()
         if self._sent is None:
-            there = self._remote.files()
-            alike = (name for name in local.keys() & there.keys() if local[name][0] == there[name].size)
-            self._sent = {name: local[name] for name in alike if PurePosixPath(name).name not in _REWRITTEN}
+            self._sent = {name: local[name] for name in self._settled(local)}
         each(self._upload, [name for name, state in local.items() if self._sent.get(name) != state])
         self._sent = local
 
+    def _settled(self, local: dict[str, tuple[int, int]]) -> list[str]:
+        """Those that earlier jobs have sent. Steps after the last seal are trained again, and may differ."""
+        there = self._remote.files()
+        seals = (name for name in there if PurePosixPath("/", name).match(f"/checkpoints/*/{MANIFEST}"))
+        last = max(map(_step, seals), default=0)
+        alike = (name for name in local.keys() & there.keys() if local[name][0] == there[name].size)
+        return [name for name in alike if PurePosixPath(name).name not in _REWRITTEN and _step(name) <= last]
+
     def download(self) -> None:
         """In place of the local ones, which an earlier job on this machine left."""
-        local, there = self._local(), self._remote.files()
-        self.fetch(
-            name
-            for name, entry in there.items()
-            if _is_record(name)
-            and (PurePosixPath(name).name in _REWRITTEN or entry.size != local.get(name, [None])[0])
-        )
+        self.fetch(filter(_is_record, self._remote.files()))
 
     def fetch(self, names: Iterable[str]) -> None:
         def fetch(name: str) -> None:
@@ -65,16 +66,11 @@ class Records:
         return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in found.items()}
 
 
+def _step(name: str) -> int:
+    return step_of(PurePosixPath(name).parent.name) or 0
+
+
 def _is_record(name: str) -> bool:
     path = PurePosixPath("/", name.removeprefix(f"{FIT_FOLDER}/"))
     is_hidden = any(part.startswith(".") for part in path.parts)  # unfinished, or a way out of the folder
     return not is_hidden and any(path.match(f"/{pattern}") for pattern in _PATTERNS)
-
-
-def each(action: Callable[[str], object], names: Iterable[str]) -> None:
-    """A few at a time, since a request mostly waits."""
-    threads = ThreadPoolExecutor(TRANSFERS)
-    try:
-        list(threads.map(action, names))
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)

@@ -11,6 +11,7 @@ from support.s3 import SECRET
 from cineloom import load
 from cineloom.engine.mirror import lease
 from cineloom.engine.mirror.mirror import sealed_checkpoints
+from cineloom.engine.mirror.records import Records
 from cineloom.utils.errors import RunError, UserError
 from cineloom.utils.storage.remote import Remote
 
@@ -99,7 +100,7 @@ def test_machines_are_killed_in_mid_upload_lose_their_disks_and_end_as_if_unbrok
     ]
 
     expected = load(unbroken).model.state_dict()
-    for place in (url, f"{url}/checkpoints/step_00000008", folders[0]):  # the last has only its own parts
+    for place in (url, f"{url}/checkpoints/step_00000008", *folders):  # which have only their own parts
         assert all(tensor.equal(expected[name]) for name, tensor in load(place).model.state_dict().items())
 
 
@@ -119,6 +120,10 @@ def test_what_was_saved_and_not_yet_sealed_is_not_lost_while_the_disks_are_kept(
     assert "Uploading step_00000006" in error and "Resuming from step 2" not in error
     runs.assert_same_state(copy := fetched(s3, url, tmp_path / "copy"), unbroken)
     assert runs.metrics(copy) == runs.metrics(unbroken)
+
+    shutil.rmtree(folders[1])  # the one with the metrics
+    finish(start_machines([folders[0], tmp_path / "c"], clips, *options, "train.steps=9"))
+    assert runs.metrics(fetched(s3, url, tmp_path / "later"))[:8] == runs.metrics(unbroken)
 
 
 def test_machines_without_a_common_folder_or_a_mirror_are_refused_at_the_start(tmp_path, clips):
@@ -195,6 +200,68 @@ def test_a_mirror_takes_no_other_run_and_a_new_one_gets_what_the_folder_has(tmp_
     cluster.train(other, "seed=5", f"checkpoint.mirror={tmp_path / 'late'}")
     runs.assert_same_state(tmp_path / "late", other)
     assert runs.metrics(tmp_path / "late") == runs.metrics(other)
+
+
+def test_a_kill_during_a_runs_first_upload_loses_nothing(s3, tmp_path):
+    url = f"{s3.bucket()}/run"
+    cluster.train(tmp_path, "checkpoint.every=2")
+    options = [f"checkpoint={{every: 2, mirror: '{url}'}}"]
+    Stall(s3, "step_00000004/__0_0").kill([cluster.start(tmp_path, *options)])
+    assert "Nothing to train" in cluster.train(tmp_path, *options).err
+    assert sealed(url) == runs.saved_steps(tmp_path) == [2, 4, 6]
+
+
+def test_a_damaged_seal_does_not_harm_the_folders_whole_checkpoint(tmp_path, mirrored):
+    mirror, options = mirrored
+    (mirror / "checkpoints/step_00000006/manifest.json").write_text("")
+    assert "Nothing to train" in cluster.train(tmp_path / "first", *options).err
+    runs.latest(tmp_path / "first").verify()
+
+
+def test_parts_of_a_run_do_not_start_afresh_in_a_mistyped_mirror(tmp_path, mirrored):
+    for shard in tmp_path.glob("first/checkpoints/*/*.distcp"):
+        shard.unlink()
+    for _ in range(2):
+        error = cluster.train(tmp_path / "first", f"checkpoint.mirror={tmp_path / 'miror'}", expect=2).err
+        assert f"Give file://{mirrored[0]} again" in error
+
+
+def test_the_best_checkpoint_is_fetched_for_a_folder_that_resumed_after_it(tmp_path):
+    options = ["hooks=[{type: Scores, scores: [3, 1, 2, 2, 2, 2]}]", "eval.every=1"]
+    options += [f"checkpoint={{best: val_score, keep: 1, mirror: {tmp_path / 'mirror'}}}"]
+    cluster.train(tmp_path / "first", *options, "train.steps=4")
+    cluster.train(tmp_path / "second", *options)
+    assert runs.saved_steps(tmp_path / "mirror") == [2, 6]
+    for place in (tmp_path / "second", f"file://{tmp_path / 'mirror'}"):
+        assert load(place).stored.info["progress"]["step"] == 2
+
+
+def test_adapters_that_are_trained_again_replace_the_mirrors(tmp_path):
+    folder, mirror = tmp_path / "run", Remote.at(str(tmp_path / "mirror"))
+    (adapter := folder / "adapters/step_00000004/a.safetensors").parent.mkdir(parents=True)
+    (mirror / "checkpoints/step_00000002/manifest.json").write_bytes(b"{}")
+    for content in (b"first", b"again"):
+        adapter.write_bytes(content)
+        Records(folder, mirror).upload()
+    assert (mirror / "adapters/step_00000004/a.safetensors").read_bytes() == b"again"
+
+
+def test_mistakes_about_places_are_named(s3, tmp_path):
+    (stranger := tmp_path / "mirror/checkpoints/step_3/model.pt").parent.mkdir(parents=True)
+    stranger.touch()
+    for mirror, words in {
+        tmp_path / "mirror": "has a checkpoints that no run wrote",
+        "s3://no-such-bucket/run": "bucket does not exist",
+        "s3:/bucket/run": "needs both slashes",
+    }.items():
+        assert words in cluster.train(tmp_path / "run", f"checkpoint.mirror={mirror}", expect=2).err
+    assert stranger.exists() and not (tmp_path / "run").exists()
+    assert "should be a local path" in jobs.run("export", tmp_path, "--out", "s3://b/x", expect=2).err
+    url = s3.bucket(tmp_path)
+    s3.requests.clear()
+    with pytest.raises(UserError, match="is no run, and holds no weights"):
+        load(url)
+    assert not [path for _, path in s3.requests if path.endswith("model.pt")]
 
 
 def test_sample_export_and_init_from_take_a_url(s3, tmp_path, clips, unbroken):

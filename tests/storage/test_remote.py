@@ -98,7 +98,7 @@ def test_urls_stay_urls_or_are_refused():
     assert load_config("t2v", ["data.path=s3://b/x/"]).data.path == "s3://b/x"
     with pytest.raises(UserError, match=r"unknown protocol\. Did you mean 's3"):
         load_config("t2v", ["data.path=S3://b/x"])
-    with pytest.raises(UserError, match=r"run_dir: should be a local folder.*checkpoint\.mirror"):
+    with pytest.raises(UserError, match=r"run_dir: should be a local path.*checkpoint\.mirror"):
         load_config("t2v", ["run_dir=s3://b/x"])
 
 

@@ -17,9 +17,10 @@ from ..interfaces.training import Task
 from ..plugins import load_plugins
 from ..registry import DATASETS, DEFAULTS, TASK
 from ..storage.urls import is_url
+from .earlier import earlier_config
 from .frozen import Config
 from .merge import Overrides, find_recipe, inherit, merge, override, plain, read_recipe
-from .parse import format_yaml, read_yaml
+from .parse import format_yaml
 from .schema import Recipe, Source
 from .specs import SELECTORS, Selector, find_specs
 
@@ -65,8 +66,7 @@ def _with_defaults(
         case {"model": {"type": str(kind), **model}} if kind in DEFAULTS:
             name += "-" + Path(str(model.get("pretrained"))).name  # another model is another run
             content = {"run_dir": _default_run_dir(name, overrides)} | content
-            stored = Path(str(content["run_dir"]), "config.yaml").expanduser()
-            earlier = read_yaml(stored) if stored.is_file() else {}
+            earlier = earlier_config(content)
             defaults = DEFAULTS.build({"type": kind}, recipe=content, earlier=earlier, notify=notify)
             return merge(defaults, content | {"model": model})
     return {"run_dir": _default_run_dir(name, overrides)} | content

@@ -19,7 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
 
 from ..errors import RunError, UserError
-from ..files import no_space_cause, replacing
+from ..files import no_space_cause, replacing, sync
 from ..progress import note_progress
 from .failures import LocalFault, Unreachable, may_pass, reason, status_of
 from .urls import is_url
@@ -90,7 +90,9 @@ class Remote:
             below = sorted(name for name in found if name.startswith(start) and not name.endswith("/"))
             return {name.removeprefix(start): _entry(found[name]) for name in below}
 
-        return self._call(find)
+        with suppress(FileNotFoundError):  # nor has a bucket that is not there
+            return self._call(find)
+        return {}
 
     def children(self) -> dict[str, Entry]:
         """The files and folders directly below, by name. A folder that is not there has none."""
@@ -211,7 +213,7 @@ class Remote:
             # A listing that fsspec remembered would hide what another rank has written since.
             options = {"skip_instance_cache": True, "use_listings_cache": False}
             fs = fsspec.url_to_fs(self.url, **options)[0]
-            _file_systems[key] = LocalFileSystem(auto_mkdir=True) if type(fs) is LocalFileSystem else fs
+            _file_systems[key] = _Disk(auto_mkdir=True) if type(fs) is LocalFileSystem else fs
         return _file_systems[key]
 
     def _report(self, state: RetryCallState) -> None:
@@ -220,6 +222,23 @@ class Remote:
         if error and now - _warned.get(self._server, -WARNING_INTERVAL) >= WARNING_INTERVAL:
             _warned[self._server] = now
             log.warning("%s: %s. Trying again", self, reason(error))
+
+
+class _Disk(LocalFileSystem):  # type: ignore[misc]
+    """Its files appear whole or not at all, as objects do."""
+
+    def put_file(self, source: str, target: str, **options: object) -> None:
+        self._replace(target, partial(shutil.copyfile, source))
+
+    def pipe_file(self, target: str, data: bytes, **options: object) -> None:
+        self._replace(target, lambda path: path.write_bytes(data))
+
+    def _replace(self, target: str, write: Callable[[Path], object]) -> None:
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(Path(target)) as temporary:
+            write(temporary)
+            sync(temporary)
+        sync(Path(target).parent)
 
 
 class _Transfer(Callback):  # type: ignore[misc]
