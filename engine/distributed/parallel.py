@@ -122,6 +122,15 @@ class Parallel:
         with self.splitter.active(), self._root.no_sync() if holding else nullcontext():
             (self._root(tied) * factor).backward()
 
+    @property
+    def can_stand_in(self) -> bool:
+        """Whether there are other ranks, which need nothing of this one before its backward pass."""
+        return isinstance(self._root, DistributedDataParallel) and self.mesh.sequence == 1
+
+    def stand_in(self) -> Tensor:
+        """NaN in place of a loss that failed. Its backward pass makes the exchanges that the others await."""
+        return zero_of(self._root.parameters()) + torch.nan
+
     def reshard(self) -> None:
         """Give up the weights that a failed pass left gathered. No collective."""
         if self.mesh.shards > 1:

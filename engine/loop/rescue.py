@@ -1,8 +1,8 @@
 """The one rule for failures: a run whose weights are sound saves before it stops.
 
 A checkpoint needs every rank. So the ranks check in before each update and each save, on a channel of their
-own, and one that has failed says so there. Only if it has left the others waiting in a collective of the
-passes, or of a hook, can they not hear it.
+own, and one that has failed says so there. They cannot hear it only if it has left them waiting in another
+collective.
 """
 
 import logging
@@ -62,7 +62,7 @@ class Rescue:
 
     @contextmanager
     def in_company(self) -> Iterator[None]:
-        """Within this block the ranks call collectives, in which a failure may strand the others."""
+        """A block with collectives, in which a failure may strand the others. It ends with a sound state."""
         self._others_may_wait = True
         yield
         self._is_sound, self._others_may_wait = True, False

@@ -52,7 +52,7 @@ class Trainer:
         self._stage, self._updater, self._state, self._copies = stage, updater, state, copies
         self._source, self._rejects, self._hooks = source, rejects, list(state.hooks.values())
         self._rescue, self._epoch_ended, self._totals = Rescue(self.world), False, dict[str, float]()
-        self._first_step = self._announced_step = self._saved_step = self.step
+        self._announced_step = self._saved_step = self.step
         self.total_steps = self._planned_steps()
 
     @property
@@ -74,9 +74,12 @@ class Trainer:
             saver = stack.enter_context(Saver(self._stage, self._state.encoders, self.world))
             for hook in self._hooks:
                 hook.before_train(self)
+            first_step = self.step
 
             with self._rescue.guarding(partial(self._save_after_failure, saver)):
                 while self.step < self.total_steps and not self.stopping:
+                    if self.step <= first_step + 1:  # the first update makes the optimizers' state
+                        self._check_state()
                     if self._update(micro_batches):
                         self._rescue.complete(self._after_step())
                     if self._checkpoint_due():
@@ -119,6 +122,12 @@ class Trainer:
     def _averages(self) -> Replacements:
         return {name: own.ema.weights for name, own in self._updater.optimizations.items() if own.ema}
 
+    def _check_state(self) -> None:
+        self._rescue.check_in()
+        with self._rescue.in_company():
+            self._rescue.unsound()  # what fails here would fail in a save
+            self._state.check()
+
     def _checkpoint_due(self) -> bool:
         every = self._stage.checkpoint.every
         is_wanted = self.stopping or self.step in (self.total_steps, self.progress.best_step)
@@ -153,13 +162,15 @@ class Trainer:
         count = partial(self._counts, batches, waited=time.perf_counter() - started)
         rescue.check_in()
         with rescue.in_company():
-            if self.step <= self._first_step + 1:  # the first update makes the optimizers' state
-                rescue.unsound()
-                self._state.check()
-        with rescue.in_company():
             if self._state.task_has_state:  # which a loss that failed may have changed half way
                 rescue.unsound()
             outcome = self._updater.update(batches, self.step, self.total_steps, count)
+        if outcome.totals["failed"]:  # nothing was applied, and no rank is left waiting
+            if self._state.task_has_state:
+                rescue.unsound()
+            if outcome.failure:
+                raise outcome.failure
+            rescue.check_in()
         progress.micro_batches += self._stage.per_update
         self.stopping, self._totals = outcome.totals["stop"] > 0, outcome.totals
         if not outcome.applied:

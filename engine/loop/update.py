@@ -1,6 +1,7 @@
 """One update: accumulate, agree among the ranks, and step each network whose turn it is."""
 
 import math
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import DistError
 
 from ...utils.config.schema import Train
 from ...utils.devices import to_device
@@ -25,13 +27,14 @@ from .loss import Loss
 
 
 class Outcome(NamedTuple):
-    """What an update came to. Only `losses` differs between the ranks."""
+    """What an update came to. Only `losses` and `failure` differ between the ranks."""
 
     applied: bool
     rescaled: bool  # skipped only because the float16 loss scale was too high
     metrics: dict[str, float]
     totals: dict[str, float]  # the caller's counts, summed over the ranks
     losses: list[float]  # of this rank's micro-batches
+    failure: Exception | None  # of this rank's loss. `totals["failed"]` counts the ranks that have one
 
 
 class Term(NamedTuple):
@@ -75,11 +78,16 @@ class Updater:
         """
         scale, mesh = self.scale.value if self.scale else 1.0, self.parallel.mesh
         buffers = [buffer.clone() for buffer in self.parallel.buffers()]
+        failures: list[Exception] = []
         try:
-            terms = self._accumulate(micro_batches, step, scale)
+            terms = self._accumulate(
+                micro_batches, step, scale, failures if self.parallel.can_stand_in else None
+            )
         except Exception:  # the networks become as they were, so that the last step can still be saved
             self.parallel.reshard()
             self._tidy(buffers)
+            if failures:
+                raise failures[0] from None
             raise
         gradients = {name: own.gradients() for name, own in self.optimizations.items() if own.has_turn(step)}
 
@@ -87,7 +95,7 @@ class Updater:
         loss = torch.stack([term.value * term.share for term in losses]).sum()
         copies = mesh.size // mesh.shards  # how many ranks hold each gradient value
         squares = [torch.nn.utils.get_total_norm(g).float().square() / copies for g in gradients.values()]
-        counts = {**count(), "terms": len(terms) - len(losses)}
+        counts = {**count(), "terms": len(terms) - len(losses), "failed": len(failures)}
         extra = to_device(torch.tensor(list(counts.values()), dtype=torch.float32), loss.device)
         summed = self.world.sum(torch.cat([torch.stack([loss, *squares]), extra]))
         values = iter(torch.cat([summed, torch.stack([term.value for term in terms])]).tolist())
@@ -111,9 +119,8 @@ class Updater:
         if self.scale and is_finite:
             self.scale.update(overflowed=not applied)
         rescaled = not applied and is_finite and scale > 1
-        return Outcome(
-            applied, rescaled, metrics, totals, [value for name, _, value in mine if name == "loss"]
-        )
+        own_losses = [value for name, _, value in mine if name == "loss"]
+        return Outcome(applied, rescaled, metrics, totals, own_losses, next(iter(failures), None))
 
     def rehearse(self, micro: MicroBatch, exchange: bool = True) -> None:
         """Make the passes for `micro`, and leave the networks as they were, even if they fail. A collective.
@@ -122,7 +129,7 @@ class Updater:
         """
         buffers = [buffer.clone() for buffer in self.parallel.buffers()]
         try:
-            self._accumulate([micro], 0, 1.0, exchange)
+            self._accumulate([micro], 0, 1.0, None, exchange)
         finally:
             self._tidy(buffers)
             self.flops.take()
@@ -135,14 +142,31 @@ class Updater:
             self.parallel.clear(own.parameters)
 
     def _accumulate(
-        self, micro_batches: Sequence[MicroBatch], step: int, scale: float, exchange: bool = True
+        self,
+        micro_batches: Sequence[MicroBatch],
+        step: int,
+        scale: float,
+        failures: list[Exception] | None,
+        exchange: bool = True,
     ) -> list[Term]:
+        """An error of the loss goes into `failures`, if that is given, and its value counts as NaN."""
         device, terms = self.world.device, list[Term]()
         turns = tuple(own.has_turn(step) for own in self.optimizations.values())
 
+        def compute(micro: MicroBatch) -> dict[str, Tensor]:
+            try:
+                if not failures:
+                    with autocast(self._train.precision, device), self.flops.of(micro, turns):
+                        return self._loss(self.task.model, micro.on(device), step)
+            except Exception as error:
+                if failures is None or isinstance(error, DistError):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # they hold the activations
+                failures.append(error)
+            return {"loss": self.parallel.stand_in()}
+
         def forward(micro: MicroBatch, share: float) -> Tensor:
-            with autocast(self._train.precision, device), self.flops.of(micro, turns):
-                found = self._loss(self.task.model, micro.on(device), step)
+            found = compute(micro)
             terms.extend(
                 Term(name, share, to_device(value.detach(), device)) for name, value in found.items()
             )

@@ -13,7 +13,7 @@ from ..run_folder import CONFIG, METRICS, REJECTED, REPORT, SCORES
 FIT_FOLDER, FITTED = "auto_encoder", "weights.safetensors"
 
 _REWRITTEN = (CONFIG, METRICS, SCORES, REJECTED, REPORT, "log.txt", FITTED)
-_PATTERNS = (*_REWRITTEN, "events.out.tfevents.*", "samples/*/*", "adapters/*/*")
+_PATTERNS = (*_REWRITTEN, "events.out.tfevents.*", "samples/*/*", "adapters/*/*", "sizes/*.npy")
 TOP_NAMES = (*_REWRITTEN, FIT_FOLDER, "samples", "adapters")
 
 
@@ -38,7 +38,7 @@ class Records:
         seals = (name for name in there if PurePosixPath("/", name).match(f"/checkpoints/*/{MANIFEST}"))
         last = max(map(_step, seals), default=0)
         alike = (name for name in local.keys() & there.keys() if local[name][0] == there[name].size)
-        return [name for name in alike if PurePosixPath(name).name not in _REWRITTEN and _step(name) <= last]
+        return [name for name in alike if not _is_rewritten(name) and _step(name) <= last]
 
     def download(self) -> None:
         """In place of the local ones, which an earlier job on this machine left."""
@@ -64,6 +64,10 @@ class Records:
         names = {path.relative_to(self._folder).as_posix(): path for path in paths}
         found = {name: path.stat() for name, path in names.items() if _is_record(name) and path.is_file()}
         return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in found.items()}
+
+
+def _is_rewritten(name: str) -> bool:
+    return PurePosixPath(name).name in _REWRITTEN or name.startswith("sizes/")
 
 
 def _step(name: str) -> int:

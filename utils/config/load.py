@@ -84,7 +84,8 @@ def _names_of(data_path: str) -> list[str]:
     """A folder's name, or a file's stem after its folder's. A URL counts as a file if it has a suffix."""
     if is_url(data_path):
         key = PurePosixPath(data_path.partition("://")[2])
-        return [key.parent.name, key.stem] if key.suffix and key.parent.name else [key.name]
+        is_file = key.suffix[1:2].isalpha() and key.parent.name and not data_path.endswith("/")
+        return [key.parent.name, key.stem] if is_file else [key.name]
     path = Path(data_path).expanduser().absolute()
     return [path.parent.name, path.stem] if path.suffix and not path.is_dir() else [path.resolve().name]
 

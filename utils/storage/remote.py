@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PATIENCE = 300.0  # seconds, outside a run
-FIRST_PATIENCE = 20.0  # a server that has never answered is more likely a wrong address than away
+FIRST_PATIENCE = 75.0  # a server that has never answered is more likely a wrong address than away
 LONGEST_PAUSE = 4.0
 WARNING_INTERVAL = 60.0
 TAKEN = HTTPStatus.PRECONDITION_FAILED
@@ -212,7 +212,7 @@ class Remote:
         if key not in _file_systems:
             # A listing that fsspec remembered would hide what another rank has written since.
             options = {"skip_instance_cache": True, "use_listings_cache": False}
-            fs = fsspec.url_to_fs(self.url, **options)[0]
+            fs = fsspec.url_to_fs(self._server, **options)[0]
             _file_systems[key] = _Disk(auto_mkdir=True) if type(fs) is LocalFileSystem else fs
         return _file_systems[key]
 

@@ -75,29 +75,20 @@ def _on_a_card(action, arguments, memory_gb=MEMORY_GB, waits_per_update=1, **opt
 
 
 def _main(task, capacity, folder, _):
-    from cineloom.engine.checkpoint.snapshot import RunState
     from cineloom.engine.loop.trainer import Trainer
 
     action, arguments = pickle.loads(task)
     card.install(capacity)
     usage, report, update = shim.device_usage(), {"updates": []}, Trainer._update
-    check, excused = RunState.check, set()
-
-    def checked(state):
-        """The trial of a checkpoint, which a job's first two updates begin with, counts as a save."""
-        first = len(streams.waits)
-        check(state)
-        excused.update(range(first, len(streams.waits)))
 
     def watched(*args, **kwargs):
         first, usage.update_peak = len(streams.waits), usage.live
         result = update(*args, **kwargs)
-        waits = [wait for index, wait in enumerate(streams.waits[first:], first) if index not in excused]
-        report["updates"].append(Update(waits, usage.update_peak))
+        report["updates"].append(Update(streams.waits[first:], usage.update_peak))
         return result
 
     try:
-        with mock.patch.object(Trainer, "_update", watched), mock.patch.object(RunState, "check", checked):
+        with mock.patch.object(Trainer, "_update", watched):
             return action(report, *arguments)
     finally:
         report.setdefault("waits", streams.waits)
