@@ -85,7 +85,7 @@ def write_recipe(folder: Path, steps: int, setup: Setup) -> Path:
         "model": {
             "type": "VideoDiT",
             "dim": 24,
-            "depth": 2,
+            "depth": 1,
             "num_heads": 2,
             "patch_size": [1, 4, 4],
             "dropout": 0.1,
@@ -132,7 +132,7 @@ def train_net(arguments: list[str], env: dict[str, str], log: Path) -> None:
 class Job:
     """One start of the command, on as many machines as there are `folders`."""
 
-    def __init__(self, recipe: Path, folders: list[Path], mirror: str | None = None) -> None:
+    def __init__(self, recipe: Path, folders: list[Path], mirror: str | None, *overrides: str) -> None:
         self._log = folders[0].with_suffix(".log")
         env = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(recipe.parent)}
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start would compile the libraries again
@@ -142,7 +142,7 @@ class Job:
         self._log.write_text("")
         self._launchers = []
         for number, folder in enumerate(folders):
-            arguments = ["--cfg", str(recipe), f"run_dir={folder}", *options]
+            arguments = ["--cfg", str(recipe), f"run_dir={folder}", *options, *overrides]
             own = env | {"RANK": str(number), "WORLD_SIZE": str(len(folders))}
             self._launchers.append(FORKS.Process(target=train_net, args=(arguments, own, self._log)))
             self._launchers[-1].start()
@@ -150,7 +150,10 @@ class Job:
     def _exit_codes(self) -> list[int | None]:
         for launcher in self._launchers:
             launcher.join(PATIENCE_SECONDS)
-        return [launcher.exitcode for launcher in self._launchers]
+        codes = [launcher.exitcode for launcher in self._launchers]
+        for launcher in self._launchers:
+            launcher.kill()
+        return codes
 
     def wait_until(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -175,8 +178,8 @@ class Job:
             os.killpg(launcher.pid, signal.SIGKILL)
         if target != "all":
             processes[target].kill()
-        if 0 in self._exit_codes():
-            sys.exit("the job finished before its kill")
+        if {0, None} & set(self._exit_codes()):
+            sys.exit("the job finished before its kill, or outlived it")
         deadline = time.monotonic() + 60
         while left := [name for name, process in processes.items() if is_alive(process)]:
             if time.monotonic() > deadline:
@@ -246,7 +249,7 @@ def survive(
 ) -> dict[str, Any]:
     steps, started = STEPS_PER_KILL * kills + SPARE_STEPS, time.monotonic()
     recipe, unbroken = write_recipe(scratch, steps, setup), scratch / "unbroken"
-    Job(recipe, [unbroken]).finish()
+    Job(recipe, [unbroken], None, "checkpoint.every=0").finish()
     folders = [scratch / f"killed{number}" for number in range(setup.machines)]
     targets, counts, reached = Counter[str](), Counter[str](), 0
     for number in range(kills):
