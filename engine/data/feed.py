@@ -13,9 +13,10 @@ from .workers import Workers
 
 
 def feed(source: MicroBatches, stage: Stage, updater: Updater, start: int) -> Generator[MicroBatch]:
-    """This rank's, from micro-batch `start` on, without end.
+    """This rank's, from micro-batch `start` on. With a sequence axis, taking one is a collective.
 
-    A failure to load must leave no other rank waiting in here, since all then save together.
+    They end only if another rank of the group fails to load one. That leaves no rank waiting in here, so
+    all can hear of it and save together.
     """
     mesh, device, group = stage.mesh, updater.world.device, updater.parallel.splitter.group
     numbers = range(start + mesh.data_rank(updater.world.rank), sys.maxsize, mesh.data_size)

@@ -134,13 +134,18 @@ class Training(Estimator):
 
 
 def plan_training(stage: Stage, parts: Parts, budget: Budget) -> MemoryPlan:
-    """With `parallel.sequence=auto`, at the lowest degree that fits, or else at that which comes nearest."""
+    """With `parallel.sequence=auto`, a job that would be refused gets the lowest degree that fits.
+
+    If none does, it gets that which comes nearest.
+    """
     estimator, plans = Training(stage, parts, budget.on_cuda, traces_plugins=budget.is_named), []
     for degree in _degrees(stage, parts):
         estimator.stage = stage.split(degree)
         if (plan := _plan_savings(estimator, budget)._replace(sequence=degree)).excess <= 1:
             return plan
         plans.append(plan)
+        if not plans[0].is_hopeless:  # it is tried as it is, and a resumed one has run that way
+            break
     nearest = min(plans, key=lambda plan: plan.excess)
     return nearest._replace(advice=_advice(stage, nearest, max(degrees_for(parts.networks))))
 

@@ -1,11 +1,12 @@
 """An autoencoder that says when it encodes, a data set that says when it reads, and a model to refuse."""
 
+import os
+
 import torch
 from torch import nn
 
 from cineloom import AUTO_ENCODER, DATASETS, MODEL, AutoEncoder, Unreadable
 from cineloom.modules.models.dit.video_dit import VideoDiT
-from cineloom.utils.errors import RunError
 
 
 @AUTO_ENCODER.register_class()
@@ -17,7 +18,7 @@ class Telling(AutoEncoder):
 
 @DATASETS.register_class()
 class Noise:
-    """Every fourth row is unreadable, and reading ends for good after `loads` samples on a rank."""
+    """Every fourth row is unreadable, and reading ends for good after `loads` samples on rank 1."""
 
     def __init__(self, loads: int = 1000):
         self.loads = loads
@@ -28,8 +29,8 @@ class Noise:
     def load(self, row, bucket, rng):
         if row % 4 == 3:
             raise Unreadable("damaged")
-        if (loads := self.loads) == 0:
-            raise RunError("the disk has gone")
+        if (loads := self.loads) <= 0 and os.environ["RANK"] == "1":
+            raise OSError("the disk has gone")
         self.loads = loads - 1
         print("read\n", end="", flush=True)
         video = rng.integers(0, 256, (bucket.frames, bucket.height, bucket.width, 3), "uint8")

@@ -7,6 +7,7 @@ import pytest
 from support import runs
 
 from cineloom.engine.distributed.mesh import Mesh
+from cineloom.engine.memory.budget import Budget
 from cineloom.tools.cli import main
 from cineloom.utils.config import Config
 
@@ -58,11 +59,11 @@ def test_a_dry_run_refuses_a_degree_and_names_those_that_work(overrides, complai
 
 def test_a_subclass_does_not_inherit_a_split_and_training_refuses_it(tmp_path, clips):
     options = [PLUGIN, "model={type: Blurring}", "parallel.sequence=2"]
-    assert "Blurring cannot be split" in runs.train(tmp_path, clips, *options, ranks=2, expect=2).err
+    assert "Blurring cannot be split" in runs.train(tmp_path, clips, *options, expect=2).err
     assert not (tmp_path / "config.yaml").exists()
 
 
-def test_auto_is_the_lowest_degree_that_fits_and_keeps_the_update(dry_run):
+def test_auto_is_the_lowest_degree_that_fits_and_keeps_the_update(dry_run, monkeypatch):
     whole = dry_run(*LONG, "parallel.nproc=4")
     assert "sequence: 1" in whole.out
     peak = gigabytes("peak", whole)
@@ -75,3 +76,8 @@ def test_auto_is_the_lowest_degree_that_fits_and_keeps_the_update(dry_run):
 
     refused = dry_run(*LONG, "parallel.nproc=2", f"train.memory_gb={0.4 * peak}", expect=2)
     assert "up to parallel.sequence=4" in refused.err
+
+    # Without `train.memory_gb`, a near miss is tried as it is.
+    monkeypatch.setattr(Budget, "elsewhere", lambda _: Budget(True, 0.95e9 * peak))
+    tried = dry_run(*LONG, "parallel.nproc=4")
+    assert "sequence: 1" in tried.out and "On this machine, training needs" in tried.err

@@ -14,11 +14,13 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from cineloom import Denoiser, UserError
+from cineloom.engine.data.loader import MicroBatch
 from cineloom.engine.distributed.mesh import Mesh
 from cineloom.engine.distributed.sequence.group import SequenceGroup
 from cineloom.engine.distributed.sequence.splitter import Splitter
 from cineloom.engine.distributed.world import World
 from cineloom.engine.memory.savings import Savings
+from cineloom.engine.profiling.flops import FlopTally
 from cineloom.engine.setup.lora import add_adapters
 from cineloom.modules.families.hunyuan.transformer import HunyuanVideoTransformer
 from cineloom.modules.families.hunyuan.v15.transformer import HunyuanVideo15Transformer
@@ -203,10 +205,11 @@ def test_attention_that_would_differ_from_the_whole_clips_is_refused(attend, com
         model(*inputs)
 
 
+@pytest.mark.parametrize("register", [nn.Module.register_forward_hook, nn.Module.register_forward_pre_hook])
 @pytest.mark.parametrize("when", ["as it is built", "in the loss"])
-def test_a_tasks_hook_for_a_blocks_tokens_is_refused(when):
+def test_a_tasks_hook_for_a_blocks_tokens_is_refused(when, register):
     model, seen = VideoDiT(4, 4, 8, 24, 2, 4), []
-    watch = partial(model.blocks[1].feed_forward.register_forward_hook, lambda *call: seen.append(call))
+    watch = partial(register, model.blocks[1].feed_forward, lambda *call: seen.append(call))
     if when == "as it is built":
         watch()
     (splitter := Splitter(SequenceGroup(2))).wrap(model)
@@ -215,3 +218,13 @@ def test_a_tasks_hook_for_a_blocks_tokens_is_refused(when):
             watch()
         model(torch.randn(1, 4, 1, 4, 4), torch.ones(1))
     assert not seen
+
+
+def test_a_rank_counts_its_share_of_the_arithmetic():
+    def flops(degree):
+        (splitter := Splitter(SequenceGroup(degree))).wrap(model := VideoDiT(4, 4, 8, 24, 2, 4))
+        with splitter.active(), (tally := FlopTally()).of(MicroBatch(0, None, [], None)):
+            model(torch.randn(1, 4, 1, 32, 32), torch.ones(1))
+        return tally.take()
+
+    assert flops(4) == pytest.approx(flops(1) / 4, rel=0.05)

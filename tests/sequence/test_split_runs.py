@@ -1,15 +1,23 @@
 """Runs whose clips are split, beside those of one rank."""
 
 import re
+import shutil
+from functools import cache
 
 import numpy as np
 import pytest
 from PIL import Image
 from support import cluster, families, gradients, jobs, pretend, runs
 
+from cineloom.engine.checkpoint.stored import list_checkpoints
 from cineloom.engine.run_folder import preview_folder
 
-COUNTING = f"imports=[{cluster.HERE.parent / 'sequence' / 'counting_plugin.py'}]"
+COUNTING = [
+    f"imports=[{cluster.HERE.parent / 'sequence' / 'counting_plugin.py'}]",
+    "data={dataset: {type: Noise}, max_failure_rate: 1, batch_sizes: 2}",
+    "auto_encoder={type: Telling}",
+    "train.steps=4",
+]
 # 15 and 45 tokens, which neither 2 nor 4 ranks divide.
 UNEVEN = ["data={resolution: [20, 12], frame_lens: [1, 3], batch_sizes: {1: 3, 3: 2}}", "model.num_heads=4"]
 
@@ -35,72 +43,76 @@ def alone(clips, tmp_path_factory):
     return folder / "run", options
 
 
-@pytest.mark.parametrize(
-    ("strategy", "ranks", "degree", "more"),
-    [
-        ("ddp", 4, 2, "train.activation_checkpointing=selective"),
-        ("fsdp", 4, 4, "train.activation_checkpointing=full"),
-        ("hsdp", 4, 2, "data.cache=auto"),
-    ],
-)
-def test_updates_evaluations_and_previews_equal_one_ranks(
-    strategy, ranks, degree, more, alone, clips, tmp_path
-):
-    reference, options = alone
-    runs.train(tmp_path, clips, *options, *split(strategy, ranks, degree), more, ranks=ranks)
-    gradients.assert_same(tmp_path, reference, 1e-4)
-    runs.assert_same_state(tmp_path, reference, 1e-5)
-    assert runs.metrics(tmp_path)[-1] == pytest.approx(runs.metrics(reference)[-1], rel=1e-4)
-    assert runs.latest(tmp_path).config["parallel"]["sequence"] == degree
+@pytest.fixture(scope="module")
+def on_four_ranks(alone, clips, tmp_path_factory):
+    """That run again, once for each strategy."""
+    more = {
+        "ddp": "train.activation_checkpointing=selective",
+        "fsdp": "train.activation_checkpointing=full",
+        "hsdp": "data.cache=auto",
+    }
+
+    @cache
+    def train(strategy, degree):
+        folder = tmp_path_factory.mktemp(strategy)
+        runs.train(folder, clips, *alone[1], *split(strategy, 4, degree), more[strategy], ranks=4)
+        return folder
+
+    return train
+
+
+@pytest.mark.parametrize(("strategy", "degree"), [("ddp", 2), ("fsdp", 4), ("hsdp", 2)])
+def test_updates_evaluations_and_previews_equal_one_ranks(strategy, degree, alone, on_four_ranks):
+    folder, reference = on_four_ranks(strategy, degree), alone[0]
+    gradients.assert_same(folder, reference, 1e-4)
+    runs.assert_same_state(folder, reference, 1e-5)
+    assert runs.metrics(folder)[-1] == pytest.approx(runs.metrics(reference)[-1], rel=1e-4)
+    assert runs.latest(folder).config["parallel"]["sequence"] == degree
     sheets = [
-        np.asarray(Image.open(preview_folder(run, 3) / "sheet.png"), int) for run in (tmp_path, reference)
+        np.asarray(Image.open(preview_folder(run, 3) / "sheet.png"), int) for run in (folder, reference)
     ]
     assert np.abs(sheets[0] - sheets[1]).max() <= 1
 
 
-def test_a_run_continues_under_another_degree_with_the_same_update(alone, clips, tmp_path):
+def test_a_run_continues_under_other_degrees_with_the_same_update(alone, on_four_ranks, clips, tmp_path):
     reference, options = alone
     options = [*options, "preview.every=0", "eval.every=0"]
-    runs.train(tmp_path, clips, *options, *split("fsdp", 2, 2), "train.steps=1", ranks=2)
-    kept = runs.train(tmp_path, clips, *options, "train.steps=2", ranks=2)
-    assert "parallel.sequence" not in kept.err.replace("with parallel.sequence=2", "")
-    assert runs.latest(tmp_path).config["parallel"]["sequence"] == 2
+    shutil.copytree(on_four_ranks("fsdp", 4), tmp_path, dirs_exist_ok=True)
+    for later in list_checkpoints(tmp_path)[:-1]:
+        shutil.rmtree(later)
+    runs.train(tmp_path, clips, *options, "train.steps=2", ranks=2)
+    assert runs.saved_steps(tmp_path) == [1, 2] and runs.latest(tmp_path).config["parallel"]["sequence"] == 2
     runs.train(tmp_path, clips, *options)
     gradients.assert_same(tmp_path, reference, 1e-4)
     runs.assert_same_state(tmp_path, reference, 1e-5)
 
 
-def test_each_sample_is_read_encoded_and_counted_once(tmp_path, clips):
-    options = [
-        COUNTING,
-        "data.dataset={type: Noise}",
-        "auto_encoder={type: Telling}",
-        "data.max_failure_rate=1",
-    ]
-    options += ["data.batch_sizes=2", "train.steps=4"]
-    one = runs.train(tmp_path / "one", clips, *options).out
-    two = runs.train(tmp_path / "two", clips, *options, "parallel.sequence=2", ranks=2).out
+@pytest.fixture(scope="module")
+def counted(clips, tmp_path_factory):
+    """The folder of an unbroken run at degree 2, and what it printed."""
+    folder = tmp_path_factory.mktemp("counted")
+    return folder, runs.train(folder, clips, *COUNTING, "parallel.sequence=2", ranks=2).out
+
+
+def test_each_sample_is_read_encoded_and_counted_once(counted, tmp_path, clips):
+    (folder, two), one = counted, runs.train(tmp_path, clips, *COUNTING).out
     assert [two.count(word) for word in ("read", "encoded")] == [one.count("read"), 8]
-    for line in runs.json_lines(tmp_path / "two/metrics.jsonl"):
+    for line in runs.json_lines(folder / "metrics.jsonl"):
         assert line["samples_per_s"] * line["step_s"] == pytest.approx(2, rel=1e-3)
-    assert runs.losses(tmp_path / "two") == pytest.approx(runs.losses(tmp_path / "one"), rel=1e-4)
+    assert runs.losses(folder) == pytest.approx(runs.losses(tmp_path), rel=1e-4)
     rejected = [
-        sorted(line["path"] for line in runs.json_lines(tmp_path / run / "rejected.jsonl"))
-        for run in ("one", "two")
+        sorted(line["path"] for line in runs.json_lines(run / "rejected.jsonl")) for run in (tmp_path, folder)
     ]
     assert rejected[0] == rejected[1] != []
 
 
-def test_when_one_rank_cannot_read_the_group_saves_and_stops(tmp_path, clips):
-    options = [
-        COUNTING,
-        "data.dataset={type: Noise, loads: 4}",
-        "data.max_failure_rate=1",
-        "data.batch_sizes=2",
-    ]
-    # Rank 0 reads two samples at the start, and so fails one round before rank 1.
-    ended = runs.train(tmp_path, clips, *options, "parallel.sequence=2", ranks=2, expect=1)
-    assert "the disk has gone" in ended.err and runs.saved_steps(tmp_path) == [2]
+def test_when_one_rank_cannot_read_the_group_saves_and_resumes_bit_for_bit(counted, tmp_path, clips):
+    options = [*COUNTING, "parallel.sequence=2"]
+    ended = runs.train(tmp_path, clips, *options, "data.dataset.loads=2", ranks=2, expect=1)
+    assert "the disk has gone" in ended.err and 'counting_plugin.py", line' in ended.err
+    assert runs.saved_steps(tmp_path) == [3]  # so rank 0 now reads what was rank 1's
+    runs.train(tmp_path, clips, *options, ranks=2)
+    runs.assert_same_state(tmp_path, counted[0])
 
 
 def test_the_fit_and_measured_batch_sizes_work_on_a_split_mesh(tmp_path, clips):

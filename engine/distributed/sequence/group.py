@@ -42,15 +42,18 @@ class SequenceGroup:
             return tensor if tensor.is_cpu else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
         def place(tensor: Tensor) -> Tensor:
-            return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor
+            """The source's get the layout of the others', or it would round otherwise than they do."""
+            if tensor.is_meta:
+                return torch.empty_like(tensor, device=device)
+            return tensor if tensor.is_cpu else tensor.contiguous()
 
         is_source = self.rank == source
         box = [tree_map_only(Tensor, stub, value) if is_source else None]
         dist.broadcast_object_list(box, group=self.processes, group_src=source)
-        value = value if is_source else tree_map_only(Tensor, place, box[0])
+        value = tree_map_only(Tensor, place, value if is_source else box[0])
         for leaf in tree_leaves(value):
             if isinstance(leaf, Tensor) and not leaf.is_cpu:
-                dist.broadcast(leaf.contiguous(), group=self.processes, group_src=source)
+                dist.broadcast(leaf, group=self.processes, group_src=source)
         return value
 
 

@@ -79,7 +79,9 @@ class Splitter:
         return self._slice.join(own, dim) if self._slice else own
 
     def _give_slice(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        hooks = (hook for part in block.modules() for hook in part._forward_hooks)
+        hooks = (
+            hook for part in block.modules() for hook in (*part._forward_pre_hooks, *part._forward_hooks)
+        )
         if self._slice and any(hook not in self._harmless_hooks for hook in hooks):
             raise UserError(
                 f"parallel.sequence: the task or the model has a forward hook in a {type(block).__name__}, "

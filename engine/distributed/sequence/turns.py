@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ....utils.errors import RunError, UserError
 from ...data.loader import MicroBatch
 from .group import SequenceGroup
 
@@ -12,9 +11,10 @@ from .group import SequenceGroup
 def in_turns(
     next_own: Callable[[], MicroBatch], group: SequenceGroup, device: torch.device
 ) -> Iterator[MicroBatch]:
-    """The group's micro-batches without end, of which `next_own` gives this rank's. A collective.
+    """The group's micro-batches, of which `next_own` gives this rank's. A collective.
 
-    The ranks prepare one each at the same time. One that fails makes them all raise, when its turn has come.
+    The ranks prepare one each at the same time. One that fails raises when its turn has come, and for the
+    others the micro-batches end there.
     """
     while True:
         own: MicroBatch | Exception
@@ -22,17 +22,16 @@ def in_turns(
             own = next_own()
         except Exception as error:
             own = error
+        # Only its reader has a micro-batch's rows, and so counts them.
+        offered = None if isinstance(own, Exception) else MicroBatch(own.number, own.bucket, [], own.batch)
         for turn in range(group.size):
-            sent = group.broadcast(_for_the_others(own), turn, device)
-            if isinstance(micro := own if turn == group.rank else sent, Exception):
-                raise micro
-            yield micro
-
-
-def _for_the_others(own: MicroBatch | Exception) -> MicroBatch | Exception:
-    """Only its reader has a micro-batch's rows, and so counts them. A plugin's error may not unpickle."""
-    if isinstance(own, MicroBatch):
-        return MicroBatch(own.number, own.bucket, [], own.batch)
-    if isinstance(own, UserError):
-        return UserError(str(own))
-    return RunError(str(own) if isinstance(own, RunError) else f"{type(own).__name__}: {own}")
+            shared = group.broadcast(offered, turn, device)
+            if turn == group.rank:
+                if isinstance(own, Exception):
+                    raise own
+                assert shared is not None
+                yield own._replace(batch=shared.batch)
+            elif shared is None:
+                return
+            else:
+                yield shared
