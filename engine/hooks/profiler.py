@@ -16,16 +16,16 @@ TABLE_ROWS = 40
 class Profiler(Hook):
     """Writes `profile/step_N_rankR.json` for Perfetto, and the costliest operators as `.txt`.
 
-    Ranks differ only in their slot, so `ranks` is one for each slot.
+    Ranks differ only in their slot, so `ranks` has one for each slot.
     """
 
-    def __init__(self, after: int, steps: int, ranks: int) -> None:
+    def __init__(self, after: int, steps: int, ranks: range) -> None:
         self._after, self._steps, self._ranks = after, steps, ranks
         self._start: int | None = None  # the step after which the trace begins
         self._trace: profile | None = None
 
     def before_train(self, training: Training) -> None:
-        if training.world.rank < self._ranks and training.step < training.total_steps:
+        if training.world.rank in self._ranks and training.step < training.total_steps:
             # A short run gives up the warm-up, and not the trace.
             latest = max(training.step, training.total_steps - self._steps)
             self._start = min(training.step + self._after, latest)

@@ -158,6 +158,8 @@ class Trainer:
     def _update(self, micro_batches: Iterator[MicroBatch]) -> bool:
         """Try one update, and say whether it was made."""
         started, progress, rescue = time.perf_counter(), self.progress, self._rescue
+        if self._stage.mesh.sequence > 1:  # reading is then a collective, which a failed rank would not join
+            rescue.check_in()
         batches = list(islice(micro_batches, self._stage.accumulation))
         count = partial(self._counts, batches, waited=time.perf_counter() - started)
         rescue.check_in()

@@ -70,7 +70,8 @@ def build_trainer(
     if recipe.preview.every:
         hooks["previews"] = Previews(recipe.preview, parts.task, datasets["train"], stage)
     if recipe.profile:
-        hooks["profile"] = Profiler(recipe.profile.after, recipe.profile.steps, ranks=len(stage.slots))
+        leaders = range(0, world.size, stage.mesh.sequence)  # a group's ranks have the same slot
+        hooks["profile"] = Profiler(recipe.profile.after, recipe.profile.steps, leaders[: len(stage.slots)])
     if recipe.lora and recipe.lora.snapshots:
         hooks["snapshots"] = AdapterSnapshots()
     hooks |= _configured_hooks(recipe.hooks)

@@ -62,6 +62,12 @@ def test_no_hook_is_told_twice_of_one_save(tmp_path):
     assert "Saved step 4 before stopping" in result.err and "failed too" not in result.err
 
 
+def test_a_hook_that_fails_on_one_rank_of_a_sequence_group_loses_no_step(tmp_path, clips):
+    options = [cluster.PLUGIN, "hooks=[{type: Fault, kind: raise, step: 3}]", "parallel.sequence=2"]
+    assert "the hook's own words" in runs.train(tmp_path, clips, *options, ranks=2, expect=1).err
+    assert runs.saved_steps(tmp_path) == [3]
+
+
 def test_a_data_folder_that_vanishes_loses_no_step(tmp_path, clips):
     data, hold = shutil.copytree(clips, tmp_path / "data"), cluster.Hold(tmp_path, 3)
     options = [cluster.PLUGIN, hold.override, "checkpoint.every=0", "train.steps=40", "data.num_workers=1"]

@@ -210,5 +210,5 @@ def test_a_rank_needs_nothing_from_rank_zeros_folder(clips, tmp_path, monkeypatc
 def test_a_url_stays_a_url_and_names_the_run():
     cfg = load_config(runs.TINY, ["data.path=s3://bucket/set/list.csv"])
     assert (cfg.data.path, Path(cfg.run_dir).name) == ("s3://bucket/set/list.csv", "tiny-set-list")
-    with pytest.raises(UserError, match="run_dir: should be a local folder"):
+    with pytest.raises(UserError, match="run_dir: should be a local path"):
         load_config({"TASK_TYPE": "train_t2v_entrance", "log_dir": "s3://bucket/logs"})
