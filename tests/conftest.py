@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import settings
 # Tests run side by side and start several ranks each; threads would only fight over the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every new process would compile the source again
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, every job would inherit its being ignored
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

@@ -12,6 +12,7 @@ from typing import Self
 from ...utils.errors import RunError
 from ...utils.files import no_space_cause, sync, write_text
 from ..distributed.world import World
+from ..launch.failure import reason_of
 from ..run_folder import write_config
 from ..setup.encoders import Encoders
 from ..setup.plan import Stage
@@ -60,7 +61,7 @@ class Saver:
                 self.wait()
             except Exception as second:
                 if second is not error:
-                    log.warning("The checkpoint that was being written failed too: %s", second)
+                    log.warning("The checkpoint that was being written failed too: %s", reason_of(second))
 
     def save(self, snapshot: Snapshot, prune: bool = True) -> None:
         """Start writing. Call `wait` before taking the snapshot, so that only one is in memory."""

@@ -36,7 +36,7 @@ def find_cause(error: Exception, store: dist.Store, world: World) -> Exception:
     except dist.DistError:
         if not _may_be_lost_contact(error):
             return error
-        return Unresponsive(f"rank {world.rank} lost contact with the machine of rank 0: {_reason(error)}")
+        return Unresponsive(f"rank {world.rank} lost contact with the machine of rank 0: {reason_of(error)}")
     if earlier is None:
         if not isinstance(cause, UserError | RunError):
             cause.add_note(f"Raised on rank {world.rank}.")
@@ -80,11 +80,11 @@ def _roll_call(error: Exception, store: dist.Store, world: World) -> Exception:
     guilty = (None, BUSY) if TIMED_OUT in answers else (None,)
     if absent := [rank for rank, answer in enumerate(answers) if answer in guilty]:
         return Unresponsive(
-            f"{name_ranks(absent)} died or got stuck. Rank {world.rank} saw: {_reason(error)}", absent
+            f"{name_ranks(absent)} died or got stuck. Rank {world.rank} saw: {reason_of(error)}", absent
         )
     if isinstance(error, dist.DistBackendError):
         return error
-    return RunError(f"the ranks cannot reach each other: {_reason(error)}")
+    return RunError(f"the ranks cannot reach each other: {reason_of(error)}")
 
 
 def _may_be_lost_contact(error: Exception) -> bool:
@@ -95,7 +95,7 @@ def _may_be_lost_contact(error: Exception) -> bool:
     return isinstance(error, dist.DistError) or bool(from_gloo)
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     if isinstance(error, dist.DistBackendError):  # NCCL gives the cause in its last lines
         return str(error).strip()
     return re.sub(r"\[\S+:\d+\] ", "", str(error).partition("\n")[0]).split(". This is typically")[0]

@@ -15,9 +15,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ...utils.errors import first_sentence
 from ..checkpoint.side import Side
 from ..distributed.world import World
+from ..launch.failure import reason_of
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class Rescue:
             save()
         except Exception as second:
             if second is not error:
-                log.warning("The run could not be saved before it stopped: %s", first_sentence(second))
+                log.warning("The run could not be saved before it stopped: %s", reason_of(second))
 
     def persist(self, actions: Iterable[Action]) -> None:
         """`complete`, in a run that has failed already, and so goes on past further failures."""
@@ -101,7 +101,7 @@ class Rescue:
             try:
                 self.complete()
             except Exception as error:
-                log.warning("Before the run was saved, this failed too: %s", first_sentence(error))
+                log.warning("Before the run was saved, this failed too: %s", reason_of(error))
                 self._any(True)
             else:
                 if not self._any(False):
