@@ -102,8 +102,9 @@ def test_what_would_go_wrong_in_silence_or_later_is_refused(tmp_path, clips, imp
 
 def test_a_bad_file_that_is_held_out_is_named_too(tmp_path, clips):
     from cineloom.modules.datasets.video.sources import read_training
+    from cineloom.utils.storage.paths import Storage
 
     data = shutil.copytree(clips, tmp_path / "data")
-    listing, row = read_training(str(data), 0.1)[1][0]
+    listing, row = read_training(str(data), Storage(), 0.1)[1][0]
     (data / listing.name(row)).write_bytes(b"")
     assert f"{listing.name(row)}: empty" in runs.train(tmp_path / "run", data, "data.val_fraction=0.1").err
