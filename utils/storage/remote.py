@@ -119,8 +119,7 @@ class Remote:
 
         def write(fs: Any, path: str) -> None:
             try:
-                with fs.open(path, "xb") as file:
-                    file.write(data)
+                fs.pipe_file(path, data, mode="create")
             except OSError as error:  # it may be ours, from an attempt whose answer was lost
                 if not isinstance(error, FileExistsError) and status_of(error) != TAKEN:
                     raise
@@ -230,8 +229,13 @@ class _Disk(LocalFileSystem):  # type: ignore[misc]
     def put_file(self, source: str, target: str, **options: object) -> None:
         self._replace(target, partial(shutil.copyfile, source))
 
-    def pipe_file(self, target: str, data: bytes, **options: object) -> None:
-        self._replace(target, lambda path: path.write_bytes(data))
+    def pipe_file(self, target: str, data: bytes, mode: str = "overwrite") -> None:
+        if mode == "create":
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+            with Path(target).open("xb") as file:
+                file.write(data)
+        else:
+            self._replace(target, lambda path: path.write_bytes(data))
 
     def _replace(self, target: str, write: Callable[[Path], object]) -> None:
         Path(target).parent.mkdir(parents=True, exist_ok=True)
