@@ -15,7 +15,7 @@ from ...utils.errors import UserError
 from ...utils.files import make_folder
 from ...utils.storage.paths import cache_home
 from ...utils.storage.remote import Entry, Remote
-from ...utils.storage.transfers import each
+from ...utils.storage.transfers import download_each
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,6 @@ def download(remote: Remote, files: Mapping[str, Entry], group: Remote) -> Path:
     folder = top / _hash([remote.url, sorted(files.items())]) / remote.name
     make_folder(folder, "XDG_CACHE_HOME")
 
-    def fetch(name: str) -> None:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (remote / name).download(folder / name)
-
     with FileLock(top / ".lock"):  # a machine's ranks share one download
         os.utime(folder.parent)
         for other in top.glob("*/"):
@@ -41,7 +37,7 @@ def download(remote: Remote, files: Mapping[str, Entry], group: Remote) -> Path:
                 shutil.rmtree(other)
         if lacking := [name for name in files if not (folder / name).is_file()]:
             log.info("Downloading %.3g GB from %s", sum(files[name].size for name in lacking) / 1e9, remote)
-            each(fetch, lacking)
+            download_each(remote, lacking, folder)
     return folder
 
 

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from ...utils.storage.failures import LocalFault
 from ...utils.storage.remote import Remote
-from ...utils.storage.transfers import each
+from ...utils.storage.transfers import download_each, each
 from ..checkpoint.stored import MANIFEST, step_of
 from ..run_folder import CONFIG, METRICS, REJECTED, REPORT, SCORES
 
@@ -45,11 +45,7 @@ class Records:
         self.fetch(filter(_is_record, self._remote.files()))
 
     def fetch(self, names: Iterable[str]) -> None:
-        def fetch(name: str) -> None:
-            (path := self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (self._remote / name).download(path)
-
-        each(fetch, names)
+        download_each(self._remote, names, self._folder)
 
     def _upload(self, name: str) -> None:
         try:

@@ -1,21 +1,10 @@
 import gzip
-import io
-import tarfile
 
 import pytest
+from support.layouts import tar
 
 from cineloom.modules.datasets.listing import read_listing
 from cineloom.utils.errors import UserError
-
-
-def tar(members):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return buffer.getvalue()
 
 
 def shard(number):

@@ -1,7 +1,6 @@
 """A listing in object storage has the rows of the same files in a folder, and costs few requests."""
 
 import io
-import tarfile
 import threading
 import uuid
 
@@ -11,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.s3.models import s3_backends
-from support.layouts import WRITERS
+from support.layouts import WRITERS, tar
 
 from cineloom.modules.datasets.listing import read_listing
 from cineloom.modules.datasets.video.sources import read_training
@@ -20,16 +19,6 @@ from cineloom.utils.storage.paths import Storage
 
 PAIRS = [("10", "A cat, asleep"), ("2", "Crème brûlée"), ("33", "007")]
 CLIPS = {f"videos/{name}.mp4": f"clip {name}" for name, _ in PAIRS}
-
-
-def tar(members):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return buffer.getvalue()
 
 
 def parquet():

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
+from .remote import Remote
 from .threads import THREADS, settle
 
 
@@ -28,3 +30,13 @@ def each(action: Callable[[str], object], names: Iterable[str]) -> None:
             future.result()
     finally:
         pending.clear()
+
+
+def download_each(remote: Remote, names: Iterable[str], folder: Path) -> None:
+    """Copy these files below `remote` to the same places below `folder`."""
+
+    def fetch(name: str) -> None:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (remote / name).download(folder / name)
+
+    each(fetch, names)
