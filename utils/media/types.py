@@ -37,6 +37,26 @@ def check_backend(backend: str) -> None:
         raise UserError(f"There is no video backend {backend!r}. {suggest(backend, get_args(Backend))}")
 
 
+class Box(NamedTuple):
+    """A rectangle of the picture as a player shows it, in pixels."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+
+
+class Excerpt(NamedTuple):
+    """The part of a file that counts: from `start` up to `end`, and within `box`."""
+
+    start: float = 0.0
+    end: float | None = None
+    """None is the file's own end. The frame that appears at `end` is not part of the excerpt."""
+    box: Box | None = None
+    unit: Literal["seconds", "frames"] = "seconds"
+    """Of `start` and `end`, which count from the first frame."""
+
+
 class MediaFile(NamedTuple):
     """A file, or a `member` of an uncompressed tar that is read in place at `offset`. `path` may be a URL."""
 
@@ -48,6 +68,8 @@ class MediaFile(NamedTuple):
     """What a URL is read through."""
     copy_of: str | None = None
     """For a download, the signature of the original."""
+    excerpt: Excerpt | None = None
+    """Readers treat it as if it were the whole file."""
 
     def __str__(self) -> str:
         return self.path if self.member is None else f"{self.path}/{self.member}"
