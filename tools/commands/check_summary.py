@@ -59,6 +59,7 @@ class Summary:
             splits = f", in the splits {', '.join(sorted(listing.splits))}" if listing.splits else ""
             yield f"{listing.path}: {listing.layout} layout, {len(listing):,} rows{splits}"
             yield from (f"  {note}" for note in listing.notes)
+            yield from (f"  Warning: {warning}" for warning in listing.warnings)
         unusable = self._reasons.total()
         yield ""
         yield f"{len(self._clips) - unusable:,} usable, {unusable:,} unusable"

@@ -129,11 +129,18 @@ class Source(Section):
     """The column or field that holds the caption."""
     masks: FilePath | Literal[False] | None = None
     """A folder of loss masks, each with its sample's stem. `false` ignores a listing's mask column."""
+    frame_rate: Positive | None = None
+    """The frames per second of clips that are folders of numbered pictures."""
+    spans: bool | None = None
+    """`false` takes each file whole, whatever its `start` and `end`. `true` never does."""
+    crops: Literal["xywh", "xxyy", False] | None = None
+    """Whether a `crop` is `[x, y, width, height]` or `[x0, x1, y0, y1]`. `false` ignores it."""
 
     @model_serializer(mode="wrap")
-    def _without_unset_masks(self, dump: Any) -> Any:
-        """A resume compares a list of sources whole, and the first release's lack this key."""
-        return {key: value for key, value in dump(self).items() if key != "masks" or value is not None}
+    def _without_unset_later_keys(self, dump: Any) -> Any:
+        """A resume compares a list of sources whole, and the first release's lack these keys."""
+        later = ("masks", "frame_rate", "spans", "crops")
+        return {key: value for key, value in dump(self).items() if key not in later or value is not None}
 
 
 def as_sources(value: Any) -> list[Source]:

@@ -8,8 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ....utils.errors import Unreadable
 from ....utils.media.types import MediaFile
 from ....utils.storage.paths import Location
+from .extras import Extras
 from .files import LooseFiles, MaskFiles, ShardFiles
 
 
@@ -25,7 +27,7 @@ class Listing:
     names: pa.Array = field(repr=False)
     """Each row's path as listed, with forward slashes: `large_string` [rows]."""
     is_image: NDArray[np.bool_] = field(repr=False)
-    """By suffix: [rows]."""
+    """By suffix, unless the layout's reader knows better: [rows]."""
     sizes: NDArray[np.int32] | None = field(repr=False)
     """Width and height where the listing gives them, else 0: [rows, 2]."""
     partial: bool
@@ -39,6 +41,11 @@ class Listing:
     masks: MaskFiles | None = field(default=None, repr=False)
     stray_masks: list[str] = field(default_factory=list, repr=False)
     """The paths of the masks that belong to none of these rows."""
+    warnings: list[str] = field(default_factory=list)
+    """What the user gave and training does not use, or may misread."""
+    differences: list[str] = field(default_factory=list)
+    """How these rows differ from those that the first release made of the same source."""
+    extras: Extras = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -63,6 +70,17 @@ class Listing:
         """As `file`, for the row's loss mask if it has one."""
         return None if self.masks is None else self.masks.find(row)
 
+    def fault(self, row: int) -> Unreadable | None:
+        """Why the row cannot be used, whatever its file holds."""
+        if "fault" not in self.extras or (fault := self.extras["fault"][row].as_py()) is None:
+            return None
+        return Unreadable(*fault.split(": ", 1))
+
+    @property
+    def repeats(self) -> NDArray[np.int32] | None:
+        """How often training draws each row in one pass, unless that is once for all: [rows]."""
+        return np.asarray(self.extras["repeats"].fill_null(1)) if "repeats" in self.extras else None
+
     def only(self, keep: NDArray[np.bool_]) -> "Listing":
         """The rows at which `keep` is true."""
         if keep.all():
@@ -75,15 +93,20 @@ class Listing:
             _captions=self._captions.filter(keep),
             _files=self._files.only(keep) if isinstance(self._files, ShardFiles) else self._files,
             masks=self.masks and self.masks.only(keep),
+            extras={key: values.filter(keep) for key, values in self.extras.items()},
         )
 
     def fingerprint(self) -> str:
-        """A hash of the names and captions, in order."""
+        """A hash of the names and captions, in order, and of whatever else decides the samples."""
         digest = hashlib.sha256(len(self).to_bytes(8, "little"))
         digest.update(np.asarray(self._captions.offsets, "<i8").data)
         for texts in (self.names, self._captions.values):
             digest.update(text_lengths(texts).astype("<i4", copy=False).data)
             digest.update(_text_bytes(texts))
+        for key, values in self.extras.items():
+            if key != "fault" and values.null_count < len(values):  # a faulty row keeps its place
+                digest.update(key.encode())
+                digest.update(np.asarray(values.cast(pa.float64()).fill_null(-1), "<f8").data)
         return digest.hexdigest()
 
 

@@ -11,10 +11,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ....utils.errors import UserError
+from ....utils.errors import Unreadable, UserError
 from ....utils.media.types import IMAGE_SUFFIXES
 from ....utils.storage.paths import Location, Storage, normal_path
-from .files import MEDIA_SUFFIXES, STORE_URL, LooseFiles, ShardFiles, has_store_urls, suffix_pattern
+from .extras import ExtraColumns, Extras
+from .files import (
+    MEDIA_SUFFIXES,
+    STORE_URL,
+    LooseFiles,
+    ShardFiles,
+    has_store_urls,
+    printable,
+    suffix_pattern,
+)
 from .listing import Listing, TextColumn, offsets_of, text_lengths
 from .mask_column import MaskColumn
 
@@ -28,6 +37,7 @@ SPLIT_NAMES: dict[str, Split] = {
     **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+CropFormat = Literal["xywh", "xxyy"]
 Sizes = NDArray[np.int32] | None
 Where = Callable[[int], str]
 """From a position in a batch to its place in the source, such as "list.txt, line 7"."""
@@ -37,6 +47,20 @@ Entry = tuple[str, str, str | list[str]]
 _MAC_FILE = r"(^|/)(\._|__MACOSX/)"
 _URL = r"^[A-Za-z][A-Za-z0-9+.-]+://"
 _CONTROL = r"[\x00\n]"
+
+
+class Found(NamedTuple):
+    """An `Entry` for a file of a folder or a tar, with what only some files have."""
+
+    place: str
+    name: str
+    captions: list[str]
+    repeats: int = 1
+    """How often training draws it in one pass."""
+    fault: Unreadable | None = None
+    """Why the row cannot be used."""
+    is_image: bool | None = None
+    """None leaves it to the suffix."""
 
 
 class NotAListing(UserError):
@@ -54,6 +78,9 @@ class Options:
     names_as_captions: bool = True
     masks: Location | Literal[False] | None = None
     storage: Storage = field(default_factory=Storage)
+    frame_rate: float | None = None
+    spans: bool | None = None
+    crops: CropFormat | Literal[False] | None = None
 
 
 class Reading(NamedTuple):
@@ -74,7 +101,12 @@ class Rows:
         self.prefix = ""
         """Put before relative names: the folder of a listing that lies below the source's own."""
         self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self._differences: dict[str, None] = {}
         self._splits: set[str] = set()
+        self._warned: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+        self._extras = ExtraColumns()
         self._counts: Counter[str] = Counter()
         self._names, self._captions = TextColumn(), TextColumn()
         self._caption_counts: list[NDArray[np.int32]] = []
@@ -84,6 +116,16 @@ class Rows:
     def count(self, what: str, number: int = 1) -> None:
         """Add to a note of the form "`what`: total"."""
         self._counts[what] += number
+
+    def warn(self, what: str, example: str, number: int = 1) -> None:
+        """Add to a warning of the form "`what`: total, such as `example`". The first example is kept."""
+        if number:
+            self._warned[what] += number
+            self._examples.setdefault(what, example)
+
+    def differs(self, how: str) -> None:
+        """Record that the first release read the source otherwise. `how` is a clause on how it reads now."""
+        self._differences[how] = None
 
     def declare(self, split: Split) -> bool:
         """Record that the source has this split, and say whether its rows are wanted."""
@@ -129,11 +171,15 @@ class Rows:
         for where, (names, captions) in batched(entries):
             self.add(self.with_suffix(names) if by_id else names, captions, where)
 
-    def add_found(self, entries: Iterator[Entry]) -> None:
+    def add_found(self, entries: Iterator[Entry | Found]) -> None:
         """Add files that were found in a folder or a tar. Each becomes one row, under exactly its name."""
-        for where, (names, captions) in batched(entries):
+        for where, (names, captions, repeats, faults, is_image) in batched(map(_as_cells, entries)):
             texts, owners = _flatten(captions, where)
-            self._append(names, texts, np.bincount(owners, minlength=len(names)))
+            is_image = is_image.cast(pa.bool_())
+            is_usual = pc.equal(is_image, _has_image_suffix(names))
+            extras = {"repeats": repeats.cast(pa.int32()), "fault": faults.cast(pa.large_string())}
+            extras["is_image"] = pc.if_else(is_usual, None, is_image)
+            self._append(names, texts, np.bincount(owners, minlength=len(names)), extras=extras)
 
     def finish(self, layout: str, path: Location) -> Listing:
         wanted = self.options.split
@@ -144,6 +190,7 @@ class Rows:
         names, texts = self._names.finish(), self._captions.finish()
         counts = np.concatenate(self._caption_counts)
         sizes = np.concatenate(self._sizes) if any(map(np.any, self._sizes)) else None
+        extras = self._extras.finish()
         # Members of tars are found by row number, and are distinct already.
         groups = None if self.shards else _repeats(names)
         masks = self._masks.finish(groups, self.loose, self.options.masks or None)
@@ -154,16 +201,21 @@ class Rows:
                     "Rows merged into an earlier row that names the same file", len(names) - len(first)
                 )
             names, sizes = names.take(first), None if sizes is None else sizes[first]
+            extras = {key: values.take(first) for key, values in extras.items()}
             owners = np.repeat(groups, counts)
             counts = np.bincount(owners, minlength=len(first)).astype(np.int32)
             if (owners[1:] < owners[:-1]).any():
                 texts = texts.take(np.argsort(owners, kind="stable"))
+        is_image = _has_image_suffix(names)
+        if "is_image" in extras:
+            is_image = np.asarray(pc.coalesce(extras["is_image"], is_image))
+        warned = [f"{what}: {n:,}, such as {self._examples[what]}" for what, n in self._warned.items()]
         pa.default_memory_pool().release_unused()
         return Listing(
             layout=layout,
             path=path,
             names=names,
-            is_image=_matches(names, suffix_pattern(IMAGE_SUFFIXES) + "$"),
+            is_image=is_image,
             sizes=sizes,
             partial=layout in ("openvid", "webvid"),
             splits=frozenset(self._splits),
@@ -171,6 +223,9 @@ class Rows:
             _captions=pa.LargeListArray.from_arrays(offsets_of(counts), texts),
             _files=self.shards or self.loose,
             masks=masks,
+            warnings=self.warnings + warned,
+            differences=list(self._differences),
+            extras=extras,
         )
 
     def with_suffix(self, ids: pa.Array) -> pa.Array:
@@ -215,8 +270,10 @@ class Rows:
         counts: NDArray[np.intp],
         sizes: Sizes = None,
         masks: pa.Array | None = None,
+        extras: Extras | None = None,
     ) -> None:
         self._names.extend(names)
+        self._extras.extend(len(names), extras or {})
         self._masks.extend(len(names), masks)
         self._captions.extend(texts)
         self._caption_counts.append(counts.astype(np.int32))
@@ -233,6 +290,18 @@ def batched(entries: Iterator[Sequence[Any]]) -> Iterator[tuple[Where, list[pa.A
     while batch := list(islice(entries, BATCH_ROWS)):
         places, *columns = zip(*batch, strict=True)
         yield places.__getitem__, [pa.array(column) for column in columns]
+
+
+def _as_cells(entry: Entry | Found) -> tuple[Any, ...]:
+    """With a null for all that is usual."""
+    if not isinstance(entry, Found):
+        return *entry, None, None, None
+    fault = None if entry.fault is None else printable(str(entry.fault))
+    return *entry[:3], None if entry.repeats == 1 else entry.repeats, fault, entry.is_image
+
+
+def _has_image_suffix(names: pa.Array) -> NDArray[np.bool_]:
+    return _matches(names, suffix_pattern(IMAGE_SUFFIXES) + "$")
 
 
 def _with_slashes(names: pa.Array) -> pa.Array:

@@ -157,6 +157,8 @@ class Clips(Dataset):
     def locate(self, row: int) -> tuple[MediaFile, str]:
         """The row's file and its signature. This does not open it."""
         listing, number = self.rows[row]
+        if fault := listing.fault(number):
+            raise fault
         file = listing.file(number)
         try:
             signature = file.signature()

@@ -65,6 +65,7 @@ class MediaDataset(Clips):
             paths, self._storage, val_fraction, self.scored_rows, bool(data.caption_prefix)
         )
         self._use(rows, crop, flip)
+        self._repeats = rows.repeats()
         images = sum(part.listing.is_image[part.rows].sum() for part in rows.parts)
         if images and all(bucket.frames > 1 for bucket in self.buckets):
             log.warning(
@@ -76,6 +77,7 @@ class MediaDataset(Clips):
         super().__init__(rows, self._data, crop, flip)
         self._size_index: np.ndarray | None = None
         self._durations: np.ndarray | None = None
+        self._repeats: np.ndarray | None = None  # held-out rows count once
         self._pools: dict[Bucket | bool, list[Pool]] = {}
 
     def held_out(self, split: Literal["val", "test"]) -> "MediaDataset | None":
@@ -100,7 +102,9 @@ class MediaDataset(Clips):
         for slot in (slot for slot in self.slots if len(self.lengths(slot)) > 1):
             counts = Counter[int]()
             for pool in self.pools(slot):
-                counts[pool.bucket.frames] += len(pool.rows)
+                counts[pool.bucket.frames] += len(
+                    pool.rows if self._repeats is None else np.unique(pool.rows)
+                )
             parts = [f"{count:,} at {frames}" for frames, count in reversed(counts.items()) if count]
             parts += [f"{len(self) - counts.total():,} too short for any"] * (counts.total() < len(self))
             lines.append(f"Rows by frames, in the slot of {slot}: {', '.join(parts)}")
@@ -139,7 +143,9 @@ class MediaDataset(Clips):
         for start, part in zip(self.rows.starts, self.rows.parts, strict=False):
             rows = np.arange(start, start + len(part.rows), dtype=np.int32)
             rows = rows[self.suits(part.listing.is_image[part.rows], slot)]
-            by_source.append((rows if longest is None else rows[longest[rows] > 0], part.source.weight))
+            rows = rows if longest is None else rows[longest[rows] > 0]
+            rows = rows if self._repeats is None else np.repeat(rows, self._repeats[rows])
+            by_source.append((rows, part.source.weight))
         if len(by_source) > 1 and all(weight is None for _, weight in by_source):
             by_source = [(np.concatenate([rows for rows, _ in by_source]), None)]
         pools = []

@@ -60,6 +60,15 @@ class Rows:
         part = self.parts[number]
         return part.listing, int(part.rows[row - self.starts[number]])
 
+    def repeats(self) -> np.ndarray | None:
+        """How often training draws each row in one pass, unless that is once for all."""
+        own = [(part.listing.repeats, part.rows) for part in self.parts]
+        if all(counts is None for counts, _ in own):
+            return None
+        return np.concatenate(
+            [np.ones_like(rows) if counts is None else counts[rows] for counts, rows in own]
+        )
+
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -100,6 +109,8 @@ def read_split(paths: Any, key: str, split: Split | None, storage: Storage, has_
         log.info("%s: %s rows in %s, read as %s", key, f"{len(listing):,}", listing.path, listing.layout)
         for note in listing.notes:
             log.info("  %s", note)
+        for warning in listing.warnings:
+            log.warning("%s: %s", key, warning)
     warn_of_masks(parts, key)
     return parts
 
