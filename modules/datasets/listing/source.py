@@ -1,5 +1,6 @@
 """From the path of one source to its listing."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +13,7 @@ from .folder import read_folder
 from .formats import LAYOUTS, recognise
 from .listing import Listing
 from .masks import with_masks
-from .rows import Options, Rows, Split
+from .rows import CropFormat, Options, Rows, Split
 from .shards import is_pattern, is_shard, match_shards, read_shards
 from .sidecars import files_below, read_sidecars, scan
 
@@ -29,6 +30,9 @@ def read_listing(
     names_as_captions: bool = True,
     masks: str | Location | Literal[False] | None = None,
     storage: Storage | None = None,
+    frame_rate: float | None = None,
+    spans: bool | None = None,
+    crops: CropFormat | Literal[False] | None = None,
 ) -> Listing:
     """List the samples of a folder, a listing file, a media file, a shard or a pattern of shards.
 
@@ -51,6 +55,7 @@ def read_listing(
             raise UserError(f"The 'masks' of {path} is {folder}, which is not a folder.")
         masking: Location | Literal[False] | None = False if masks is False else folder
         options = Options(root, layout, caption_column, split, names_as_captions, masking, storage)
+        options = replace(options, frame_rate=frame_rate, spans=spans, crops=crops)
         listing = with_masks(_read(path, options), folder, storage)
         if listing.is_remote:  # so that forked workers inherit the folders' listings, and do not each ask
             for row in range(min(len(listing), _ROWS_TO_FIND)):
