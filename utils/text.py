@@ -8,7 +8,10 @@ from __future__ import annotations
 import codecs
 import io
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, BinaryIO
 
 import chardet
@@ -21,11 +24,44 @@ if TYPE_CHECKING:  # reading a config needs no fsspec
 CHUNK_BYTES = 1 << 20
 MAX_LINE_LENGTH = 1 << 26
 UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# With a Cyrillic page among these, chardet takes the "à" of a French caption for a Russian word.
-CODE_PAGES = ("cp1252", "gb18030", "cp932", "cp949")
+CODE_PAGES = ("cp1252", "cp1250", "cp1251", "koi8-r", "cp866", "gb18030", "cp932", "cp949")
 
 _PLAIN = bytes(range(32, 127)) + b"\t\n\r"
 _PLAIN_STRETCH = re.compile(rb"(?<=[\n\r -~]{8})(?:[\n\r -~]{8})+(?=[\n\r -~]{8})")
+_FILES_SHOWN = 3
+_EXCERPT = re.compile(r".{0,30}[^\0-\x7f].{0,50}")
+
+
+class Encodings:
+    """The files that were not UTF-8: for each encoding, their paths with a line of each."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, dict[str, str]] = defaultdict(dict)
+
+    def add(self, encoding: str, path: Location, text: str) -> None:
+        excerpt = _EXCERPT.search(text)
+        self.files[encoding][str(path)] = excerpt[0] if excerpt else text.strip().partition("\n")[0][:80]
+
+    def notes(self) -> list[str]:
+        """A line for each encoding, from which a reader can tell whether it was the right one."""
+        return [
+            f"Text files read as {encoding}, not UTF-8: {len(files):,}, such as "
+            + "; ".join(f"{path}: {line!r}" for path, line in list(files.items())[:_FILES_SHOWN])
+            for encoding, files in self.files.items()
+        ]
+
+
+_recording: ContextVar[Encodings | None] = ContextVar("encodings", default=None)
+
+
+@contextmanager
+def recorded_encodings() -> Iterator[Encodings]:
+    """Records the files that this thread reads within the block, but for those of an inner such block."""
+    token = _recording.set(encodings := Encodings())
+    try:
+        yield encodings
+    finally:
+        _recording.reset(token)
 
 
 def read_text(path: Location) -> str:
@@ -71,11 +107,9 @@ def _decode(file: BinaryIO, path: Location) -> Iterator[str]:
     while data := following:
         following, at_line_start = file.read(CHUNK_BYTES), text.endswith("\n")
         # Plain ASCII says nothing of the encoding, so the first chunk with other bytes decides.
-        if not encoding and data.translate(None, _PLAIN):
+        if deciding := not encoding and bool(data.translate(None, _PLAIN)):
             encoding = _encoding(data + following[:1024], path)
             decoder = codecs.getincrementaldecoder(encoding)()
-        if encoding in CODE_PAGES:
-            _refuse_garbling(data + following[:1024], encoding, path, line)
         try:
             text = newlines.decode(decoder.decode(data, not following), not following)
         except UnicodeDecodeError as error:
@@ -85,28 +119,18 @@ def _decode(file: BinaryIO, path: Location) -> Iterator[str]:
             raise _binary(path)
         if "\ufeff" in text:  # Files joined end to end keep their marks.
             text = re.sub("\n\ufeff+", "\n", text.lstrip("\ufeff") if at_line_start else text)
+        if deciding and not encoding.startswith("utf-8") and (record := _recording.get()):
+            record.add(encoding, path, text)
         yield text
         line += text.count("\n")
 
 
 def _encoding(data: bytes, path: Location) -> str:
-    # chardet weighs only the start of its input, and needs ten bytes to see UTF-16.
-    sample = _PLAIN_STRETCH.sub(b"", data) * (5 if len(data) < 10 and 0 in data else 1)
+    sample = _PLAIN_STRETCH.sub(b"", data)  # chardet weighs only the start of its input
     found = chardet.detect(sample, include_encodings=UNICODE + CODE_PAGES, compat_names=False)
     if found["encoding"] is None:
         raise _binary(path)
     return found["encoding"]
-
-
-def _refuse_garbling(data: bytes, encoding: str, path: Location, first: int) -> None:
-    """Nearly any bytes pass for a code page: UTF-8 with one stray byte does, and so does another script."""
-    lines = [(n, line) for n, line in enumerate(data.split(b"\n"), first) if not line.isascii()]
-    utf8 = [n for n, line in lines[:100] if line.decode(errors="ignore").encode() == line]
-    if utf8 and 2 * len(utf8) >= len(lines[:100]):
-        raise _damaged(path, next((n for n, _ in lines if n not in utf8), utf8[0]))
-    # No western word has six accented letters in a row.
-    if encoding == "cp1252" and (word := re.search(rb"[\xc0-\xff]{6}", data)):
-        raise _damaged(path, first + data.count(b"\n", 0, word.start()))
 
 
 def _binary(path: Location) -> UserError:

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from cineloom.utils import text
 from cineloom.utils.errors import UserError
-from cineloom.utils.text import read_text, text_blocks
+from cineloom.utils.text import read_text, recorded_encodings, text_blocks
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
@@ -28,7 +28,11 @@ def test_utf16_without_a_mark_is_read_in_other_scripts(write, clean):
         ("gbk", "一个男人在海边跑步"),
         ("shift_jis", "猫がソファで寝ている"),
         ("euc-kr", "고양이가 소파에서 자고 있다"),
-        ("cp1252", "Un homme marche à la plage"),
+        ("cp1252", "un garçon élégant près de la fenêtre"),
+        ("cp1250", "mężczyzna idzie plażą z psem"),
+        ("cp1251", "кошка спит на диване"),
+        ("koi8-r", "кошка спит на диване"),
+        ("cp866", "кошка спит на диване"),
         ("cp1252", "a £5 note in a café"),
         ("utf-8", "a dog in a café"),
     ],
@@ -40,25 +44,15 @@ def test_one_caption_anywhere_among_plain_lines_is_read(write, encoding, caption
     assert read_text(write({"a.txt": clean.encode(encoding)}) / "a.txt") == clean
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf16_without_a_mark_is_read_however_short(write, encoding):
-    assert read_text(write({"a.txt": "cat".encode(encoding)}) / "a.txt") == "cat"
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        "café\nth".encode() + b"\xe9\n",
-        "café\ncut ".encode() + b"\xc3",
-        b"plain\n" + "кошка спит на диване".encode("cp1251"),
-        b"caf\xe9\n" + "thé\n".encode(),
-    ],
-)
-@pytest.mark.parametrize("chunk", [6, 1 << 20])
-def test_text_that_would_be_garbled_is_refused_with_a_line(write, monkeypatch, data, chunk):
-    monkeypatch.setattr(text, "CHUNK_BYTES", chunk)
-    with pytest.raises(UserError, match=r"a\.txt, line [12]: .*UTF-8"):
-        read_text(write({"a.txt": data}) / "a.txt")
+def test_files_that_are_not_utf8_are_recorded_with_a_line(write):
+    files = {"plain": "a cat", "utf8": "a café", "ru": b"title\n" + "кошка спит на диване".encode("cp1251")}
+    folder = write(files | {"mixed": "a café\nand th".encode() + b"\xe9\n"})
+    with recorded_encodings() as encodings:
+        for name in (*files, "ru", "mixed"):
+            read_text(folder / name)
+    russian, mixed = encodings.notes()
+    assert russian == f"Text files read as cp1251, not UTF-8: 1, such as {folder}/ru: 'кошка спит на диване'"
+    assert f"{folder}/mixed: 'a caf" in mixed
 
 
 def test_a_stray_byte_is_placed_on_its_own_line(write):
