@@ -91,6 +91,35 @@ def test_a_broken_pair_is_an_error(tmp_path, source, target, message):
         read_examples(write_pair(tmp_path, source, target))
 
 
+@pytest.mark.parametrize(
+    ("header", "line", "unused"),
+    [
+        ("lemma\tform\ttags\tfrequency\n", "{0}\t{1}\t{2}\t12\n", "'frequency'"),
+        ("lemma\tform\ttags\tnote\n", "{0}\t{1}\t{2}\t\n", "'note'"),
+        ("\tSource\tMSD\tLemma\tform\n", "7\twiki\t{2}\t{0}\t{1}\n", "column 1, 'Source'"),
+        ("", "{0}\t{1}\t{2}\t0.5\n", "column 4"),
+    ],
+)
+def test_further_columns_are_named_and_not_read(tmp_path, caplog, header, line, unused):
+    (tmp_path / "table").write_text(header + "".join(line.format(a, b, ";".join(t)) for a, b, t in EXPECTED))
+    assert spelt(tmp_path / "table") == EXPECTED
+    assert f"and not {unused}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        ("", "found 4 columns. A header can name"),
+        ("lemma\tform\tx\ty\n", "no column 'tags'"),
+        ("lemma\tform\tmsd\tfeats\n", "several columns could be the 'tags'"),
+    ],
+)
+def test_four_columns_whose_roles_are_unclear_are_refused(tmp_path, header, cause):
+    (tmp_path / "table").write_text(header + "eng\tgo\twent\tV;PST\n")
+    with pytest.raises(UserError, match=cause):
+        read_examples(tmp_path / "table")
+
+
 def test_tags_without_semicolons_are_found_in_their_column(tmp_path):
     (tmp_path / "a").write_text("Haus\tpos=N,case=DAT\tHäusern\ngo\tPST\twent\n")
     assert spelt(tmp_path / "a") == [("Haus", "Häusern", ("pos=N", "case=DAT")), ("go", "went", ("PST",))]

@@ -16,6 +16,7 @@ from ....utils.interfaces.data import Bucket
 from ....utils.registry import DATASETS
 from ....utils.seeding import derive_seed
 from ....utils.storage.paths import Storage
+from ....utils.text import recorded_encodings
 from ..synthetic.sample_sets import write_for_all
 from ..video.sources import plain_paths, validation_share
 from .examples import Example, Row, Word, vocabulary_of
@@ -134,8 +135,11 @@ def _read(storage: Storage, paths: Any, key: str, split: str, declared: bool = F
         for path in plain_paths(paths, storage):
             file = find_splits(path).get(split) if path.is_dir() else None if declared else path
             if file is not None:
-                rows += (found := read_examples(file))
+                with recorded_encodings() as encodings:
+                    rows += (found := read_examples(file))
                 log.info("%s: %s examples in %s", key, f"{len(found):,}", file)
+                for note in encodings.notes():
+                    log.info("  %s", note)
             elif not declared:
                 raise UserError(f"{path} has no file that is named for the '{split}' split")
     except UserError as error:
