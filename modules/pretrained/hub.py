@@ -18,6 +18,11 @@ from .repository import Repository, require_hub_name
 
 CONFIG = "config.json"
 VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "vocab.json", "vocab.txt", "tokenizer.model")
+_PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_TEXT_FILES = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json"),
+)
 
 _indexed: set[str] = set()  # the pipelines whose configs may be fetched even for a dry run
 
@@ -144,6 +149,26 @@ class Published(NamedTuple):
             if (config := self._fetch(subfolder, "preprocessor_config.json")) is None:
                 raise UserError(f"{self.key}: {self.name} lacks {subfolder}/preprocessor_config.json")
             return library_class("transformers", "AutoImageProcessor").from_pretrained(config.parent)
+
+    def load_processor(self) -> Any:
+        """What turns a multimodal model's texts and pictures into its inputs. No weights are fetched."""
+        with self.reading():
+            folder = self._folder()
+
+            def has(files: tuple[str, ...]) -> bool:
+                return any((folder / file).is_file() for file in files)
+
+            # Offline, a cache that another program filled cannot tell which of these were never published.
+            is_cached = has(VOCABULARY_FILES) and has(_PROCESSOR_CONFIGS)
+            if not self.is_local and (not is_cached or self._repository().answers()):
+                for file in (*_PROCESSOR_CONFIGS, *_TEXT_FILES, *VOCABULARY_FILES):
+                    self._fetch(self.subfolder, file)
+            if not has(VOCABULARY_FILES):
+                raise self._no_tokenizer(self.name)
+            if not has(_PROCESSOR_CONFIGS):
+                raise UserError(f"{self}: has no {' or '.join(_PROCESSOR_CONFIGS)}")
+            read = library_class("transformers", "AutoProcessor").from_pretrained
+            return read(str(folder), trust_remote_code=False)
 
     def _no_tokenizer(self, place: object) -> UserError:
         return UserError(f"{self.key}: {place} has no tokenizer ({', '.join(VOCABULARY_FILES)})")

@@ -1,0 +1,204 @@
+"""Captions from a published chat model that sees videos or pictures, through transformers."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ....utils.errors import RunError, Unfit, Unusable, UserError, first_sentence
+from ....utils.libraries import library
+from ....utils.media.decoder import Decoder
+from ....utils.media.picture import Pixels
+from ....utils.media.types import MediaFile
+from ...pretrained.hub import Published, find, library_class
+from .answers import caption_from
+
+DEFAULT_CAPTIONER = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+DEFAULT_PROMPT = "Describe this video in one sentence."
+DEFAULT_FRAMES = 4
+
+_KEY = "--captioner"
+_MAX_TOKENS = 160
+_MAX_PIXELS = 512 * 512  # a model that takes any size would spend thousands of tokens on an HD frame
+_SPLITTING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")  # each family has its own name
+_CPU = torch.device("cpu")
+
+
+def require_captioner(name: str, prompt: str = DEFAULT_PROMPT) -> None:
+    """Raise `UserError` unless `VideoCaptioner` can use this hub name or folder. No weights are fetched."""
+    _Chat(find_captioner(name), prompt)
+
+
+def find_captioner(name: str, key: str = _KEY) -> Published:
+    """The config of a hub name or a folder. Messages call the name `key`."""
+    source = find(key, name, "")
+    assert source is not None  # only on the meta device
+    return source
+
+
+class VideoCaptioner:
+    """Asks a model for a caption of each file, showing it `frames` evenly spread frames.
+
+    Files are captioned one at a time, since padding in a batch would make a caption depend on its neighbours.
+    """
+
+    def __init__(
+        self,
+        name: str | Published,
+        prompt: str = DEFAULT_PROMPT,
+        frames: int = DEFAULT_FRAMES,
+        device: torch.device = _CPU,
+    ) -> None:
+        if frames < 1:
+            raise UserError(f"frames: should be 1 or more, got {frames}")
+        self._source = source = find_captioner(name) if isinstance(name, str) else name
+        self._chat, self._frames = _Chat(source, prompt), frames
+        self.model = source.load(_model_class(source), _dtype(device)).to(device).eval()
+        self.model.generation_config = _greedy(self.model.generation_config, self._chat.processor.tokenizer)
+
+    def captions(
+        self, files: Iterable[MediaFile], *, prompt: str | None = None, beams: int = 1
+    ) -> Iterator[str | Unusable]:
+        """Each file's caption as soon as it is made, or why it has none."""
+        chat = self._chat if prompt is None else _Chat(self._source, prompt, self._chat.processor)
+        with Decoder() as decoder:
+            for file in files:
+                try:
+                    inputs = chat.inputs(*read_spread(decoder, file, self._frames))
+                except Unusable as error:
+                    yield error
+                else:
+                    yield self._caption(inputs, beams)
+
+    @torch.inference_mode()
+    def _caption(self, inputs: Any, beams: int) -> str:
+        model = self.model
+        start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+
+        def stop_in_loop(written: Tensor, scores: Tensor, **unused: object) -> Tensor:
+            return torch.tensor([_loops(row) for row in written[:, start:].tolist()], device=written.device)
+
+        def refuse_overflow(written: Tensor, scores: Tensor) -> Tensor:
+            if not (scores < torch.inf).all():
+                raise RunError(f"{self._source}: its scores are not finite in {model.dtype}")
+            return scores
+
+        written = model.generate(
+            **inputs.to(device=model.device, dtype=model.dtype),
+            num_beams=beams,
+            stopping_criteria=library_class("transformers", "StoppingCriteriaList")([stop_in_loop]),
+            logits_processor=library_class("transformers", "LogitsProcessorList")([refuse_overflow]),
+        )[0, start:].tolist()
+        ends = [at for at, token in enumerate(written) if token in model.generation_config.eos_token_id]
+        answer = self._chat.processor.tokenizer.decode(
+            written[: min(ends, default=None)], skip_special_tokens=True
+        )
+        return caption_from(answer, is_cut=not ends)
+
+
+def read_spread(decoder: Decoder, file: MediaFile, frames: int) -> tuple[Pixels, float]:
+    """The middles of `frames` equal parts of a video, or a photo's one frame; and the duration."""
+    info = decoder.probe(file)
+    scale = min(1.0, math.sqrt(_MAX_PIXELS / (info.width * info.height)))
+    size = max(1, round(info.width * scale)), max(1, round(info.height * scale))
+    count = max(1, min(frames, round(info.duration * info.fps)))
+    rate = count / info.duration if count > 1 else 0.0
+    return decoder.read(file, count, rate, info.duration / count / 2, size), info.duration
+
+
+class _Chat:
+    """Puts frames and the prompt into the form that a model was trained on."""
+
+    def __init__(self, source: Published, prompt: str, processor: Any = None) -> None:
+        if not prompt.strip():
+            raise UserError("prompt: is empty")
+        try:
+            _model_class(source)
+            self.processor = processor = processor or source.load_processor()
+        except ImportError as error:
+            raise UserError(f"{source}: needs another package. {' '.join(str(error).split())}") from error
+        if not (hasattr(processor, "image_processor") and getattr(processor, "chat_template", None)):
+            raise UserError(
+                f"{source}: has no chat template for pictures. Name a model tuned to follow prompts"
+            )
+        self._prompt, self._takes_video = prompt, hasattr(processor, "video_processor")
+        try:  # so that what fails later is a file's fault
+            for count in (1, 2):
+                self.inputs(np.zeros((count, 224, 224, 3), np.uint8), 1.0)
+        except Unfit as error:
+            raise UserError(f"{source}: cannot take frames with this prompt ({error.detail})") from error
+
+    def inputs(self, frames: Pixels, duration: float) -> Any:
+        """A model without a notion of video gets the frames as pictures."""
+        processor, options = self.processor, dict[str, Any]()
+        if len(frames) > 1 and self._takes_video:
+            shown, media = [{"type": "video"}], dict[str, Any](videos=[frames])
+            options["videos_kwargs"] = {
+                "do_sample_frames": False,
+                "video_metadata": [_times(frames, duration)],
+            }
+        else:
+            shown, media = [{"type": "image"}] * len(frames), {"images": [[*map(Image.fromarray, frames)]]}
+            options["images_kwargs"] = {k: False for k in _SPLITTING if hasattr(processor.image_processor, k)}
+        message = {"role": "user", "content": [*shown, {"type": "text", "text": self._prompt}]}
+        direct = {"enable_thinking": False} if "enable_thinking" in str(processor.chat_template) else {}
+        try:
+            text = processor.apply_chat_template([message], add_generation_prompt=True, **direct)
+            opening = processor.tokenizer.bos_token
+            options["add_special_tokens"] = not (opening and text.startswith(opening))
+            return processor(text=[text], return_tensors="pt", **media, **options)
+        except (ValueError, IndexError, StopIteration) as error:  # as families refuse a size or a placeholder
+            raise Unfit("refused by the captioner", first_sentence(error)) from error
+
+
+def _times(frames: Pixels, duration: float) -> Any:
+    """When the frames were on screen, as transformers describes that."""
+    count, height, width, _ = frames.shape
+    return library("transformers.video_utils").VideoMetadata(
+        total_num_frames=2 * count,
+        fps=2 * count / duration,
+        width=width,
+        height=height,
+        duration=duration,
+        frames_indices=list(range(1, 2 * count, 2)),
+    )
+
+
+def _model_class(source: Published) -> Any:
+    names = library("transformers.models.auto.modeling_auto").MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if source.model_type not in names:
+        raise source.mismatch("a video- or image-language model that this release of transformers has")
+    return library_class("transformers", names[source.model_type])
+
+
+def _dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.float32
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float16
+
+
+def _greedy(published: Any, tokenizer: Any) -> Any:
+    """Of the published settings, only the special tokens stay."""
+    listed = published.eos_token_id if isinstance(published.eos_token_id, list) else [published.eos_token_id]
+    ends = [token for token in dict.fromkeys([*listed, tokenizer.eos_token_id]) if token is not None]
+    return library_class("transformers", "GenerationConfig")(
+        do_sample=False,
+        max_new_tokens=_MAX_TOKENS,
+        bos_token_id=published.bos_token_id,
+        decoder_start_token_id=published.decoder_start_token_id,
+        eos_token_id=ends,
+        pad_token_id=ends[0] if ends else None,
+    )
+
+
+def _loops(tokens: list[int]) -> bool:
+    """Whether they end in the same tokens three times over, and at least twelve in all."""
+    return any(
+        tokens[-period:] == tokens[-2 * period : -period] == tokens[-3 * period : -2 * period]
+        for period in range(4, len(tokens) // 3 + 1)
+    )
