@@ -166,12 +166,9 @@ def run(*arguments, expect=0, decoders=None, **options):
     return result
 
 
-def decode_here(decoder, name, file, *arguments):
+def decode_here(decoder, function, file, *arguments):
     """Stands in for `Decoder._call`, and does what the decoder's process would."""
-    from cineloom.utils.media.read import probe, read, verify
-
-    answer = {"probe": probe, "read": read, "verify": verify, "digest": type(file).digest}[name]
-    return answer(file._replace(path=str(Path(file.path).absolute())), *arguments)
+    return function(file._replace(path=str(Path(file.path).absolute())), *arguments, lambda: None)
 
 
 def _fork_ranks(function, arguments, **options):

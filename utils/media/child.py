@@ -8,21 +8,20 @@ import signal
 import socket
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from ..errors import UserError
 from ..progress import note_progress
-from .read import probe, read, verify
-from .types import MediaFile
 
 OWNER_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 """Training finishes its update on these, so the child has to outlast them."""
 
 _GRACE_SECONDS = 2  # A living owner gives up first, and so can tell a hang from a crash.
-_WITH_PROGRESS: dict[str, Any] = {"probe": probe, "verify": verify, "digest": MediaFile.digest}
 
 
 def serve(descriptor: int, owner: int, timeout: float) -> None:
@@ -36,13 +35,16 @@ def serve(descriptor: int, owner: int, timeout: float) -> None:
         connection.setblocking(True)
         requests = select.poll()
         requests.register(connection, select.POLLIN)
+        import_module(".read", __package__)  # Now, so that it does not count towards a file's timeout.
         send(connection, "ready")
         while os.getppid() == owner:
             if requests.poll(1000):
                 _answer(connection, timeout, *receive(connection))
 
 
-def _answer(connection: socket.socket, timeout: float, name: str, *arguments: Any) -> None:
+def _answer(
+    connection: socket.socket, timeout: float, function: Callable[..., object], *arguments: Any
+) -> None:
     patience = math.ceil(timeout) + _GRACE_SECONDS
     reported = time.monotonic()
 
@@ -59,17 +61,17 @@ def _answer(connection: socket.socket, timeout: float, name: str, *arguments: An
 
     signal.alarm(patience)
     try:
-        value = read(*arguments) if name == "read" else _WITH_PROGRESS[name](*arguments, progress)
+        value = function(*arguments, progress)
     except Exception as error:
         if not isinstance(error, UserError):
             error.add_note(f"In the decoder process, for {arguments[0]}:\n{traceback.format_exc()}")
         value = error.with_traceback(None)
     signal.alarm(0)
-    if isinstance(value, np.ndarray):
-        send(connection, value.shape)
-        connection.sendall(value.data)
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.size:
+        send(connection, ("pixels", value.shape))
+        connection.sendall(np.ascontiguousarray(value).data)
     else:
-        send(connection, value)
+        send(connection, ("value", value))
 
 
 def send(connection: socket.socket, message: object) -> None:

@@ -9,17 +9,20 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from ..errors import RunError, Unreadable, UserError
 from .child import OWNER_SIGNALS, receive, receive_into, send
 from .picture import Pixels
+from .read import probe, read, verify
 from .types import Backend, Crop, MediaFile, MediaInfo, check_backend
+
+T = TypeVar("T")
 
 _START_SECONDS = 120.0  # Imports can be slow on a network file system, whatever the timeout for a file.
 _LOST = ("missing", "cannot open")  # Of a download, these speak of its folder and not of the object.
@@ -36,7 +39,7 @@ importlib.import_module(f"{package}.utils.media.child").serve(*arguments)
 
 
 class Decoder(AbstractContextManager["Decoder"]):
-    """`probe`, `verify`, `read` and `digest`, run in one child process that starts on first use.
+    """`probe`, `verify`, `read`, `digest` or any `call`, run in one child process that starts on first use.
 
     A call that hangs for `timeout` seconds raises `Unreadable("timed out")`, one that kills the child raises
     `Unreadable("decoder crashed")`, and the next call starts a new child. A copy made by pickling or forking
@@ -65,15 +68,15 @@ class Decoder(AbstractContextManager["Decoder"]):
 
     def probe(self, file: MediaFile) -> MediaInfo:
         """Measure a file and check that it is whole. The timeout bounds a lack of progress."""
-        return cast(MediaInfo, self._ask("probe", file))
+        return self.call(probe, file)
 
     def verify(self, file: MediaFile) -> MediaInfo:
         """`probe`, then decode every frame. The timeout bounds a lack of progress."""
-        return cast(MediaInfo, self._ask("verify", file))
+        return self.call(verify, file)
 
     def digest(self, file: MediaFile) -> str:
         """The SHA-256 of the content. The timeout bounds a lack of progress."""
-        return cast(str, self._ask("digest", file))
+        return self.call(MediaFile.digest, file)
 
     def read(
         self,
@@ -84,9 +87,9 @@ class Decoder(AbstractContextManager["Decoder"]):
         size: Sequence[int] | None = None,
         crop: Crop = Crop(),  # noqa: B008 (it is frozen)
     ) -> Pixels:
-        """As `read_clip`: uint8 [frames, height, width, 3]. The timeout bounds the whole call."""
+        """As `read_clip`: uint8 [frames, height, width, 3]. The timeout bounds all of the decoding."""
         sides = None if size is None else tuple(size)
-        return cast(Pixels, self._ask("read", file, frames, fps, start, sides, crop, self.backend))
+        return self.call(read, file, frames, fps, start, sides, crop, self.backend)
 
     def close(self) -> None:
         """End the child. A later call starts a new one."""
@@ -94,21 +97,25 @@ class Decoder(AbstractContextManager["Decoder"]):
         if child is not None:
             child.stop()
 
-    def _ask(self, name: str, file: MediaFile, *arguments: object) -> Any:
-        """A remote file is downloaded first, so that no wait for its server counts towards the timeout."""
+    def call(self, function: Callable[..., T], file: MediaFile, *arguments: object) -> T:
+        """`function(file, *arguments, progress)` in the child. The timeout bounds the time between two
+        calls of `progress()`. The function must be at the top level of a module.
+
+        A remote file is downloaded first, so that no wait for its server counts towards the timeout.
+        """
         if not file.is_remote:
-            return self._call(name, file, *arguments)
+            return self._call(function, file, *arguments)
         file = file.connected()
         with file.local_copy() as copy:
             try:
-                return self._call(name, copy, *arguments)
+                return self._call(function, copy, *arguments)
             except Unreadable as error:
                 if error.kind not in _LOST:
                     raise
         with file.local_copy(private=True) as copy:
-            return self._call(name, copy, *arguments)
+            return self._call(function, copy, *arguments)
 
-    def _call(self, name: str, file: MediaFile, *arguments: object) -> Any:
+    def _call(self, function: Callable[..., T], file: MediaFile, *arguments: object) -> T:
         if not os.path.isabs(file.path):  # noqa: PTH117 (the child's working directory may be out of date)
             file = file._replace(path=str(Path(file.path).absolute()))
         with self._lock:
@@ -117,7 +124,7 @@ class Decoder(AbstractContextManager["Decoder"]):
                 self._child = _Child(self.timeout)
             child = self._child
             try:
-                answer = child.ask((name, file, *arguments))
+                answer: T | Exception = child.ask((function, file, *arguments))
             except TimeoutError:
                 self.close()
                 raise Unreadable("timed out", f"no progress for {self.timeout:g} s") from None
@@ -161,12 +168,13 @@ class _Child:
             raise RunError(f"The decoder process ({sys.executable}) cannot start: {cause}.") from error
         self.connection.settimeout(timeout)
 
-    def ask(self, request: tuple[object, ...]) -> object:
+    def ask(self, request: tuple[object, ...]) -> Any:
         """The result, or the exception that took its place."""
         send(self.connection, request)
-        while (answer := receive(self.connection)) is None:  # a sign of progress
+        while (message := receive(self.connection)) is None:  # a sign of progress
             pass
-        if request[0] == "read" and not isinstance(answer, Exception):  # the shape, which the pixels follow
+        kind, answer = message
+        if kind == "pixels":  # their shape, which they follow
             answer = np.empty(answer, np.uint8)
             receive_into(self.connection, answer.data.cast("B"))
         return answer

@@ -18,7 +18,7 @@ Sink = Callable[[av.VideoFrame, slice], None]
 _PLAN_BYTES = 1 << 28  # A window with more compressed data than this is decoded as it is read.
 
 
-class _Misled(Exception):
+class Misled(Exception):
     """The container's keyframe flags or timestamps did not lead to the wanted frames."""
 
 
@@ -33,18 +33,18 @@ def select_frames(source: BinaryIO, timeline: Timeline, ticks: list[int], sink: 
     for way in ways:
         try:
             with open_stream(source) as stream:
-                packets = _packets_from(stream, timeline, ticks[0])
+                packets = packets_from(stream, timeline, ticks[0])
                 if packets is not None:
                     return way(stream, timeline, packets, ticks, sink)
             with open_stream(source) as stream:
                 return way(stream, timeline, stream.packets(), ticks, sink)
-        except _Misled:
+        except Misled:
             continue
     with open_stream(source) as stream:
         return _fill(stream.timed(stream.packets(), timeline.stamped), timeline, ticks, sink)
 
 
-def _packets_from(stream: Stream, timeline: Timeline, tick: int) -> Iterator[Packet] | None:
+def packets_from(stream: Stream, timeline: Timeline, tick: int) -> Iterator[Packet] | None:
     """Packets from a keyframe that is shown by `tick`. None if seeking found none and lost the start."""
     if not timeline.stamped:  # Such a frame's time is that of a later packet.
         tick -= REORDER_LIMIT * stream.step
@@ -77,7 +77,7 @@ def _planned(
     place = {packet.pts: at for at, packet in enumerate(window) if not packet.is_discard}
     shown = sorted(time for time in place if time is not None and time >= timeline.first)
     if not shown or shown[0] > ticks[0]:
-        raise _Misled
+        raise Misled
     times = [shown[bisect_right(shown, tick) - 1] for tick in ticks]
     wanted = {time: slice(bisect_right(times, time - 1), bisect_right(times, time)) for time in times}
     places = {place[time] for time in wanted}
@@ -91,11 +91,11 @@ def _planned(
                 yield window[at]
 
     frames = ((frame.pts, frame) for frame in stream.decode(feed()) if frame.pts is not None)
-    for time, frame in _entered(frames, timeline, ticks[0]):
+    for time, frame in entered(frames, timeline, ticks[0]):
         if time in wanted:
             sink(frame, wanted.pop(time))
     if wanted:  # Some packets hold no picture, such as VP8's hidden frames.
-        raise _Misled
+        raise Misled
 
 
 def _window(packets: Iterator[Packet], first: int, last: int) -> list[Packet]:
@@ -104,7 +104,7 @@ def _window(packets: Iterator[Packet], first: int, last: int) -> list[Packet]:
     size, beyond = 0, 0
     for packet in packets:
         if packet.pts is None or size > _PLAN_BYTES:
-            raise _Misled
+            raise Misled
         if packet.is_keyframe and packet.pts <= first and not packet.is_discard:
             window, size = [], 0
         window.append(packet)
@@ -126,19 +126,19 @@ def _may_skip(stream: Stream) -> bool:
 def _in_order(
     stream: Stream, timeline: Timeline, packets: Iterator[Packet], ticks: list[int], sink: Sink
 ) -> None:
-    _fill(_entered(stream.timed(packets, timeline.stamped), timeline, ticks[0]), timeline, ticks, sink)
+    _fill(entered(stream.timed(packets, timeline.stamped), timeline, ticks[0]), timeline, ticks, sink)
 
 
-def _entered(
+def entered(
     frames: Iterator[tuple[int, av.VideoFrame]], timeline: Timeline, tick: int
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """`frames`, provided that decoding began at a true keyframe and in time for `tick`."""
     try:
         time, frame = next(frames)
     except (StopIteration, av.FFmpegError, Unreadable) as error:
-        raise _Misled from error
+        raise Misled from error
     if time > tick or not (time == timeline.first or frame.key_frame or frame.pict_type == PictureType.I):
-        raise _Misled
+        raise Misled
     return chain([(time, frame)], frames)
 
 

@@ -11,8 +11,9 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import Unreadable, Unusable
 from .picture import MAX_PIXELS, Framing, Orientation, Pixels, check_size
+from .spans import find_span
 from .structure import check_complete
-from .types import Crop, MediaInfo
+from .types import Crop, Excerpt, MediaInfo
 
 _SIGNATURES = {
     "JPEG": (0, (b"\xff\xd8\xff",)),
@@ -60,18 +61,31 @@ def probe_image(source: BinaryIO) -> MediaInfo:
     return MediaInfo(width, height, 0.0, 0.0)
 
 
-def read_image(source: BinaryIO, size: tuple[int, int] | None, crop: Crop) -> Pixels:
+def read_image(source: BinaryIO, size: tuple[int, int] | None, crop: Crop, excerpt: Excerpt | None) -> Pixels:
     """An image as a clip [1, height, width, 3]."""
     with _open(source) as (image, orientation):
         shown = orientation.turn(*image.size)
-        width, height = size or shown
-        framing = Framing(shown, orientation, (width, height), crop)
-        # A large JPEG decodes much faster at a fraction of its size. Twice the target keeps it sharp.
-        draft = image.draft(None, (2 * framing.scaled[0], 2 * framing.scaled[1]))
-        scaled = to_rgb(image).resize(framing.scaled, Image.Resampling.BILINEAR, draft[1] if draft else None)
+        span = find_span(excerpt, MediaInfo(*shown, 0.0, 0.0))
+        width, height = size or (span.info.width, span.info.height)
         clip = np.empty((1, height, width, 3), np.uint8)
-        framing.cut(np.asarray(scaled), clip[0])
+        paint_image(image, Framing(shown, orientation, (width, height), crop, span.box), clip[0])
     return clip
+
+
+def paint_image(image: Image.Image, framing: Framing, out: Pixels) -> None:
+    """Fill `out` [height, width, 3]."""
+    stored = image.size
+    region = framing.region(*stored)
+    wide, high = stored if region is None else region[2:]
+    # A large JPEG decodes much faster at a fraction of its size. Twice the target keeps it sharp.
+    least = 2 * framing.scaled[0] * stored[0] // wide, 2 * framing.scaled[1] * stored[1] // high
+    draft = image.draft(None, least)
+    picture, extent = to_rgb(image), draft[1] if draft else None
+    if region is not None:
+        fraction = round(stored[0] / extent[2]) if extent else 1
+        x, y, wide, high = region.scaled((fraction * image.width, fraction * image.height), image.size)
+        picture, extent = picture.crop((x, y, x + wide, y + high)), None
+    framing.cut(np.asarray(picture.resize(framing.scaled, Image.Resampling.BILINEAR, extent)), out)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import Unreadable
-from .types import Crop
+from .types import Box, Crop
 
 Pixels = NDArray[np.uint8]
 
@@ -45,11 +45,18 @@ def shown_size(width: int, height: int, aspect: Fraction, orientation: Orientati
 
 
 class Framing:
-    """How a picture that is shown at the size `shown` is brought to `size`."""
+    """How a picture that is shown at the size `shown` is brought to `size`. Only `box` of it counts."""
 
     def __init__(
-        self, shown: tuple[int, int], orientation: Orientation, size: tuple[int, int], crop: Crop
+        self,
+        shown: tuple[int, int],
+        orientation: Orientation,
+        size: tuple[int, int],
+        crop: Crop,
+        box: Box | None = None,
     ) -> None:
+        self._shown, self._box = shown, box
+        shown = shown if box is None else (box.width, box.height)
         width, height = size
         if crop.mode == "cover":
             scale = max(width / shown[0], height / shown[1])
@@ -57,9 +64,19 @@ class Framing:
         check_size(width, height, "scaled to cover the crop, the picture")
         left, top = round((width - size[0]) * crop.x), round((height - size[1]) * crop.y)
         self.scaled = orientation.turn(width, height)
-        """The (width, height) to scale the stored picture to, before `cut`."""
+        """The (width, height) to scale the stored picture's `region` to, before `cut`."""
         self._orientation, self._flip = orientation, crop.flip
         self._window = slice(top, top + size[1]), slice(left, left + size[0])
+
+    def region(self, width: int, height: int) -> Box | None:
+        """Where the box lies in a stored picture of this size."""
+        if self._box is None:
+            return None
+        across, down = self._orientation.turn(width, height)
+        x, y, wide, high = self._box.scaled(self._shown, (across, down))
+        x = across - x - wide if self._orientation.reverse_x else x
+        y = down - y - high if self._orientation.reverse_y else y
+        return Box(*self._orientation.turn(x, y), *self._orientation.turn(wide, high))
 
     def cut(self, scaled: Pixels, out: Pixels) -> None:
         """Turn and crop the `scaled` picture into `out` [height, width, 3]."""

@@ -14,11 +14,13 @@ from ..errors import Unfit, Unreadable, Unusable, UserError
 from .decord_backend import read_with_decord
 from .image import is_image, probe_image, read_image
 from .picture import MAX_PIXELS, Pixels
+from .spans import Span, find_span
 from .timeline import Timeline, survey
 from .types import Backend, Crop, MediaFile, MediaInfo, Progress, check_backend
-from .video import decode_all, read_video
+from .video import decode_span, read_video
 
 _REMEMBERED_FILES = 1024
+_MOMENTS_OF_A_FILE = 8192
 
 
 def probe(file: MediaFile, progress: Progress | None = None) -> MediaInfo:
@@ -27,19 +29,21 @@ def probe(file: MediaFile, progress: Progress | None = None) -> MediaInfo:
     Raises `Unreadable`. `progress` is called again and again while the work advances.
     """
     with _open(file, progress) as (source, image):
-        return probe_image(source) if image else _timeline(file, source).info
+        if image:
+            return find_span(file.excerpt, probe_image(source)).info
+        return _surveyed(file, progress)[1].info
 
 
 def verify(file: MediaFile, progress: Progress | None = None) -> MediaInfo:
-    """`probe`, then decode every frame."""
+    """`probe`, then decode every frame, or those of the file's excerpt."""
     with _open(file, progress) as (source, image):
         if image:
-            return probe_image(source)
-        timeline = _timeline(file, source)
-        for _ in decode_all(source, timeline):
+            return find_span(file.excerpt, probe_image(source)).info
+        timeline, span = _surveyed(file, progress)
+        for _ in decode_span(source, timeline, span):
             if progress is not None:  # A few bytes may hold many frames.
                 progress()
-        return timeline.info
+        return span.info
 
 
 def read_clip(
@@ -74,29 +78,33 @@ def read(
     size: Sequence[int] | None,
     crop: Crop,
     backend: Backend,
+    progress: Progress | None = None,
 ) -> Pixels:
-    """`read_clip` for callers that name the file themselves when it is refused."""
+    """`read_clip` for callers that name the file themselves when it is refused.
+
+    `progress` is called while the file is measured, but not while the clip is decoded.
+    """
     check_backend(backend)
     _check_request(frames, fps, start, size)
     frames, fps, start = int(frames), float(fps), float(start)
     target = None if size is None else (int(size[0]), int(size[1]))
     with _open(file) as (source, image):
         if image:
-            clip = read_image(source, target, crop)
+            clip = read_image(source, target, crop, file.excerpt)
             if frames > 1 or start > 0:
                 raise Unfit("too short", f"it is one image, and {_need(frames, fps, start)}")
             return clip
-        timeline = _timeline(file, source)
-        info = timeline.info
+        timeline, span = _surveyed(file, progress)
+        info = span.info
         if not info.fits(frames, fps, start):
             raise Unfit("too short", f"it lasts {info.duration:.6g} s, and {_need(frames, fps, start)}")
-        ticks = [timeline.tick(start + (k / fps if k else 0)) for k in range(frames)]
+        ticks = [timeline.tick(span.moment(start + (k / fps if k else 0))) for k in range(frames)]
         target = target or (info.width, info.height)
-        if backend == "decord":
-            decoded = read_with_decord(file, source, timeline, ticks, target, crop)
+        if backend == "decord" and span.box is None:
+            decoded = read_with_decord(file.whole(), source, timeline, ticks, target, crop)
             if decoded is not None:
                 return decoded
-        return read_video(source, timeline, ticks, target, crop)
+        return read_video(source, timeline, ticks, target, crop, span.box)
 
 
 def _need(frames: int, fps: float, start: float) -> str:
@@ -136,7 +144,24 @@ def _open(file: MediaFile, progress: Progress | None = None) -> Iterator[tuple[B
         raise Unreadable("cannot open", error.strerror or str(error)) from error
 
 
-@cached(LRUCache(_REMEMBERED_FILES), key=lambda file, source: file.signature(), lock=Lock())
-def _timeline(file: MediaFile, source: BinaryIO) -> Timeline:
-    """The survey of a video, which is made once for as long as the file stays the same."""
-    return survey(source)
+def _surveyed(file: MediaFile, progress: Progress | None) -> tuple[Timeline, Span]:
+    found = _survey(file.whole(), file.excerpt is not None and file.excerpt.is_timed, progress)
+    if not isinstance(found, Timeline):
+        raise Unreadable(*found)
+    return found, find_span(file.excerpt, found.info, found.moments)
+
+
+def _weight(found: object) -> int:
+    """A long file's moments take the room of many files."""
+    moments = found.moments if isinstance(found, Timeline) else None
+    return 1 if moments is None else min(1 + len(moments) // _MOMENTS_OF_A_FILE, _REMEMBERED_FILES)
+
+
+@cached(LRUCache(_REMEMBERED_FILES, _weight), lambda file, timed, _: (file.signature(), timed), Lock())
+def _survey(file: MediaFile, timed: bool, progress: Progress | None) -> Timeline | tuple[str, str]:
+    """The survey of a video, or why it failed. It is made once for as long as the file stays the same."""
+    with file.open(progress) as source:
+        try:
+            return survey(source, timed)
+        except Unreadable as error:
+            return error.kind, error.detail

@@ -4,7 +4,7 @@ import math
 import struct
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import chain, islice, pairwise
 from typing import BinaryIO
@@ -14,6 +14,7 @@ import numpy as np
 
 from ..errors import Unreadable
 from .picture import Orientation, check_size, shown_size
+from .spans import Moments
 from .stream import RAW_FORMATS, Packet, Stream, open_stream
 from .structure import check_complete, is_fragmented_mp4
 from .types import TIME_EPSILON, MediaInfo
@@ -23,6 +24,7 @@ REORDER_LIMIT = 16
 
 _SCAN_BYTES = 1 << 22  # Up to here, reading every packet of an MP4 file is as quick as seeking to its end.
 _LONGEST_TAIL = 300  # Packets after the last keyframe that a survey will decode.
+_FINE_TICK = Fraction(1, 5000)
 _NEVER_ALL_ZEROS = ("h264", "hevc", "libdav1d", "vp9", "mpeg4")
 
 
@@ -43,17 +45,24 @@ class Timeline:
     """Whether packets say when they are shown. If not, a frame takes the time at which it is decoded."""
     seekable: bool
     interlaced: bool
+    moments: Moments | None = field(default=None, compare=False)
+    """When each frame appears, if the survey was asked for that."""
 
     def tick(self, seconds: float) -> int:
         """The latest timestamp that a frame on screen `seconds` after the first can have."""
         return self.first + math.floor((seconds + self.slack) * self.ticks_per_second)
 
 
-def survey(source: BinaryIO) -> Timeline:
+def survey(source: BinaryIO, with_moments: bool = False) -> Timeline:
     """Check that a video is whole and that its first frame decodes, and measure it."""
     check_complete(source)
+    use_index = source.seek(0, 2) > _SCAN_BYTES and not is_fragmented_mp4(source)
+    timeline = _survey(source, use_index, with_moments)
+    return _survey(source, False, True) if with_moments and timeline.moments is None else timeline
+
+
+def _survey(source: BinaryIO, use_index: bool, with_moments: bool) -> Timeline:
     size = source.seek(0, 2)
-    use_index = size > _SCAN_BYTES and not is_fragmented_mp4(source)
     with open_stream(source) as stream:
         index = stream.video.index_entries
         listed = len(index) if stream.format in ("mov", "avi") else 0
@@ -74,6 +83,7 @@ def survey(source: BinaryIO) -> Timeline:
             first, frame = _first_frame(stream, head, iter(()), stamped)
             stream.codec.flush_buffers()
 
+        shown = None
         if use_index and stream.format == "mov" and listed > 4 * REORDER_LIMIT:
             shown = [entry.timestamp for entry in index if not entry.is_discard]
             stream.seek(shown[max(0, len(shown) - 2 * REORDER_LIMIT)])
@@ -93,7 +103,7 @@ def survey(source: BinaryIO) -> Timeline:
         check_size(width, height)
         if seconds <= 0:
             raise Unreadable("damaged", "its timestamps run backwards")
-        return Timeline(
+        timeline = Timeline(
             MediaInfo(width, height, seconds, count / seconds),
             aspect,
             orientation,
@@ -105,6 +115,31 @@ def survey(source: BinaryIO) -> Timeline:
             seekable=not stream.restamped and stream.format not in ("gif", "mpeg"),
             interlaced=frame.interlaced_frame,
         )
+        if not with_moments:
+            return timeline
+        if stream.time_base < _FINE_TICK:  # A span starts at a frame, whose time a fine clock rounds too.
+            timeline = replace(timeline, slack=max(timeline.slack, TIME_EPSILON + float(stream.time_base)))
+        return replace(timeline, moments=_moments(stream, timeline, scan, shown))
+
+
+def _moments(stream: Stream, timeline: Timeline, scan: "_Scan", index: list[int] | None) -> Moments | None:
+    """From the scan, or from the decoding times in an MP4 `index`. None if those do not tell."""
+    ticks = np.unique(np.asarray(scan.ticks if index is None else index))
+    if index is not None:
+        ticks += timeline.first - ticks[0]
+        is_uneven = stream.codec.has_b_frames and np.ptp(np.diff(ticks)[1:]) > 0
+        if is_uneven or ticks[-1] != max(scan.ticks):
+            return None
+    elif not timeline.stamped:  # The frames that the decoder holds back follow the last packet.
+        held = np.arange(1, np.count_nonzero(ticks < timeline.first) + 1)
+        ticks = np.concatenate([ticks, ticks[-1] + stream.step * held])
+    moments = (
+        np.concatenate([[0], ticks[ticks > timeline.first] - timeline.first]) / timeline.ticks_per_second
+    )
+    if timeline.slack > TIME_EPSILON and (rate := float(stream.video.guessed_rate or 0)):
+        exact = np.round(moments * rate) / rate  # as they were before the container rounded them
+        moments = np.unique(np.where(np.abs(exact - moments) < timeline.slack, exact, moments))
+    return np.asarray(moments[moments < timeline.info.duration], np.float64)
 
 
 def _is_stamped(stream: Stream, head: list[Packet]) -> bool:

@@ -9,7 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Lock
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+
+from cachetools import LRUCache, cached
 
 from ..errors import Unreadable, UserError, suggest
 from ..storage.urls import check_url, is_url
@@ -45,6 +48,20 @@ class Box(NamedTuple):
     width: int
     height: int
 
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height} at ({self.x}, {self.y})"
+
+    def scaled(self, old: tuple[int, int], new: tuple[int, int]) -> "Box":
+        """Its place once a picture of the size `old` has the size `new`. The edges are rounded inwards."""
+
+        def side(start: int, length: int, before: int, after: int) -> tuple[int, int]:
+            low = min(-(-start * after // before), after - 1)
+            return low, max(1, (start + length) * after // before - low)
+
+        x, width = side(self.x, self.width, old[0], new[0])
+        y, height = side(self.y, self.height, old[1], new[1])
+        return Box(x, y, width, height)
+
 
 class Excerpt(NamedTuple):
     """The part of a file that counts: from `start` up to `end`, and within `box`."""
@@ -55,6 +72,34 @@ class Excerpt(NamedTuple):
     box: Box | None = None
     unit: Literal["seconds", "frames"] = "seconds"
     """Of `start` and `end`, which count from the first frame."""
+
+    def __str__(self) -> str:
+        times = f"{self.at(self.start)} to {'the end' if self.end is None else self.at(self.end)}"
+        return ", ".join([times] * (self.is_timed or self.box is None) + [str(self.box)] * bool(self.box))
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether it names a span of time, and not just a box."""
+        return self.start != 0 or self.end is not None
+
+    def at(self, value: float) -> str:
+        """A start or an end, for a message."""
+        return f"frame {value:.10g}" if self.unit == "frames" else f"{round(value, 3):.10g} s"
+
+    def key(self) -> str:
+        """A text that differs between excerpts. It is empty for all of a file."""
+        end = None if self.end is None else float(self.end)
+        times = f"|{self.unit} {float(self.start)!r} {end!r}" if self.is_timed else ""
+        return times + ("" if self.box is None else "|box " + " ".join(str(int(n)) for n in self.box))
+
+    def carried(self, own: "MediaInfo", other: "MediaInfo") -> "Excerpt":
+        """The same part of a companion file, such as a mask. `own` and `other` describe the whole files."""
+        box = self.box and self.box.scaled((own.width, own.height), (other.width, other.height))
+        if not (own.duration and other.duration):
+            return Excerpt(box=box)
+        if self.unit == "frames" and round(own.duration * own.fps) != round(other.duration * other.fps):
+            return Excerpt(self.start / own.fps, None if self.end is None else self.end / own.fps, box)
+        return self._replace(box=box)
 
 
 class MediaFile(NamedTuple):
@@ -67,12 +112,17 @@ class MediaFile(NamedTuple):
     objects: "Objects | None" = None
     """What a URL is read through."""
     copy_of: str | None = None
-    """For a download, the signature of the original."""
+    """For a download, the signature of the whole original."""
     excerpt: Excerpt | None = None
     """Readers treat it as if it were the whole file."""
 
     def __str__(self) -> str:
-        return self.path if self.member is None else f"{self.path}/{self.member}"
+        name = self.path if self.member is None else f"{self.path}/{self.member}"
+        return f"{name} [{self.excerpt}]" if self._excerpt_key() else name
+
+    def whole(self) -> "MediaFile":
+        """Itself without the excerpt."""
+        return self if self.excerpt is None else self._replace(excerpt=None)
 
     @property
     def is_image(self) -> bool:
@@ -100,7 +150,7 @@ class MediaFile(NamedTuple):
         """A remote file's bytes, for any process to open within the block. `private` ones are not shared."""
         self.length()  # it refuses a member that is cut off
         with self._download(private) as copy:
-            yield MediaFile(str(copy.name), copy_of=self.signature())
+            yield MediaFile(str(copy.name), copy_of=self.whole().signature(), excerpt=self.excerpt)
 
     def prepare(self) -> None:
         """Download a remote file ahead of its use."""
@@ -116,21 +166,27 @@ class MediaFile(NamedTuple):
         return size
 
     def signature(self) -> str:
-        """A cheap token that changes whenever the content may have."""
+        """A cheap token that changes whenever the content may have. Each excerpt has its own."""
         if self.copy_of is not None:
-            return self.copy_of
+            return self.copy_of + self._excerpt_key()
         total, version = self._stat()
         place = self.path if self.is_remote else Path(self.path).absolute()
-        return f"{place}|{self.offset}|{total if self.size is None else self.size}|{version}"
+        size = total if self.size is None else self.size
+        return f"{place}|{self.offset}|{size}|{version}{self._excerpt_key()}"
 
     def is_replaced(self, signature: str) -> bool:
         """Whether reading an object has shown that the listing which gave `signature` is out of date."""
         return self.is_remote and self.signature() != signature
 
     def digest(self, progress: Progress | None = None) -> str:
-        """The SHA-256 of the content, in hex."""
+        """The SHA-256 of the content, in hex. An excerpt's is made from its file's, which is remembered."""
+        if key := self._excerpt_key():
+            return hashlib.sha256((_whole_digest(self.whole(), progress) + key).encode()).hexdigest()
         with _refusing(), self.open(progress) as source:
             return hashlib.file_digest(source, "sha256").hexdigest()
+
+    def _excerpt_key(self) -> str:
+        return "" if self.excerpt is None else self.excerpt.key()
 
     def _stat(self) -> tuple[int, str]:
         """The whole file's size, and a text that changes with its content."""
@@ -205,6 +261,11 @@ class Crop:
             raise UserError(f"A crop's mode is 'cover' or 'stretch', not {self.mode!r}.")
         if not (0 <= self.x <= 1 and 0 <= self.y <= 1):
             raise UserError(f"A crop's x and y lie between 0 and 1, but are {self.x} and {self.y}.")
+
+
+@cached(LRUCache(16384), key=lambda file, progress: file.signature(), lock=Lock())
+def _whole_digest(file: MediaFile, progress: Progress | None) -> str:
+    return file.digest(progress)
 
 
 def _refusal(error: OSError) -> Unreadable:

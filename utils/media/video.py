@@ -1,37 +1,49 @@
 """Reads clips from a video with PyAV."""
 
-from collections.abc import Iterator
-from typing import BinaryIO
+import math
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
+from av.filter import Graph
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+from numpy.typing import NDArray
 from PIL import Image
 
 from ..errors import Unreadable
-from .frames import select_frames
+from .frames import Misled, entered, packets_from, select_frames
 from .image import to_rgb
 from .picture import Framing, Pixels, shown_size
+from .spans import Span
 from .stream import open_stream
 from .timeline import Timeline
-from .types import Crop
+from .types import Box, Crop
 
 # Matrix tags that swscale refuses: "reserved", which counts as untagged, and BT.2020 constant luminance.
 _NEAREST_MATRIX = {3: Colorspace.DEFAULT, 10: Colorspace.BT2020}
 
 
 def read_video(
-    source: BinaryIO, timeline: Timeline, ticks: list[int], size: tuple[int, int], crop: Crop
+    source: BinaryIO,
+    timeline: Timeline,
+    ticks: list[int],
+    size: tuple[int, int],
+    crop: Crop,
+    box: Box | None = None,
 ) -> Pixels:
     """The frames on screen at `ticks`, as [frames, height, width, 3]."""
     clip = np.empty((len(ticks), size[1], size[0], 3), np.uint8)
-    converters: dict[tuple[int, int, str], _Converter] = {}  # Size and layout may change in mid-stream.
+    converters: dict[tuple[int, int, str], Converter] = {}  # Size and layout may change in mid-stream.
 
     def paint(frame: av.VideoFrame, positions: slice) -> None:
         kind = frame.width, frame.height, frame.format.name
         if kind not in converters:
             shown = shown_size(frame.width, frame.height, timeline.aspect, timeline.orientation)
-            converters[kind] = _Converter(frame.format, Framing(shown, timeline.orientation, size, crop))
+            if box is not None:  # It is given in the pixels of the first frame.
+                shown = timeline.info.width, timeline.info.height
+            converters[kind] = Converter(frame.format, Framing(shown, timeline.orientation, size, crop, box))
         converters[kind].convert(frame, clip[positions.start])
         clip[positions.start + 1 : positions.stop] = clip[positions.start]
 
@@ -46,13 +58,37 @@ def decode_all(source: BinaryIO, timeline: Timeline) -> Iterator[int]:
             yield tick
 
 
-class _Converter:
+def decode_span(source: BinaryIO, timeline: Timeline, span: Span) -> Iterator[int]:
+    """`decode_all`, from the keyframe before the span to its last frame."""
+    if span.last == math.inf:
+        yield from decode_all(source, timeline)
+        return
+    last = timeline.first + math.ceil((span.last - timeline.slack) * timeline.ticks_per_second)
+    with closing(_decode_from(source, timeline, timeline.tick(span.start))) as ticks:
+        for tick in ticks:
+            yield tick
+            if tick >= last:
+                return
+
+
+def _decode_from(source: BinaryIO, timeline: Timeline, first: int) -> Generator[int]:
+    with suppress(Misled), open_stream(source) as stream:  # If seeking misleads, the file's start will do.
+        if (packets := packets_from(stream, timeline, first)) is not None:
+            for tick, _ in entered(stream.timed(packets, timeline.stamped), timeline, first):
+                yield tick
+            return
+    yield from decode_all(source, timeline)
+
+
+class Converter:
     """Turns frames of one size and layout into upright, scaled and cropped RGB."""
 
     def __init__(self, layout: av.VideoFormat, framing: Framing) -> None:
         self._framing = framing
         self._has_alpha = layout.has_palette or any(component.is_alpha for component in layout.components)
         self._scaler, self._packer = VideoReformatter(), VideoReformatter()
+        self._unpacker = VideoReformatter()
+        self._cutter: Graph | None = None
 
     def convert(self, frame: av.VideoFrame, out: Pixels) -> None:
         """Fill `out` [height, width, 3]."""
@@ -63,15 +99,49 @@ class _Converter:
             raise Unreadable("unsupported", detail) from error
 
     def _scaled(self, frame: av.VideoFrame) -> Pixels:
-        size = self._framing.scaled
+        size, region = self._framing.scaled, self._framing.region(frame.width, frame.height)
         if self._has_alpha:
             rgba = frame.to_ndarray(format="rgba", threads=1)
             if rgba[..., 3].min() < 255:
-                return np.asarray(to_rgb(Image.fromarray(rgba)).resize(size, Image.Resampling.BILINEAR))
+                picture = to_rgb(Image.fromarray(_within(rgba, region)))
+                return np.asarray(picture.resize(size, Image.Resampling.BILINEAR))
+        if region is None:
+            return self._rgb(frame, size, self._scaler)
+        # Colour samples cover several pixels, and a cut through one moves the colours by part of a sample.
+        # That vanishes in a picture of half the size.
+        splits_samples = region.x % 2 or region.y % 2
+        if size == region[2:] or self._has_alpha or (splits_samples and 2 * size[0] > region.width):
+            pixels = _within(self._rgb(frame, (frame.width, frame.height), self._unpacker), region)
+            if size == region[2:]:
+                return pixels
+            return self._rgb(av.VideoFrame.from_ndarray(pixels, "rgb24"), size, self._scaler)
+        return self._rgb(self._cut(frame, region), size, self._scaler)
+
+    def _cut(self, frame: av.VideoFrame, region: Box) -> av.VideoFrame:
+        """The `region` as a frame that shares the pixels."""
+        if self._cutter is None:
+            graph = self._cutter = Graph()
+            graph.threads = 1
+            kind = f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1"
+            graph.link_nodes(
+                graph.add("buffer", f"{kind}:colorspace={frame.colorspace}:range={frame.color_range}"),
+                graph.add("crop", f"x={region.x}:y={region.y}:w={region.width}:h={region.height}:exact=1"),
+                graph.add("buffersink"),
+            ).configure()
+        self._cutter.vpush(frame)
+        return self._cutter.vpull()
+
+    def _rgb(self, frame: av.VideoFrame, size: tuple[int, int], scaler: VideoReformatter) -> Pixels:
         # swscale scales to planar RGB with full colour resolution, and four times as fast as to packed RGB.
         layout = "rgb24" if size == (frame.width, frame.height) else "gbrp"
         matrix = _NEAREST_MATRIX.get(frame.colorspace)
-        rgb = self._scaler.reformat(
+        rgb = scaler.reformat(
             frame, *size, layout, src_colorspace=matrix, interpolation=Interpolation.BILINEAR, threads=1
         )
         return np.asarray(self._packer.reformat(rgb, format="rgb24", threads=1).to_ndarray(), np.uint8)
+
+
+def _within(pixels: NDArray[Any], region: Box | None) -> Pixels:
+    if region is None:
+        return pixels
+    return pixels[region.y : region.y + region.height, region.x : region.x + region.width]
