@@ -1,7 +1,6 @@
 """Which columns of a table, or keys of a record, hold the file and the caption."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,9 @@ from numpy.typing import NDArray
 
 from ....utils.errors import UserError, suggest
 from .rows import NotAListing, Options, Rows, Where, batched
+from .span_columns import fold as fold
+from .span_columns import span_roles, telling_columns
+from .spans import read_spans
 
 # The columns that mark each table layout, as `fold` spells them.
 FILE_COLUMNS = {
@@ -31,14 +33,25 @@ TABLE_LAYOUTS = (*FILE_COLUMNS, "webvid")
 
 @dataclass(frozen=True)
 class Columns:
-    """A table's layout, and the column for each role: file, caption, folder, width, height and mask."""
+    """A table's layout, and the column for each role.
+
+    The roles are file, caption, folder, width, height, mask and those of `SPAN_ROLES`. Records, which may
+    differ in their keys, give the last together, as a mapping in the role "part".
+    """
 
     layout: str
     roles: dict[str, str]
     file_is_id: bool
+    header: Sequence[str] = ()
 
     def add(self, rows: Rows, values: Mapping[str, pa.Array], where: Where) -> None:
         """Add a batch, given as an array for each role."""
+        note_columns(rows, self.header, self.roles.values())
+        if "part" in values and pa.types.is_struct((part := values["part"]).type):
+            values = {**values} | {
+                key.name: cells for key, cells in zip(part.type, part.flatten(), strict=True)
+            }
+        values, where, extras = read_spans(rows, values, where)
         names = _webvid_ids(values["file"], where) if self.layout == "webvid" else values["file"]
         if self.file_is_id:
             names = rows.with_suffix(names)
@@ -50,7 +63,7 @@ class Columns:
         if "width" in values and "height" in values:
             sizes = np.stack([_pixels(values["width"]), _pixels(values["height"])], axis=1)
             sizes[(sizes == 0).any(axis=1)] = 0
-        rows.add(names, values["caption"], where, sizes, values.get("mask"))
+        rows.add(names, values["caption"], where, sizes, values.get("mask"), extras)
 
     def add_rows(self, rows: Rows, found: Iterator[Sequence[Any]]) -> None:
         """`add`, row by row. A row is its place, then its value for each role."""
@@ -58,9 +71,11 @@ class Columns:
             self.add(rows, dict(zip(self.roles, values, strict=True)), where)
 
 
-def fold(column: str) -> str:
-    """A column's name without case, padding and separators: "File Name" is "file_name"."""
-    return re.sub(r"[\W_]+", "", column).casefold()
+def note_columns(rows: Rows, header: Sequence[str], read: Iterable[str]) -> None:
+    """Take in what the columns that are not read say about the rows."""
+    rows.unread |= dict.fromkeys(telling_columns(header, read))
+    if "captioned_by" in header:  # `cineloom prepare` wrote it
+        rows.crops.usual = "xywh"
 
 
 def is_file_column(column: str) -> bool:
@@ -97,10 +112,11 @@ def choose_columns(header: Sequence[str], options: Options, place: str, *, json:
     roles |= {role: header[folded.index(name)] for role, name in optional.items() if name in folded}
     if mask := mask_column([column for column in others if column != caption]):
         roles["mask"] = mask
+    roles |= span_roles([column for column in others if column != caption])
     for column in roles.values():
         if header.count(column) > 1:
             raise UserError(f"{place}: two columns are named '{column}'. Rename or remove one.")
-    return Columns(layout, roles, file_is_id=key in _ID_COLUMNS)
+    return Columns(layout, roles, file_is_id=key in _ID_COLUMNS, header=tuple(header))
 
 
 def mask_column(header: Sequence[str]) -> str | None:

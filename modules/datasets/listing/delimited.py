@@ -7,6 +7,7 @@ which accepts untidy rows and names the line of a broken one; Arrow would misrea
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 
 import pyarrow as pa
@@ -117,7 +118,8 @@ class _Table:
         values = {role: found[name].combine_chunks() for role, name in wanted.items()}
         if pc.any(pc.equal(pc.utf8_trim_whitespace(values["file"]), self.columns.roles["file"])).as_py():
             return False  # The header again.
-        self.columns.add(rows, values, lambda index: list(self._rows(block, line, rows))[index][0])
+        places = cache(lambda: [place for place, *_ in self._rows(block, line, rows)])
+        self.columns.add(rows, values, lambda index: places()[index])
         return True
 
     def _rows(self, block: str, line: int, rows: Rows) -> Iterator[list[str]]:

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 Extras = Mapping[str, pa.Array]
 """An array for each field, with a null for each row that lacks it."""
@@ -25,3 +27,16 @@ class ExtraColumns:
             key: pa.concat_arrays([extras.get(key, pa.nulls(rows, kind)) for rows, extras in batches])
             for key, kind in sorted(types.items())
         }
+
+
+def told_apart(groups: NDArray[np.int32] | None, extras: Extras) -> NDArray[np.int32] | None:
+    """Split groups of rows wherever a field differs. Groups are numbered as they first appear.
+
+    None stands for a group for each row.
+    """
+    if groups is None:
+        return None
+    for values in extras.values():
+        codes = np.asarray(values.dictionary_encode(null_encoding="encode").indices)
+        groups = np.asarray(pa.array(groups.astype(np.int64) << 32 | codes).dictionary_encode().indices)
+    return None if groups.max() + 1 == len(groups) else groups

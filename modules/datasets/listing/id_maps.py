@@ -1,25 +1,36 @@
 """JSON layouts that give captions by id: the id map, MSR-VTT and COCO."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ....utils.errors import UserError
 from ....utils.storage.paths import Location
-from .columns import caption_column, fold
+from .columns import Columns, caption_column, fold, note_columns
 from .json_stream import JsonStream, as_captions, as_text, section
-from .rows import SPLIT_NAMES, Entry, Options, Rows
+from .records import part_of
+from .rows import SPLIT_NAMES, Entry, Rows
+from .span_columns import span_roles
 
 
-def id_map_entries(path: Location, options: Options) -> Iterator[Entry]:
-    stream = JsonStream(path)
-    known: dict[tuple[str, ...], str | None] = {}
+def read_id_map(path: Location, rows: Rows) -> None:
+    columns = Columns("id_map", dict.fromkeys(("file", "caption", "part"), ""), file_is_id=True)
+    columns.add_rows(rows, _id_map_rows(path, rows))
+
+
+def _id_map_rows(path: Location, rows: Rows) -> Iterator[tuple[Any, ...]]:
+    stream, options = JsonStream(path), rows.options
+    known: dict[tuple[str, ...], tuple[str | None, dict[str, str]]] = {}
     for key in stream.members():
-        place, value = _at_entry(stream.place, key), stream.value()
+        place, value, part = _at_entry(stream.place, key), stream.value(), None
         if isinstance(value, dict):
             if (keys := tuple(value)) not in known:
                 absent = options.caption_column and fold(options.caption_column) not in map(fold, keys)
-                known[keys] = None if absent else caption_column(keys, options, place)
-            value = value.get(known[keys])
-        yield place, key, as_captions(value, place)
+                caption = None if absent else caption_column(keys, options, place)
+                known[keys] = caption, span_roles([name for name in keys if name != caption])
+                note_columns(rows, keys, [caption or "", *known[keys][1].values()])
+            caption, spans = known[keys]
+            value, part = value.get(caption), part_of(value, spans, place)
+        yield place, key, as_captions(value, place), part
     stream.finish()
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from ....utils.storage.paths import Location
 from .columns import is_caption_column, is_file_column
 from .files import LooseFiles, is_media
-from .id_maps import coco_entries, id_map_entries, msrvtt_entries
+from .id_maps import coco_entries, msrvtt_entries, read_id_map
 from .json_stream import JsonStream, section
 from .records import record_list, record_sequence
 from .rows import BATCH_ROWS, NotAListing, Options, Reading
@@ -39,7 +39,7 @@ def json_file(path: Location, options: Options) -> Reading:
             if has_caption and any(map(is_file_column, item)) and "images" not in start:
                 return record_list(path, options, key)
     if options.layout == "id_map" or _is_id_map(path, start, options):
-        return Reading("id_map", lambda rows: rows.add_entries(id_map_entries(path, options), by_id=True))
+        return Reading("id_map", lambda rows: read_id_map(path, rows))
     raise NotAListing(
         f'{place}: expected records with a file and a caption, {{id: {{"caption": ...}}}}, '
         "{file name: [captions]}, MSR-VTT's 'videos' and 'sentences', or COCO's 'images' and 'annotations'. "

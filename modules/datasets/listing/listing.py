@@ -9,15 +9,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ....utils.errors import Unreadable
-from ....utils.media.types import MediaFile
+from ....utils.media.types import Box, Excerpt, MediaFile
 from ....utils.storage.paths import Location
+from .crops import BOX_FIELDS
 from .extras import Extras
 from .files import LooseFiles, MaskFiles, ShardFiles
 
 
 @dataclass(eq=False)
 class Listing:
-    """One row for each media file, with its captions.
+    """One row for each media file, or for each span and crop of one, with its captions.
 
     Rows live in a few flat buffers, which forked workers read without copying a page.
     """
@@ -29,7 +30,7 @@ class Listing:
     is_image: NDArray[np.bool_] = field(repr=False)
     """By suffix, unless the layout's reader knows better: [rows]."""
     sizes: NDArray[np.int32] | None = field(repr=False)
-    """Width and height where the listing gives them, else 0: [rows, 2]."""
+    """The file's width and height where the listing gives them, else 0: [rows, 2]."""
     partial: bool
     """Whether rows without a file are normal for this layout."""
     splits: frozenset[str]
@@ -64,10 +65,38 @@ class Listing:
 
     def file(self, row: int) -> MediaFile:
         """The row's file, looked for now. If there is none, the most likely path."""
-        return self._files.find(self.name(row), row)
+        file, excerpt = self._files.find(self.name(row), row), self.excerpt(row)
+        return file if excerpt is None else file._replace(excerpt=excerpt)
+
+    def excerpt(self, row: int) -> Excerpt | None:
+        """The part of its file that the row is, unless that is all of it."""
+        if not self.has_excerpts:
+            return None
+        own = {key: values[row].as_py() for key, values in self.extras.items()}
+        box = None if own.get("x") is None else Box(*(own[key] for key in BOX_FIELDS))
+        if box is None and own.get("start") is None:
+            return None
+        return Excerpt(
+            own.get("start") or 0.0, own.get("end"), box, "frames" if own.get("in_frames") else "seconds"
+        )
+
+    @property
+    def has_excerpts(self) -> bool:
+        return "start" in self.extras or "x" in self.extras
+
+    def shapes(self, rows: NDArray[np.integer]) -> NDArray[np.int32]:
+        """The width and height of these rows' pictures, after any crop, or 0 if unlisted: [rows, 2]."""
+        shapes = np.zeros((len(rows), 2), np.int32) if self.sizes is None else self.sizes[rows]
+        if "x" not in self.extras:
+            return shapes
+        cropped = np.stack([self.extras[key].take(rows).fill_null(0) for key in ("width", "height")], axis=1)
+        return np.where(cropped > 0, cropped, shapes)
+
+    def count_files(self) -> int:
+        return int(pc.count_distinct(self.names).as_py()) if self.has_excerpts else len(self)
 
     def mask(self, row: int) -> MediaFile | None:
-        """As `file`, for the row's loss mask if it has one."""
+        """As `file`, for the loss mask of the row's whole file, if it has one."""
         return None if self.masks is None else self.masks.find(row)
 
     def fault(self, row: int) -> Unreadable | None:

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ....utils.errors import UserError
 from ....utils.storage.paths import Location
 from .columns import choose_columns
 from .rows import BATCH_ROWS, Options, Reading, Rows, counted_from
+from .span_columns import SPAN_ROLES
 
 
 def parquet(path: Location, options: Options) -> Reading:
@@ -38,6 +40,10 @@ def _is_text(kind: pa.DataType) -> bool:
 
 
 def _as_text(values: pa.Array, role: str, name: str, path: Location) -> pa.Array:
+    if role in SPAN_ROLES and pa.types.is_duration(values.type):
+        return pc.divide(values.cast(pa.duration("us"), safe=False).cast(pa.int64()), 1e6).cast(pa.string())
+    if role in SPAN_ROLES and pa.types.is_nested(values.type):
+        return pa.array(map(repr, values.to_pylist()), pa.string())
     several = role == "caption" and pa.types.is_nested(values.type)
     try:
         texts = values.cast(pa.list_(pa.string()) if several else pa.string())

@@ -14,7 +14,10 @@ from numpy.typing import NDArray
 from ....utils.errors import Unreadable, UserError
 from ....utils.media.types import IMAGE_SUFFIXES
 from ....utils.storage.paths import Location, Storage, normal_path
-from .extras import ExtraColumns, Extras
+from .cells import matches
+from .crops import CropFormat as CropFormat
+from .crops import Crops
+from .extras import ExtraColumns, Extras, told_apart
 from .files import (
     MEDIA_SUFFIXES,
     STORE_URL,
@@ -37,7 +40,6 @@ SPLIT_NAMES: dict[str, Split] = {
     **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-CropFormat = Literal["xywh", "xxyy"]
 Sizes = NDArray[np.int32] | None
 Where = Callable[[int], str]
 """From a position in a batch to its place in the source, such as "list.txt, line 7"."""
@@ -102,6 +104,11 @@ class Rows:
         """Put before relative names: the folder of a listing that lies below the source's own."""
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self.crops = Crops(options.crops or None)
+        self.roles_read: set[str] = set()
+        """The roles whose columns have held a span's time or a crop."""
+        self.unread: dict[str, None] = {}
+        """The columns that are not read, and may change what a row means."""
         self._differences: dict[str, None] = {}
         self._splits: set[str] = set()
         self._warned: Counter[str] = Counter()
@@ -145,6 +152,7 @@ class Rows:
         where: Where,
         sizes: Sizes = None,
         masks: pa.Array | None = None,
+        extras: Extras | None = None,
     ) -> None:
         """Add rows as a listing file has them. A caption is a string, a list of strings or null."""
         texts, owners = _flatten(captions, where)
@@ -157,14 +165,15 @@ class Rows:
         names, keep = self._tidy(names, where)
         keep &= lengths > 0
         counts = np.bincount(owners, minlength=len(names))
-        other = keep & ~_matches(names, suffix_pattern(MEDIA_SUFFIXES) + "$")
+        other = keep & ~matches(names, suffix_pattern(MEDIA_SUFFIXES) + "$")
         keep &= ~other | (counts > 0)
         self.count("Rows skipped with neither a media file nor a caption", int((other & ~keep).sum()))
         self.count("Rows whose file has no video or image suffix", int((other & keep).sum()))
         if not keep.all():
             names, texts, counts = names.filter(keep), texts.filter(keep[owners]), counts[keep]
             sizes = None if sizes is None else sizes[keep]
-        self._append(names, texts, counts, sizes, self._mask_paths(masks, keep))
+            extras = {key: values.filter(keep) for key, values in (extras or {}).items()}
+        self._append(names, texts, counts, sizes, self._mask_paths(masks, keep), extras)
 
     def add_entries(self, entries: Iterator[Entry], by_id: bool = False) -> None:
         """`add`, row by row. `by_id` says that a name without a media suffix stands for an `.mp4`."""
@@ -176,7 +185,7 @@ class Rows:
         for where, (names, captions, repeats, faults, is_image) in batched(map(_as_cells, entries)):
             texts, owners = _flatten(captions, where)
             is_image = is_image.cast(pa.bool_())
-            is_usual = pc.equal(is_image, _has_image_suffix(names))
+            is_usual = pc.equal(is_image, has_image_suffix(names))
             extras = {"repeats": repeats.cast(pa.int32()), "fault": faults.cast(pa.large_string())}
             extras["is_image"] = pc.if_else(is_usual, None, is_image)
             self._append(names, texts, np.bincount(owners, minlength=len(names)), extras=extras)
@@ -191,14 +200,16 @@ class Rows:
         counts = np.concatenate(self._caption_counts)
         sizes = np.concatenate(self._sizes) if any(map(np.any, self._sizes)) else None
         extras = self._extras.finish()
+        extras |= self.crops.settle(extras, sizes)
         # Members of tars are found by row number, and are distinct already.
-        groups = None if self.shards else _repeats(names)
+        groups = None if self.shards else told_apart(_repeats(names), extras)
         masks = self._masks.finish(groups, self.loose, self.options.masks or None)
         if groups is not None:
             _, first = np.unique(groups, return_index=True)
             if layout not in ("msrvtt", "coco", "flickr8k"):  # These give each caption a row of its own.
+                same = "file and the same part of it" if {"start", "x"} & extras.keys() else "file"
                 self.count(
-                    "Rows merged into an earlier row that names the same file", len(names) - len(first)
+                    f"Rows merged into an earlier row that names the same {same}", len(names) - len(first)
                 )
             names, sizes = names.take(first), None if sizes is None else sizes[first]
             extras = {key: values.take(first) for key, values in extras.items()}
@@ -206,10 +217,10 @@ class Rows:
             counts = np.bincount(owners, minlength=len(first)).astype(np.int32)
             if (owners[1:] < owners[:-1]).any():
                 texts = texts.take(np.argsort(owners, kind="stable"))
-        is_image = _has_image_suffix(names)
+        is_image = has_image_suffix(names)
         if "is_image" in extras:
             is_image = np.asarray(pc.coalesce(extras["is_image"], is_image))
-        warned = [f"{what}: {n:,}, such as {self._examples[what]}" for what, n in self._warned.items()]
+        self._tell_of_parts(extras)
         pa.default_memory_pool().release_unused()
         return Listing(
             layout=layout,
@@ -223,28 +234,42 @@ class Rows:
             _captions=pa.LargeListArray.from_arrays(offsets_of(counts), texts),
             _files=self.shards or self.loose,
             masks=masks,
-            warnings=self.warnings + warned,
+            warnings=self._all_warnings(),
             differences=list(self._differences),
             extras=extras,
         )
 
+    def _tell_of_parts(self, extras: Extras) -> None:
+        if (starts := extras.get("start")) is not None:
+            self.count("Rows that are a span of their file", len(starts) - starts.null_count)
+            self.differs("a row with a start or an end is that span of its file, and a sample of its own")
+        if "x" in extras:
+            self.notes += self.crops.notes
+            self.differs("a row with a crop is that part of the picture")
+
+    def _all_warnings(self) -> list[str]:
+        counted = [f"{what}: {n:,}, such as {self._examples[what]}" for what, n in self._warned.items()]
+        names = ", ".join(f"'{printable(column[:40])}'" for column in islice(self.unread, 12))
+        unread = f"Columns that are not read, and may change what a row means: {len(self.unread):,} ({names})"
+        return [*self.warnings, *self.crops.warnings, *counted, *[unread] * bool(self.unread)]
+
     def with_suffix(self, ids: pa.Array) -> pa.Array:
         """`<id>.mp4` for each id that is not a file name already."""
         ids = pc.utf8_trim_whitespace(ids.fill_null(""))
-        complete = _matches(ids, f"^$|{suffix_pattern(MEDIA_SUFFIXES)}$")
+        complete = matches(ids, f"^$|{suffix_pattern(MEDIA_SUFFIXES)}$")
         self.loose.guessed_suffix |= not complete.all()
         return pc.if_else(complete, ids, pc.binary_join_element_wise(ids, ".mp4", ""))
 
     def _tidy(self, names: pa.Array, where: Where) -> tuple[pa.Array, NDArray[np.bool_]]:
         """Names with forward slashes, and which of them to keep."""
         keep = np.ones(len(names), np.bool_)
-        if _matches(names, rf'\\|^"|^\./|{_MAC_FILE}|{_URL}|{_CONTROL}').any():
-            if len(broken := np.flatnonzero(_matches(names, _CONTROL))):
+        if matches(names, rf'\\|^"|^\./|{_MAC_FILE}|{_URL}|{_CONTROL}').any():
+            if len(broken := np.flatnonzero(matches(names, _CONTROL))):
                 raise UserError(f"{where(int(broken[0]))}: the file name holds a line break or a null.")
             names = _with_slashes(names)
-            keep = ~_matches(names, _MAC_FILE)
+            keep = ~matches(names, _MAC_FILE)
             self.count("Rows skipped that name macOS '._' files", int((~keep).sum()))
-            unread = _matches(names, _URL) & ~_matches(names, STORE_URL)
+            unread = matches(names, _URL) & ~matches(names, STORE_URL)
             self.count(
                 "Rows that name a URL outside object storage, which is never fetched", int(unread.sum())
             )
@@ -300,8 +325,8 @@ def _as_cells(entry: Entry | Found) -> tuple[Any, ...]:
     return *entry[:3], None if entry.repeats == 1 else entry.repeats, fault, entry.is_image
 
 
-def _has_image_suffix(names: pa.Array) -> NDArray[np.bool_]:
-    return _matches(names, suffix_pattern(IMAGE_SUFFIXES) + "$")
+def has_image_suffix(names: pa.Array) -> NDArray[np.bool_]:
+    return matches(names, suffix_pattern(IMAGE_SUFFIXES) + "$")
 
 
 def _with_slashes(names: pa.Array) -> pa.Array:
@@ -309,10 +334,6 @@ def _with_slashes(names: pa.Array) -> pa.Array:
     names = pc.replace_substring_regex(names, '^"(.+)"$', r"\1")
     names = pc.replace_substring_regex(names, r"\\+", "/")
     return pc.replace_substring_regex(names, r"^(?:\./+)+(.)", r"\1")
-
-
-def _matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
-    return np.asarray(pc.match_substring_regex(texts, pattern))
 
 
 def _flatten(captions: pa.Array, where: Where) -> tuple[pa.Array, NDArray[np.int64]]:

@@ -1,0 +1,65 @@
+"""Panda-70M's rows, whose `timestamp` and `caption` cells hold a Python list each."""
+
+import ast
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from .json_stream import as_text
+
+
+class ListedSpan(NamedTuple):
+    row: int
+    start: str | None
+    end: str | None
+    captions: list[str]
+    problem: str | None = None
+
+
+def listed_spans(timestamps: Mapping[int, str], captions: pa.Array) -> Iterator[ListedSpan]:
+    """The spans of the rows that have a `timestamps` entry, and every other row as it is."""
+    for row, cell in enumerate(captions.to_pylist()):
+        own = [text or "" for text in (cell if isinstance(cell, list) else [cell])]
+        if row in timestamps:
+            yield from _spans_of(row, timestamps[row], own)
+        else:
+            yield ListedSpan(row, None, None, own)
+
+
+def _spans_of(row: int, cell: str, captions: list[str]) -> list[ListedSpan]:
+    spans = _literal(cell)
+    if _is_pair(spans):  # one span, whose captions are alternatives
+        spans = [spans]
+    if not (isinstance(spans, list | tuple) and spans and all(map(_is_pair, spans))):
+        return [ListedSpan(row, None, None, captions, f"'{cell[:60]}' is not a list of [start, end] pairs")]
+    listed = _literal(captions[0].strip()) if len(captions) == 1 else None
+    if isinstance(listed, list) and all(isinstance(text, str | None) for text in listed):
+        captions = [as_text(text, "a caption", "") for text in listed]
+    elif len(captions) == 1 and captions[0].lstrip().startswith(("['", '["')):
+        return [ListedSpan(row, None, None, captions, "its list of captions is cut off or badly quoted")]
+    elif len(captions) == 1:
+        captions *= len(spans)
+    if len(spans) > 1 and len(captions) != len(spans):
+        return [
+            ListedSpan(row, None, None, captions, f"it has {len(spans)} spans and {len(captions)} captions")
+        ]
+    each = [captions] if len(spans) == 1 else [[caption] for caption in captions]
+    return [ListedSpan(row, str(start), str(end), own) for (start, end), own in zip(spans, each, strict=True)]
+
+
+def _is_pair(value: Any) -> bool:
+    is_two = isinstance(value, list | tuple) and len(value) == 2
+    return is_two and all(isinstance(item, str | int | float | None) for item in value)
+
+
+def _literal(text: str) -> Any:
+    """The list or tuple that Python printed as `text`, or else None. No code is run."""
+    if not text.startswith(("[", "(")):
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of a backslash that escapes nothing
+            return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
