@@ -125,8 +125,17 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
         help="a picture or a video for one of the model's conditions; may be repeated",
     )
 
-    predict = command("predict", "caption pictures, or inflect words: one JSON line each", takes_run=True)
-    predict.add_argument("source", metavar="INPUT", help="a picture, a video, a folder, or a file of lines")
+    predict = command(
+        "predict",
+        "caption videos and pictures, or inflect words: one JSON line each. RUN may also be the hub name "
+        "or the folder of a video-language model",
+        takes_run=True,
+    )
+    predict.add_argument(
+        "source", metavar="INPUT", help="a picture, a video, a folder, a listing, or a file of lines"
+    )
+    predict.add_argument("--prompt", metavar="TEXT", help="what a video-language model is asked")
+    predict.add_argument("--frames", type=int, metavar="N", help="how many of each video it sees")
     predict.add_argument("--beams", type=int, metavar="N", help="1 decodes greedily")
     predict.add_argument(
         "--mask", type=_local, metavar="IMG", help="BLIP sees only where this picture is white"

@@ -1,0 +1,1 @@
+"""`cineloom prepare`: from raw footage to a listing of captioned shots."""
