@@ -1,6 +1,6 @@
 """`data.caption_prefix`, for a caption and for a data set that knows nothing of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -51,6 +51,18 @@ class _Prefixed(Dataset):
 
     def name(self, row: int) -> str:
         return self.dataset.name(row)
+
+    def row_fields(self, row: int) -> Mapping[str, Any]:
+        return self.dataset.row_fields(row)
+
+    def captions_of(self, row: int) -> list[str]:
+        return [prefixed(self.prefix, caption) for caption in self.dataset.captions_of(row)]
+
+    def reading_changes(self) -> Sequence[str]:
+        return self.dataset.reading_changes()
+
+    def repeated_draws(self) -> int:
+        return self.dataset.repeated_draws()
 
     def fingerprint(self) -> str:
         return self.dataset.fingerprint()

@@ -1,11 +1,13 @@
 """Decides where a job starts, without ever losing what its run folder holds."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 from ...utils.config import Config
 from ...utils.config.parse import read_yaml
 from ...utils.errors import UserError
+from ...utils.interfaces.data import Dataset
 from ..distributed.world import World
 from ..mirror.marks import source_of
 from ..mirror.mirror import Mirror
@@ -85,7 +87,20 @@ def _protect_records(cfg: Config, run_dir: Path) -> None:
         raise UserError(f"run_dir: {run_dir} holds another model's records ({other[0]}). Choose another")
 
 
-def require_same_finished_run(cfg: Config, checkpoint: Checkpoint, fingerprint: str) -> None:
+def tell_of_new_reading(checkpoint: Checkpoint, datasets: Iterable[Dataset]) -> bool:
+    """Say how the data reads otherwise than it did for the release that wrote `checkpoint`, if it does."""
+    if "reading" in checkpoint.info:
+        return False
+    if changes := dict.fromkeys(change for dataset in datasets for change in dataset.reading_changes()):
+        log.warning(
+            "The first release began this run, and its data listing now reads differently, which changes "
+            "the samples from here on:\n  %s",
+            "\n  ".join(changes),
+        )
+    return bool(changes)
+
+
+def require_same_finished_run(cfg: Config, checkpoint: Checkpoint, has_other_rows: bool) -> None:
     """Running a finished job again is fine. Asking it for something else must not look like success."""
     step = checkpoint.info["progress"]["step"]
     if cfg.resume != "auto":
@@ -93,7 +108,7 @@ def require_same_finished_run(cfg: Config, checkpoint: Checkpoint, fingerprint: 
             f"resume: {checkpoint.folder} is at step {step}, so nothing is left. Raise train.steps"
         )
     is_fit = cfg.task.type == "auto_encoder"  # it is never repeated, whatever the data
-    if not is_fit and (checkpoint.info["listing"] != fingerprint or checkpoint.config["seed"] != cfg.seed):
+    if not is_fit and (has_other_rows or checkpoint.config["seed"] != cfg.seed):
         raise UserError(
             f"run_dir: {cfg.run_dir} has finished, at step {step}, and its data listing or seed has changed "
             "since. Choose another run_dir, or raise train.steps to go on from there"
@@ -143,7 +158,7 @@ def _verified(checkpoint: Checkpoint, world: World, mirror: Mirror | None = None
     return checkpoint
 
 
-def announce(cfg: Config, checkpoint: Checkpoint, fingerprint: str) -> None:
+def announce(cfg: Config, checkpoint: Checkpoint, has_other_rows: bool) -> None:
     log.info("Resuming from step %d: %s", checkpoint.info["progress"]["step"], checkpoint.folder)
     for change in config_changes(checkpoint.config, cfg):
         if change.key.startswith("auto_encoder.fit_"):
@@ -152,7 +167,7 @@ def announce(cfg: Config, checkpoint: Checkpoint, fingerprint: str) -> None:
             log.warning("%s has no effect: the run has its own weights. A new run_dir starts from it", change)
         else:
             log.info("Changed since then: %s", change)
-    if checkpoint.info["listing"] != fingerprint:
+    if has_other_rows:
         log.warning("The data listing has changed since the checkpoint, and with it the order of the samples")
 
 

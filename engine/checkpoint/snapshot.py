@@ -25,6 +25,8 @@ from .stored import Checkpoint
 
 log = logging.getLogger(__name__)
 
+READING = 2  # which rules made rows of the data. The first release's checkpoints name none.
+
 
 @dataclass
 class Progress:
@@ -66,6 +68,7 @@ class RunState:
         info = self._order() | {
             "progress": asdict(progress),
             "total_steps": total_steps,
+            "reading": READING,
             "loss_scale": self.updater.scale and asdict(self.updater.scale),
             "world_size": parallel.world.size,
             "frozen": self.encoders.digests,

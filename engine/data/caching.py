@@ -123,7 +123,7 @@ class Caching:
                     elif result is False:
                         lacking[split].append(row)
                     elif isinstance(result, Unreadable):
-                        rejects.note([Rejection(str(dataset.name(row)), str(result))])
+                        rejects.note([Rejection.of(dataset, row, result)])
 
         # Every row is surveyed before any is encoded, so that samples which share a caption all count as new.
         shares = {split: range(world.rank, len(rows), world.size) for split, rows in self.datasets.items()}

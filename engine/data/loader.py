@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,11 @@ EXPECTED_BATCHES = 8  # a loader process announces the rows of so many of its ne
 class Rejection(NamedTuple):
     name: str
     reason: str
+    fields: Mapping[str, Any] = {}  # as `Dataset.row_fields` gives them
+
+    @classmethod
+    def of(cls, dataset: Dataset, row: int, error: Unusable) -> "Rejection":
+        return cls(str(dataset.name(row)), str(error), Dataset.adapt(dataset).row_fields(row))
 
 
 class MicroBatch(NamedTuple):
@@ -90,7 +95,7 @@ class MicroBatches:
             except (Unreadable, Unfit) as error:
                 refusals.add(row, error)
                 if isinstance(error, Unreadable):
-                    rejected.append(Rejection(str(self.dataset.name(row)), str(error)))
+                    rejected.append(Rejection.of(self.dataset, row, error))
                     failed |= attempt == 0 and not isinstance(error, NotDownloaded)
         raise _Unfillable(f"no sample can be read any more for {draw.pool.bucket}: {refusals}")
 
@@ -139,7 +144,7 @@ def usable_samples(
         try:
             yield row, dataset.load(row, bucket, np.random.default_rng(seed(row)))
         except Unreadable as error:
-            rejected.append(Rejection(str(dataset.name(row)), str(error)))
+            rejected.append(Rejection.of(dataset, row, error))
         except Unfit:
             continue  # it is sound, and belongs to other buckets
 

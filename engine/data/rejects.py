@@ -1,8 +1,10 @@
 """Names unreadable rows once, lists them in the run folder, and stops a run that has too many."""
 
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ...utils.errors import UserError
 from ..distributed.world import World
@@ -20,8 +22,8 @@ MIN_SAMPLES, MAX_SAMPLES = 64, 4096
 class Rejects:
     def __init__(self, run_dir: Path, max_rate: float, world: World) -> None:
         self._path, self._max_rate, self._world = run_dir / REJECTED, max_rate, world
-        self._known: set[str] = world.on_main(lambda: {line["path"] for line in keep_json_lines(self._path)})
-        self._fresh: dict[str, str] = {}
+        self._known: set[str] = world.on_main(lambda: set(map(_identity, keep_json_lines(self._path))))
+        self._fresh: dict[str, Rejection] = {}
         self._samples = self._failures = 0.0
 
     def count(self, micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
@@ -34,7 +36,8 @@ class Rejects:
         }
 
     def note(self, rejections: Sequence[Rejection]) -> None:
-        self._fresh |= {name: reason for name, reason in rejections if name not in self._known}
+        by_row = {_identity(_line(rejection)): rejection for rejection in rejections}
+        self._fresh |= {key: rejection for key, rejection in by_row.items() if key not in self._known}
 
     def settle(self, totals: Mapping[str, float]) -> None:
         if totals["fresh_rejections"]:
@@ -51,15 +54,22 @@ class Rejects:
 
     def publish(self) -> None:
         """Report what any rank has noted. A collective."""
-        fresh = {name: reason for found in self._world.gather(self._fresh) for name, reason in found.items()}
+        fresh = {key: one for found in self._world.gather(self._fresh) for key, one in found.items()}
         self._fresh = {}
-        for name, reason in fresh.items():
-            self._known.add(name)
+        for key, (name, reason, _) in fresh.items():
+            self._known.add(key)
             if len(self._known) <= NAMED_IN_LOG:
                 log.warning("Left out %s: %s", name, reason)
             elif len(self._known) == NAMED_IN_LOG + 1:
                 log.warning("Further unreadable files are listed only in %s", self._path)
         if fresh and self._world.is_main:
-            append_json_lines(
-                self._path, ({"path": name, "reason": reason} for name, reason in fresh.items())
-            )
+            append_json_lines(self._path, map(_line, fresh.values()))
+
+
+def _line(rejection: Rejection) -> dict[str, Any]:
+    return {"path": rejection.name, **rejection.fields, "reason": rejection.reason}
+
+
+def _identity(line: Mapping[str, Any]) -> str:
+    """What tells a row from the others of its file, whatever its reason."""
+    return json.dumps({**line, "reason": None}, sort_keys=True)

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Literal
 
@@ -179,7 +179,7 @@ class Trainer:
             self._rejects.settle(outcome.totals)
             self._skip(outcome, batches)
             return False
-        epoch = self._source.order.slots.samples_before(progress.micro_batches) // len(self._source.dataset)
+        epoch = self._source.order.slots.samples_before(progress.micro_batches) // self._epoch_samples
         self._epoch_ended, progress.epoch = epoch > progress.epoch, epoch
         progress.step += 1
         progress.skipped_in_a_row = 0
@@ -227,6 +227,10 @@ class Trainer:
         if sign * score >= (-math.inf if progress.best_score is None else sign * progress.best_score):
             progress.best_score, progress.best_step = score, self.step
 
+    @cached_property
+    def _epoch_samples(self) -> int:
+        return len(self._source.dataset) + self._source.dataset.repeated_draws()
+
     def _planned_steps(self) -> int:
         stage, progress = self._stage, self.progress
         # Skipped updates use up samples, so counting epochs anew could move the end and the schedule.
@@ -234,7 +238,7 @@ class Trainer:
             return int(stage.resumed.info["total_steps"])
         if stage.train.epochs is None:
             return stage.train.steps or 0
-        samples = stage.train.epochs * len(self._source.dataset)
+        samples = stage.train.epochs * self._epoch_samples
         return progress.step + stage.slots.updates_for(samples, stage.per_update, progress.micro_batches)
 
 

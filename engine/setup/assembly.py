@@ -15,7 +15,7 @@ from ...utils.config import Config
 from ...utils.config.specs import SELECTORS, build, is_built_in, is_rehearsable, promises
 from ...utils.errors import UserError
 from ...utils.interfaces.base import implements
-from ...utils.interfaces.components import AutoEncoder, Model
+from ...utils.interfaces.components import AutoEncoder, Embedder, Model
 from ...utils.interfaces.conditions import Chosen, Condition, ConditionShape
 from ...utils.interfaces.data import all_buckets
 from ...utils.interfaces.training import Task
@@ -34,6 +34,7 @@ class Parts(NamedTuple):
     encoders: Encoders
     diffusion: Any = None
     commits: Mapping[str, str] = {}  # of the hub names that the run has read
+    embedder: Embedder | None = None  # also where the task has made it one of its networks
 
 
 def assemble(
@@ -74,7 +75,9 @@ def _assembled(cfg: Config, device: torch.device, stored: Stored | None, vocabul
     for part in taken.intersection(part for part in beside.values() if isinstance(part, nn.Module)):
         Resident.of(part, device).load()
     modules = {key: part for key, part in beside.items() if isinstance(part, nn.Module) and part not in taken}
-    return Parts(task, networks, Encoders(modules, encoder_specs(cfg)), built["diffusion"])
+    return Parts(
+        task, networks, Encoders(modules, encoder_specs(cfg)), built["diffusion"], {}, built["embedder"]
+    )
 
 
 def rehearse(cfg: Config, stored: Stored | None) -> Parts | None:

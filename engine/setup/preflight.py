@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from torch.nn.parameter import is_lazy
 
+from ...utils.caption_window import overlong_captions
 from ...utils.config import Config
 from ...utils.config.specs import is_built_in
 from ...utils.errors import UserError, suggest
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 HOOK_EVENTS = ("before_train", "after_step", "after_log", "before_save", "after_train", "close")
 LOOP_METRICS = ("val_loss", "loss", "grad_norm")
 PROBED_VALIDATION_ROWS = 32
+MEASURED_CAPTION_ROWS = 10_000
 
 
 def check_validation(stage: Stage, datasets: Mapping[str, Dataset]) -> None:
@@ -56,6 +58,17 @@ def unreadable_rows(stage: Stage, dataset: Dataset) -> list[Rejection]:
             bucket = slot._replace(frames=frames)
             deque(usable_samples(dataset, rows, bucket, lambda row: stage.seed, rejected), maxlen=0)
     return rejected
+
+
+def check_captions(parts: Parts, dataset: Dataset) -> None:
+    """Count the captions that the embedder cuts off: of a large set, those of evenly spread rows."""
+    embedder = parts.embedder
+    if embedder is None or not (implements(embedder.exceeds_window) and implements(dataset.captions_of)):
+        return
+    rows = range(0, len(dataset), -(-len(dataset) // MEASURED_CAPTION_ROWS))
+    if found := overlong_captions(embedder, dataset, rows):
+        sample = f" (of one row in {rows.step:,}; `cineloom check` counts all)" * (rows.step > 1)
+        log.warning("%s%s", found, sample)
 
 
 def check_task(stage: Stage, parts: Parts) -> None:

@@ -60,6 +60,7 @@ class Run:
                 log.info("%s", description)
             if summary := self.memory.describe():
                 log.info("%s", summary)
+            self.world.on_main(lambda: preflight.check_captions(self.parts, self.datasets["train"]))
             if "val" in self.datasets and not (stage.resumed or stage.eval.every or stage.data.val_path):
                 held_out = self.datasets["val"]
                 self.rejects.note(self.world.on_main(lambda: preflight.unreadable_rows(stage, held_out)))

@@ -8,7 +8,7 @@ from ...utils.config import Config
 from ...utils.config.specs import build
 from ...utils.interfaces.data import Dataset, all_buckets
 from ...utils.interfaces.training import Hook
-from ..checkpoint.resume import announce, require_same_finished_run, set_aside_later
+from ..checkpoint.resume import announce, require_same_finished_run, set_aside_later, tell_of_new_reading
 from ..checkpoint.snapshot import RunState
 from ..checkpoint.stored import MODEL
 from ..data.loader import MicroBatches, Rejection
@@ -83,11 +83,13 @@ def build_trainer(
     state = RunState(stage, updater, parts.encoders, hooks, str(listing), beginning.lora_base, parts.commits)
     source = MicroBatches(read["train"], SampleOrder(read["train"], stage.slots, stage.seed))
     trainer = Trainer(stage, updater, state, copies, source, rejects)
-    if stage.resumed and trainer.step >= trainer.total_steps:
-        require_same_finished_run(stage.record, stage.resumed, state.listing)
-        return trainer
-    if stage.resumed:
-        announce(stage.record, stage.resumed, state.listing)
+    if resumed := stage.resumed:
+        is_read_anew = tell_of_new_reading(resumed, datasets.values())
+        has_other_rows = resumed.info["listing"] != state.listing
+        if trainer.step >= trainer.total_steps:
+            require_same_finished_run(stage.record, resumed, has_other_rows and not is_read_anew)
+            return trainer
+        announce(stage.record, resumed, has_other_rows)
     world.gather(None)  # every rank has read the checkpoint, and none has failed
     set_aside_later(stage.folder, trainer.step, stage.mirror, world)
     if world.is_main:

@@ -1,5 +1,6 @@
 """Data sets that decode a clip or a picture only when the cache lacks it."""
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -57,6 +58,12 @@ class CachedRows(CachedDataset):
 
     def name(self, row: int) -> str:
         return self.dataset.name(row)
+
+    def row_fields(self, row: int) -> Mapping[str, Any]:
+        return self.dataset.row_fields(row)
+
+    def repeated_draws(self) -> int:
+        return self.dataset.repeated_draws()
 
     def fingerprint(self) -> str:
         return self.dataset.fingerprint()
@@ -132,10 +139,22 @@ class CachedRows(CachedDataset):
 
     def _new_facts(self, file: MediaFile, signature: str) -> Facts:
         if (facts := self._facts.get(signature)) is None:
-            info = self.dataset.info(file, signature)
-            digest = _of_version(self.dataset.decoder.digest(file), file, signature)
-            facts = self._facts[signature] = Facts(signature, digest, info)
+            find = self._file_facts if file.excerpt is None else self._excerpt_facts
+            facts = self._facts[signature] = _of_version(find(file, signature), file, signature)
         return facts
+
+    def _file_facts(self, file: MediaFile, signature: str) -> Facts:
+        info = self.dataset.info(file, signature)
+        return Facts(signature, self.dataset.decoder.digest(file), info)
+
+    def _excerpt_facts(self, file: MediaFile, signature: str) -> Facts:
+        """They follow from the whole file's, which are kept too, so that no other worker or run hashes it."""
+        assert file.excerpt is not None
+        info, of_whole = self.dataset.info(file, signature), file.whole().signature()
+        stored = self.cache.read_facts(of_whole)
+        whole = stored or self._new_facts(file.whole(), of_whole)
+        digest = hashlib.sha256((whole.digest + file.excerpt.key()).encode()).hexdigest()
+        return Facts(signature, digest, info, None if stored else whole)
 
 
 class CachedFeatures(CachedRows):

@@ -40,6 +40,7 @@ class Facts(NamedTuple):
     signature: str
     digest: str
     info: MediaInfo
+    whole: "Facts | None" = None  # of an excerpt's file, if the cache lacks those
 
 
 class Encodings:
@@ -82,6 +83,7 @@ class Encodings:
         if facts is not None:
             record = json.dumps([facts.digest, facts.info]).encode().ljust(_FACTS_BYTES)
             self.store.write(f"facts/{PREPROCESSING_VERSION}/{facts.signature}", [record])
+            self.write_facts(facts.whole)
 
     def place(self, facts: Facts, window: Window, backend: str) -> Place:
         """All of an image's buckets of one size share an entry."""

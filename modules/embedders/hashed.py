@@ -38,11 +38,18 @@ class HashEmbedder(Embedder):
         """Tokens `[batch, 1 + max_words, dim]` and their mask. Even an empty text has a start token."""
         tokens = np.zeros((len(texts), 1 + self.max_words, self.dim), np.float32)
         for row, text in zip(tokens, texts, strict=True):
-            words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())[: self.max_words]
+            words = _words(text)[: self.max_words]
             for position, word in enumerate(["<start>", *words]):
                 row[position] = _signs(word, self.dim) + POSITION_WEIGHT * _signs(f"<{position}>", self.dim)
         embedded: Tensor = torch.from_numpy(tokens)
         return TextEmbedding(embedded, embedded.any(dim=-1))
+
+    def exceeds_window(self, texts: Sequence[str]) -> list[bool]:
+        return [len(_words(text)) > self.max_words for text in texts]
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
 @lru_cache(maxsize=65536)

@@ -83,6 +83,10 @@ class FrozenOpenCLIPEmbedder(PublishedEncoder, Embedder):
         """`[batch, 77, dim]`, with no mask: the models that use CLIP attend to its padding too."""
         return TextEmbedding(self._features(self._token_ids(texts)))
 
+    def exceeds_window(self, texts: Sequence[str]) -> list[bool]:
+        most = self.tokenizer.context_length - 2  # less the start and the end token
+        return [len(self.tokenizer.encode(text)) > most for text in texts]
+
     def pooled(self, texts: Sequence[str]) -> Tensor:
         """The chosen layer's end-of-text token, projected to the joint space: `[batch, embed_dim]`."""
         from open_clip.transformer import text_global_pool

@@ -1,7 +1,7 @@
 """The base of embedders that are a pipeline's two text encoders."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from ...utils.interfaces.components import Embedder, TextEmbedding
 from ...utils.weights import on_meta
 from ..pretrained.deferred import PublishedEncoder
 from ..pretrained.hub import find, library_class, pipeline_index
+from .tokenizers import has_more_tokens
 from .transformers import DTYPES, Precision
 
 KEY = "embedder.pretrained"
@@ -27,6 +28,7 @@ class EncoderPair(PublishedEncoder, Embedder):
     def __init__(self, pretrained: str, max_length: int, dtype: Precision) -> None:
         super().__init__()
         self.max_length, self.tokenizers = max_length, list[Any]()
+        self._pretrained = pretrained
         pipeline_index(KEY, pretrained)  # so that a dry run reads the configs of a hub name too
         for suffix, classes in zip(("", "_2"), self.encoders, strict=True):
             source = find(KEY, pretrained, f"text_encoder{suffix}")
@@ -58,6 +60,19 @@ class EncoderPair(PublishedEncoder, Embedder):
             # Tokenizers refuse surrogates.
             found = TextEmbedding.join([self.embed(text.encode(errors="replace").decode()) for text in texts])
         return found.map(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor.bool())
+
+    def exceeds_window(self, texts: Sequence[str]) -> list[bool]:
+        """That of the first encoder, whose `max_length` counts from the end of its template."""
+        return has_more_tokens(self._counter, texts, self.max_length, special=False)
+
+    @cached_property
+    def _counter(self) -> Any:
+        """The first tokenizer, which a build on the meta device has gone without."""
+        if self.tokenizers[0] is not None:
+            return self.tokenizers[0]
+        source = find(KEY, self._pretrained, "text_encoder")
+        assert source is not None
+        return source.load_tokenizer()
 
     def save_weights(self, folder: Path) -> Path:
         for name, part in self.to_diffusers().items():

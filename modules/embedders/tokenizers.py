@@ -3,7 +3,9 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import PositiveInt
@@ -13,6 +15,13 @@ from ...utils.interfaces.components import Embedder, TextEmbedding
 from ...utils.registry import EMBEDDER
 from ...utils.weights import on_meta
 from ..pretrained.hub import Published
+
+
+def has_more_tokens(tokenizer: Any, texts: Sequence[str], most: int, *, special: bool) -> list[bool]:
+    """For each text, whether a transformers tokenizer makes more than `most` tokens of it."""
+    texts = [text.encode(errors="replace").decode() for text in texts]  # tokenizers refuse surrogates
+    found = tokenizer(texts, add_special_tokens=special, truncation=True, max_length=most + 1)
+    return [len(ids) > most for ids in found.input_ids]
 
 
 def _padded(rows: Sequence[Sequence[int]], length: int) -> TextEmbedding:
@@ -35,6 +44,9 @@ class ByteTokenizer(Embedder):
     def forward(self, texts: Sequence[str]) -> TextEmbedding:
         return _padded([[256, *text.encode(errors="replace")] for text in texts], self.max_length)
 
+    def exceeds_window(self, texts: Sequence[str]) -> list[bool]:
+        return [1 + len(text.encode(errors="replace")) > self.max_length for text in texts]
+
 
 @EMBEDDER.register_class()
 class Tokenizer(Embedder):
@@ -55,7 +67,7 @@ class Tokenizer(Embedder):
     ) -> None:
         super().__init__()
         self.max_length, self.vocab_size = max_length, vocab_size
-        source = Published("embedder.pretrained", pretrained, subfolder="", config={})
+        self._source = source = Published("embedder.pretrained", pretrained, subfolder="", config={})
         self._tokenizer = None if on_meta() and not source.is_local else source.load_tokenizer()
         if self._tokenizer is not None:
             self.vocab_size = len(self._tokenizer)
@@ -70,6 +82,14 @@ class Tokenizer(Embedder):
             list(texts), add_special_tokens=False, truncation=True, max_length=self.max_length
         ).input_ids
         return _padded([[self._tokenizer.eos_token_id or 0, *row] for row in rows], self.max_length)
+
+    def exceeds_window(self, texts: Sequence[str]) -> list[bool]:
+        return has_more_tokens(self._counter, texts, self.max_length - 1, special=False)
+
+    @cached_property
+    def _counter(self) -> Any:
+        """The tokenizer, which a build on the meta device may have gone without."""
+        return self._tokenizer or self._source.load_tokenizer()
 
     def save_weights(self, folder: Path) -> Path:
         assert self._tokenizer is not None

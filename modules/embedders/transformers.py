@@ -3,7 +3,7 @@
 import html
 import json
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -20,6 +20,7 @@ from ...utils.weights import on_meta
 from ..pretrained.deferred import PublishedEncoder
 from ..pretrained.hub import find, library_class
 from ..pretrained.vision import VIT, find_network, preprocess, save_network
+from .tokenizers import has_more_tokens
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -79,6 +80,18 @@ class TransformersEmbedder(PublishedEncoder, Embedder):
             output = self.network(ids, hidden)
         return output.last_hidden_state.float(), mask.bool()
 
+    def exceeds_window(self, texts: Sequence[str]) -> list[bool]:
+        return has_more_tokens(self._counter, texts, self.max_length, special=True)
+
+    @cached_property
+    def _counter(self) -> Any:
+        """The tokenizer, which a build on the meta device has gone without."""
+        if self.tokenizer is not None:
+            return self.tokenizer
+        source = find("embedder.pretrained", self.pretrained, "text_encoder")
+        assert source is not None
+        return source.load_tokenizer()
+
     def _attention_bias(self, mask: Tensor) -> Tensor:
         """`[batch, 1, length, length]`. Given a plain mask, transformers waits for the device to read it."""
         seen = mask[:, None, None].expand(-1, 1, mask.shape[1], -1)
@@ -123,6 +136,9 @@ class T5Embedder(TransformersEmbedder):
         states, mask = self.encode([*map(cleaned, texts)] if self.clean_text else texts, hide_padding=True)
         return TextEmbedding(states.masked_fill(~mask[..., None], 0), mask)
 
+    def exceeds_window(self, texts: Sequence[str]) -> list[bool]:
+        return super().exceeds_window([*map(cleaned, texts)] if self.clean_text else texts)
+
     def stand_in(self, dim: int) -> Any:
         config = library_class("transformers", "T5Config")(
             vocab_size=256384 if dim >= 4096 else 32128,  # at that width, the larger of UMT5 and T5
@@ -163,6 +179,12 @@ class CLIPEmbedder(TransformersEmbedder):
     def forward(self, texts: Sequence[str]) -> TextEmbedding:
         states, mask = self.encode(texts, hide_padding=self.mask)
         return TextEmbedding(states, mask if self.mask else None)
+
+    def exceeds_window(self, texts: Sequence[str]) -> list[bool]:
+        most = self.max_length
+        if self.tokenizer is None and self.network is not None:
+            most = min(self._counter.model_max_length, self.network.config.max_position_embeddings)
+        return has_more_tokens(self._counter, texts, most, special=True)
 
     def stand_in(self, dim: int) -> Any:
         config = library_class("transformers", "CLIPTextConfig")(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...modules.datasets.video.clips import Clips
 from ...modules.datasets.video.findings import FindingsWriter, findings_folder
-from ...modules.datasets.video.sources import Rows, read_source, stray_masks, warn_of_masks
+from ...modules.datasets.video.sources import Rows, read_source, stray_masks
 from ...modules.datasets.video.verdicts import Verdict, judge_all
 from ...utils.config import Config, load_config, resolve_config
 from ...utils.config.merge import override
@@ -46,7 +46,6 @@ def check(
         _prepare_sheet(sheet, sources)
     storage = Storage(data.download_dir, data.download_limit_gb, config.parallel.timeout)
     rows = Rows([read_source(source, "PATH", None, storage, bool(data.caption_prefix)) for source in sources])
-    warn_of_masks(rows.parts, "PATH")
     for stray in stray_masks(rows.parts).items() if as_json else ():  # the summary has them otherwise
         log.warning("Left out %s: %s", *stray)
 

@@ -305,6 +305,10 @@ class Embedder(Encoder, nn.Module, metaclass=_AnyOrder):
     vocab_size: int | None = None  # if the tokens are ids, for a model with a text encoder of its own
     takes_pictures = False  # it takes uint8 `[batch, height, width, 3]` in place of texts
 
+    def exceeds_window(self, texts: Sequence[str]) -> list[bool]:
+        """For each text, whether `forward` cuts off its end. It needs no weights."""
+        return [False] * len(texts)
+
 
 class AutoEncoder(Encoder, nn.Module, metaclass=_AnyOrder):
     """An `AUTO_ENCODER`: a frozen module that takes whole clips.

@@ -86,9 +86,25 @@ class Dataset(Component):
         """What messages call the row."""
         return f"row {row}"
 
+    def row_fields(self, row: int) -> Mapping[str, Any]:
+        """What rejected.jsonl says of a row that is only part of a file. Its `path` is otherwise `name`."""
+        return {}
+
+    def captions_of(self, row: int) -> Sequence[str]:
+        """The row's captions, if they are known without loading it, so that overlong ones are counted."""
+        return ()
+
     def fingerprint(self) -> str:
         """A text that changes when the rows do."""
         return f"{len(self)} rows"
+
+    def reading_changes(self) -> Sequence[str]:
+        """How its rows differ from those that the first release made of the same data."""
+        return ()
+
+    def repeated_draws(self) -> int:
+        """How many more samples an epoch has than rows, since its pools repeat some."""
+        return 0
 
     def pools(self, bucket: Bucket) -> list[Pool]:
         """The rows from which a slot with this bucket draws."""

@@ -204,6 +204,8 @@ class Rows:
         # Members of tars are found by row number, and are distinct already.
         groups = None if self.shards else told_apart(_repeats(names), extras)
         masks = self._masks.finish(groups, self.loose, self.options.masks or None)
+        if masks is not None:
+            self.differs("the mask column gives loss masks")
         if groups is not None:
             _, first = np.unique(groups, return_index=True)
             if layout not in ("msrvtt", "coco", "flickr8k"):  # These give each caption a row of its own.

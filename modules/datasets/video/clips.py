@@ -19,6 +19,7 @@ from ....utils.storage.threads import in_background
 from .bucketing import longest_filled, nearest_size
 from .findings import Finding, Findings
 from .masks import blaming, brightness, collate_masked, require_suited
+from .precut import advising
 from .sources import Rows
 
 REMEMBERED_FILES = 65536
@@ -72,6 +73,20 @@ class Clips(Dataset):
         own = listing.captions(number) or [""] * bool(self._prefix)
         return [prefixed(self._prefix, caption) for caption in own]
 
+    def captions_of(self, row: int) -> list[str]:
+        return self.captions(row)
+
+    def row_fields(self, row: int) -> dict[str, Any]:
+        listing, number = self.rows[row]
+        if (excerpt := listing.excerpt(number)) is None:
+            return {}
+        fields: dict[str, Any] = {"path": str(listing.file(number).whole())}
+        if excerpt.unit == "frames":
+            fields["cut"] = [int(excerpt.start), excerpt.end and int(excerpt.end)]
+        elif excerpt.is_timed:
+            fields |= {"start": excerpt.start, "end": excerpt.end}
+        return fields | ({"crop": list(excerpt.box)} if excerpt.box else {})
+
     def close(self) -> None:
         self._is_reading = False  # the downloads that have not begun are dropped
         self.decoder.close()
@@ -91,7 +106,7 @@ class Clips(Dataset):
         if len(self.sizes) == 1:
             return self.sizes[0]
         listing, number = self.rows[row]
-        listed = (0, 0) if listing.sizes is None else listing.sizes[number]
+        (listed,) = listing.shapes(np.array([number]))
         shape = listed if min(listed) > 0 else (info.width, info.height)
         return self.sizes[int(nearest_size(np.array([shape]), self.sizes)[0])]
 
@@ -128,15 +143,24 @@ class Clips(Dataset):
         return collate_masked(super().collate, samples) if self.has_masks else super().collate(samples)
 
     def find_mask(self, row: int, info: MediaInfo, probe: Measure) -> tuple[MediaFile, str, MediaInfo] | None:
-        """The row's mask, its signature and what it holds. Raises `Unreadable` unless it suits the row."""
+        """The row's mask, its signature and what it holds. Raises `Unreadable` unless it suits the row.
+
+        A mask covers the whole file, and a row that is a part of its file gets that part of the mask.
+        """
         listing, number = self.rows[row]
         if (mask := listing.mask(number)) is None:
             return None
+        file = listing.file(number)
+        if file.excerpt is not None:
+            info = probe(file.whole(), file.whole().signature())
         with blaming(mask):
-            if mask == listing.file(number):
+            if mask == file.whole():
                 raise Unreadable("it is the sample itself")
             own = probe(mask, signature := mask.signature())
             require_suited(own, info)
+            if file.excerpt is not None:
+                mask = mask._replace(excerpt=file.excerpt.carried(info, own))
+                own = probe(mask, signature := mask.signature())
         return mask, signature, own
 
     def read_mask(self, row: int, window: Window, probe: Measure) -> dict[str, Tensor]:
@@ -171,9 +195,10 @@ class Clips(Dataset):
         return file, signature
 
     def info(self, file: MediaFile, signature: str) -> MediaInfo:
-        return _remembered(
-            self._probed, signature, lambda: self.findings.get(signature) or self.decoder.probe(file)
-        )
+        with advising():
+            return _remembered(
+                self._probed, signature, lambda: self.findings.get(signature) or self.decoder.probe(file)
+            )
 
     def draw(self, row: int, bucket: Bucket, rng: np.random.Generator, probe: Measure) -> tuple[Window, str]:
         """Choose the time window, the crop, the flip and the caption."""

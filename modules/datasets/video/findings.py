@@ -26,7 +26,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Finding = MediaInfo | Unreadable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # These may not happen again, so keeping them could change which samples a run sees.
 TRANSIENT = ("timed out", "decoder crashed", "cannot open")
 _SCHEMA = pa.schema(

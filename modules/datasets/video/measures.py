@@ -31,11 +31,7 @@ class Measures:
 
     def shapes(self) -> np.ndarray:
         """Each row's width and height, `[rows, 2]`; zeros for an unreadable one."""
-        listed = [
-            np.zeros((len(p.rows), 2), np.int32) if p.listing.sizes is None else p.listing.sizes[p.rows]
-            for p in self.rows.parts
-        ]
-        shapes = np.concatenate(listed)
+        shapes = np.concatenate([part.listing.shapes(part.rows) for part in self.rows.parts])
         unknown = np.flatnonzero(shapes.min(axis=1) <= 0)
         if not len(unknown):
             return shapes

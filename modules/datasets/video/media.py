@@ -96,6 +96,13 @@ class MediaDataset(Clips):
     def fingerprint(self) -> str:
         return self.rows.fingerprint
 
+    def repeated_draws(self) -> int:
+        return 0 if self._repeats is None else int((self._repeats - 1).sum())
+
+    def reading_changes(self) -> list[str]:
+        listings = (part.listing for part in self.rows.parts)
+        return [f"{listing.path}: {how}" for listing in listings for how in listing.differences]
+
     def describe(self) -> str:
         """How many rows have each length, in the slots that have several."""
         lines = []

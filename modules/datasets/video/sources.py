@@ -19,7 +19,7 @@ from ....utils.errors import UserError
 from ....utils.storage.paths import Location, Storage, normal_path
 from ....utils.storage.urls import is_url
 from ..listing import Listing, read_listing
-from ..listing.masks import likely_masks
+from .precut import is_cut_already
 
 log = logging.getLogger(__name__)
 
@@ -86,9 +86,10 @@ def read_source(
     With a caption prefix, a file that has no caption needs none.
     """
 
-    def read(split: Split | None) -> Listing:
+    def read(split: Split | None, spans: bool | None = source.spans) -> Listing:
         options: dict[str, Any] = {"layout": source.layout, "caption_column": source.caption_column}
         options |= {"names_as_captions": not has_prefix, "masks": source.masks, "storage": storage}
+        options |= {"frame_rate": source.frame_rate, "spans": spans, "crops": source.crops}
         try:
             return read_listing(source.path, root=source.root, split=split, **options)
         except UserError as error:
@@ -100,6 +101,13 @@ def read_source(
         if split is None or len((listing := read(None)).splits) != 1:
             raise
         log.warning("%s: %s has only a '%s' split, which is used", key, source.path, *listing.splits)
+        split = None
+    if source.spans is None and is_cut_already(listing):
+        listing = read(split, spans=False)
+        listing.warnings.append(
+            "The files are cut already: each is as long as its span, which lies beyond its end. They are "
+            "taken whole. 'spans: false' says so, and 'spans: true' reads the spans all the same"
+        )
     return Part(listing, np.arange(len(listing), dtype=np.int32), source)
 
 
@@ -111,19 +119,7 @@ def read_split(paths: Any, key: str, split: Split | None, storage: Storage, has_
             log.info("  %s", note)
         for warning in listing.warnings:
             log.warning("%s: %s", key, warning)
-    warn_of_masks(parts, key)
     return parts
-
-
-def warn_of_masks(parts: Sequence[Part], key: str) -> None:
-    """Only a source's `masks` makes a file a mask, since any picture may be a sample."""
-    for listing, _, source in parts:
-        if source.masks is not False and (likely := likely_masks(listing)):
-            log.warning(
-                "%s: %s files, such as %s, are named like loss masks but are trained on as samples. "
-                "If they are masks, give their folder: {path: %s, masks: FOLDER}. If not, set 'masks: false'",
-                *(key, f"{len(likely):,}", likely[0], source.path),
-            )
 
 
 def stray_masks(parts: Iterable[Part]) -> dict[str, str]:
@@ -131,7 +127,8 @@ def stray_masks(parts: Iterable[Part]) -> dict[str, str]:
     by_folder: dict[object, set[str]] = {}
     for listing, _, source in parts:
         own = set(listing.stray_masks)
-        by_folder[source.masks] = by_folder.get(source.masks, own) & own
+        folder = source.masks or source.path
+        by_folder[folder] = by_folder.get(folder, own) & own
     return dict.fromkeys(
         sorted(set().union(*by_folder.values())), "no sample: it is a mask that matches none"
     )
@@ -155,7 +152,7 @@ def read_training(
         if val_fraction == "auto" and part.declares("val")
     }
     hashed = [number for number in range(len(train)) if number not in val]
-    share = validation_share(val_fraction, sum(len(train[n].rows) for n in hashed), wanted)
+    share = validation_share(val_fraction, sum(train[n].listing.count_files() for n in hashed), wanted)
     for number, held in zip(hashed, _held_out([train[n].listing for n in hashed], share), strict=True):
         part = train[number]
         train[number], val[number] = part._replace(rows=part.rows[~held]), part._replace(rows=part.rows[held])
@@ -166,9 +163,23 @@ def read_training(
     training, validation = Rows(train), Rows([val[number] for number in sorted(val)])
     if len(validation):
         log.info("%s rows are held out for validation", f"{len(validation):,}")
+    if val_fraction and any(train[n].listing.has_excerpts for n in hashed):
+        _tell_of_whole_files(share, sum(len(val[n].rows) for n in hashed), [train[n].listing for n in hashed])
     if not len(training):
         raise UserError("data.val_fraction: leaves no rows for training")
     return training, validation
+
+
+def _tell_of_whole_files(share: float, held: int, listings: Sequence[Listing]) -> None:
+    """Spans of one file resemble each other, so files are held out whole, and the rows' share may be off."""
+    rows, why = sum(map(len, listings)), "a file's spans stay together"
+    if not held and (share or rows >= AUTO_MIN_ROWS):
+        level = logging.WARNING if share else logging.INFO
+        log.log(level, "No rows are held out: %s, and there are too few files. Give data.val_path", why)
+    elif held > max(2 * share, AUTO_MAX_FRACTION) * rows:
+        log.warning(
+            "%.0f%% of the rows are held out, since %s. data.val_path chooses", 100 * held / rows, why
+        )
 
 
 def read_held_out(paths: Any, split: Split, train: Rows, storage: Storage, has_prefix: bool) -> Rows:
@@ -188,7 +199,7 @@ def read_declared_test(train: Rows, storage: Storage) -> Rows:
 
 
 def validation_share(fraction: float | Literal["auto"], rows: int, wanted: int = 0) -> float:
-    """What `data.val_fraction` means for so many rows."""
+    """What `data.val_fraction` means for so many files."""
     if fraction != "auto":
         return fraction
     return max(AUTO_FRACTION, min(AUTO_MAX_FRACTION, wanted / rows)) if rows >= AUTO_MIN_ROWS else 0.0
@@ -206,13 +217,16 @@ def plain_paths(paths: Any, storage: Storage) -> list[Location]:
 def _held_out(listings: Sequence[Listing], fraction: float) -> list[np.ndarray]:
     """Which rows are for validation. A row's path alone decides, so adding or moving data changes nothing.
 
-    If that leaves none, the row with the lowest hash is taken.
+    If that leaves none, the file with the lowest hash is taken. A listing of spans, which may be of a single
+    long file, always keeps one for training.
     """
     if fraction == 0:
         return [np.zeros(len(listing), bool) for listing in listings]
     hashes = [_path_hashes(listing) for listing in listings]
-    highest = max(int(fraction * 2**32) - 1, min(int(values.min()) for values in hashes))
-    return [values <= highest for values in hashes]
+    limits = [int(own.max()) if of.has_excerpts else 2**32 for own, of in zip(hashes, listings, strict=True)]
+    spare = (int(own.min()) for own, limit in zip(hashes, limits, strict=True) if int(own.min()) < limit)
+    bound = max(int(fraction * 2**32), min(spare, default=-1) + 1)
+    return [own < min(bound, limit) for own, limit in zip(hashes, limits, strict=True)]
 
 
 def _path_hashes(listing: Listing) -> np.ndarray:
