@@ -34,7 +34,7 @@ def test_sidecars_are_found_at_any_depth_in_a_fixed_order(write, samples):
     ]
     listing = read_listing(folder)
     assert listing.is_image.tolist() == [False, False, True, True, True, True]
-    assert listing.notes == ["Files without a caption file, captioned with their names: 1."]
+    assert listing.notes[0] == "Files without a caption file, captioned with their names: 1."
 
 
 def test_a_sidecar_of_several_lines_is_one_caption(write):

@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from cineloom.modules.datasets.listing import read_listing
-from cineloom.modules.datasets.listing.masks import likely_masks
 from cineloom.utils.errors import UserError
 
 
@@ -61,7 +60,9 @@ def test_a_folder_gives_masks_by_stem_and_is_no_longer_trained_on(write):
     samples = "a.mp4", "b.jpg", "b.mp4", "none.mp4", "x/a.mp4", "x/c.mp4", "y/c.mp4", "y/d.mp4"
     masks = "A.PNG", "b.png", "b.mp4", "x/c.png", "d.mp4.png", "lost.png"
     folder = write(empty(*samples, *(f"masks/{name}" for name in masks)))
-    assert len(likely_masks(unasked := read_listing(folder))) == 6 and len(unasked) == 14
+    unasked = read_listing(folder)
+    assert len(unasked) == 14 and unasked.warnings[0].startswith("6 files, such as masks/A.PNG")
+    assert not read_listing(folder, masks=False).warnings
     listing = read_listing(folder, masks=folder / "masks")
     expected = ["A.PNG", "b.png", "b.mp4", None, None, "x/c.png", None, "d.mp4.png"]
     assert masks_of(folder / "masks", listing) == dict(zip(samples, expected, strict=True))
@@ -76,16 +77,30 @@ def test_a_listing_takes_masks_from_its_column_and_then_from_the_folder(write):
     assert listing.stray_masks == [str(folder / "m/b.png")]
 
 
-def test_labelled_masks_lie_beside_their_samples_or_in_their_shard(write):
+@pytest.mark.parametrize("has_key", [False, True])
+def test_labelled_masks_lie_beside_their_samples_or_in_their_shard(write, has_key):
     folder = write(empty("loose/a.jpg", "loose/a-masklabel.png", "loose/b.jpg", "tars/.keep"))
     with tarfile.open(folder / "tars/0.tar", "w") as tar:
         for name in ("001.mask.png", "001.jpg", "002.jpg"):
             tar.add(folder / "loose/a.jpg", name)
-    assert likely_masks(read_listing(folder / "loose")) == ["a-masklabel.png"]
-    loose, shards = (read_listing(folder / name, masks=folder / name) for name in ("loose", "tars"))
+    loose, shards = (
+        read_listing(folder / name, masks=folder / name if has_key else None) for name in ("loose", "tars")
+    )
     assert masks_of(folder, loose) == {"a.jpg": "loose/a-masklabel.png", "b.jpg": None}
     assert masks_of(folder, shards) == {"0.tar/001.jpg": "tars/0.tar/001.mask.png", "0.tar/002.jpg": None}
     assert shards.file(0).offset > shards.mask(0).offset
+    assert loose.differences and shards.differences
+
+
+def test_a_labelled_mask_serves_only_its_own_folder_and_is_never_a_sample(write):
+    files = "a.jpg", "a-MaskLabel.PNG", "a-condlabel.png", "x/a.jpg", "x/gone-masklabel.png"
+    folder = write(empty(*files, "gas.mask.jpg") | {"gas.mask.txt": "a gas mask"})
+    listing = read_listing(folder)
+    assert masks_of(folder, listing) == {"a.jpg": "a-MaskLabel.PNG", "gas.mask.jpg": None, "x/a.jpg": None}
+    assert listing.stray_masks == [str(folder / "x/gone-masklabel.png")]
+    assert masks_of(folder, read_listing(folder / "a.jpg")) == {"a.jpg": "a-MaskLabel.PNG"}
+    unmasked = read_listing(folder, masks=False)
+    assert (unmasked.masks, unmasked.names) == (None, listing.names)
 
 
 @pytest.mark.parametrize(

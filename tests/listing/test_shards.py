@@ -38,6 +38,22 @@ def test_members_with_one_stem_are_a_sample_read_in_place(write, samples):
     assert (listing.file(0).member, listing.is_image.tolist()) == ("a.MP4", [False, True, False])
 
 
+def test_a_key_ends_at_the_first_dot_unless_the_whole_stem_has_a_caption(write, samples):
+    texts = {"002.txt": b"two", "003.caption.txt": b"three", "22.txt": b"a", "22.05.txt": b"b", "4.txt": b"c"}
+    pictures = ["002.mask.png", "002.depth.png", "002.jpg", "003.jpg", "22.jpg", "22.05.jpg", "4.image.jpg"]
+    folder = write({"s.tar": tar(texts | dict.fromkeys([*pictures, "4.mask.png"], b""))})
+    assert [(name[6:], caption) for name, (caption,) in samples(folder)] == [
+        ("002.jpg", "two"),
+        ("003.jpg", "three"),
+        ("22.jpg", "a"),
+        ("22.05.jpg", "b"),
+        ("4.image.jpg", "c"),
+    ]
+    listing = read_listing(folder)
+    assert [listing.mask(row).member for row in (0, 4)] == ["002.mask.png", "4.mask.png"]
+    assert [warning.rpartition(" ")[2] for warning in listing.warnings] == ["s.tar/002.depth.png"]
+
+
 def test_caption_column_reads_the_json_member(write, samples):
     folder = write({"s.tar": tar({"a.mp4": b"", "a.txt": b"x", "a.json": b'{"long": "y"}'})})
     assert samples(folder, caption_column="long") == [("s.tar/a.mp4", ["y"])]

@@ -39,6 +39,7 @@ SIDECARS |= {"a b/c/red_fox.jpg": "fox", "a b/._red.jpg": "junk", "a.b/z.png": "
 CASES = {key: (CLIPS | write(PAIRS), layout, {"path": ""}) for key, (layout, write) in WRITERS.items()} | {
     "parquet": (CLIPS | {"clips.parquet": parquet()}, "opensora", {"path": "/clips.parquet"}),
     "sidecars": (SIDECARS, "sidecars", {"path": ""}),
+    "kohya": ({"3_fox/a.jpg": "a", "3_fox/a-masklabel.png": "mask"}, "kohya", {"path": ""}),
     "one_file": (SIDECARS, "sidecars", {"path": "/b.mp4"}),
     "masks": (SIDECARS | {"m/b.png": "mask"}, "sidecars", {"path": "", "masks": "/m"}),
     "root": (CLIPS | {"l/a.txt": "../videos/./2.mp4|||x"}, "vgen", {"path": "/l/a.txt", "root": "/videos"}),
@@ -108,6 +109,17 @@ def test_every_layout_gives_the_samples_of_a_local_folder(s3, in_memory, tmp_pat
         local.fingerprint(),
         local.notes,
         local.splits,
+    )
+
+
+@pytest.mark.parametrize("place", ["", "/walk"])
+def test_a_frame_folder_is_one_clip(in_memory, place):
+    url = in_memory({"walk/0.png": "0", "walk/1.png": "1", "walk.txt": "walks"})
+    listing = read_listing(url + place)
+    assert (listing.captions(0), listing.file(0).path, listing.file(0).length()) == (
+        ["walks"],
+        f"{url}/walk",
+        2,
     )
 
 

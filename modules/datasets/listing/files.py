@@ -18,6 +18,7 @@ from ....utils.storage.paths import Storage
 from ....utils.storage.urls import check_url, is_url, without_secrets
 
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
+DEFAULT_FRAME_RATE = 16.0
 _COMMON_VIDEO_SUFFIXES = (".mp4", ".webm", ".mkv", ".avi", ".mov", ".gif")
 #: The URLs in a listing that are read. A scraped one must not send a run to whatever host it names.
 STORE_URL = r"^(?:s3a?|gs|gcs|az|abfss?|adl|oss|memory)://"
@@ -82,13 +83,19 @@ class LooseFiles:
     """Folders in which the layout's publishers keep the files."""
     names_urls: bool = False
     """Some of the names are URLs in object storage."""
+    frame_folders: set[str] = field(default_factory=set)
+    """The names that are known to be folders of frames. A name without a media suffix may be one too."""
+    frame_rate: float | None = None
 
     @property
     def is_remote(self) -> bool:
         return self.names_urls or any(map(is_url, (self.root, *self.further)))
 
     def find(self, name: str, row: int) -> MediaFile:
-        return media_file(self.storage, self.exact.get(name) or self._path(name))
+        file = media_file(self.storage, self.exact.get(name) or self._path(name))
+        if name in self.frame_folders or (not is_media(file.path) and self.storage.is_dir(file.path)):
+            return file._replace(frame_rate=self.frame_rate or DEFAULT_FRAME_RATE)
+        return file
 
     def _path(self, name: str) -> str:
         storage, root, inner = self.storage, self.root, name
@@ -115,6 +122,9 @@ class LooseFiles:
             for folder in folders:
                 if path := _find_file(storage, folder, candidate):
                     return path
+        for folder in folders if suffix not in MEDIA_SUFFIXES else ():
+            if path := _find_folder(storage, folder, name.rstrip("/")):
+                return path
         if len(folders) > 1 and "/" not in name and storage.is_dir(folders[1]):
             return storage.join(folders[1], name)
         return storage.join(folders[0], without_secrets(name) if is_url(name) else name)  # reports name it

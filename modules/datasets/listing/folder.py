@@ -2,17 +2,25 @@
 
 import re
 from itertools import islice
+from typing import NamedTuple
 
 from ....utils.errors import UserError
+from ....utils.media.types import MediaFile
 from ....utils.storage.paths import Location, Storage, relative
-from ....utils.text import read_text
-from .files import is_media, printable, split_suffix
+from ....utils.text import recorded_encodings
+from .files import is_media, mentions_media, printable, split_suffix
 from .formats import RECOGNISERS, recognise
+from .frame_folders import Clip, find_clips
+from .leftovers import Leftovers
 from .lines import PAIRED_FILES, PATH_FILES, is_companion
 from .listing import Listing
+from .loose import read_loose
+from .masks import FOUND_LAYOUTS
 from .rows import SPLIT_NAMES, NotAListing, Options, Reading, Rows, Split
 from .shards import COMPRESSED_SUFFIXES, is_shard, read_shards
-from .sidecars import Folder, Sidecars, read_sidecars, scan, walk
+from .sidecars import Sidecars, content, is_caption_file, read_caption
+from .unlisted import look_around
+from .walk import PREPARED_LISTING, Folder, scan, walk
 
 _LISTING_STEMS = {"metadata", "list", "annotations", "captions", "data", "dataset", *SPLIT_NAMES}
 _FILES_TO_TRY = 100
@@ -22,16 +30,37 @@ Readings = dict[Location, Reading]
 Refusals = dict[Location, UserError]
 
 
-def read_folder(path: Location, options: Options) -> Listing:
-    top, rows = scan(path), Rows(options, path)
+class Read(NamedTuple):
+    listing: Listing
+    labelled: list[MediaFile]
+    """The files beside its own that are named as masks."""
+
+
+def read_folder(path: Location, rows: Rows) -> Read:
+    top, options = scan(path), rows.options
     readings: Readings = {}
     refusals: Refusals = {}
-    wants_listing = options.layout not in ("sidecars", "webdataset")
+    wants_listing = options.layout not in FOUND_LAYOUTS
+    if top.is_prepared and wants_listing:
+        layout, fill = _prepared(top, options)
+        fill(rows)
+        return Read(rows.finish(layout, path), [])
+    if top.is_prepared:  # its clips may be read as loose files, but not the pictures of its pages
+        top = top._replace(folders=[name for name in top.folders if name != "review"])
     if wants_listing:
         _try_files(top, options, readings, refusals)
-    folders = [] if readings else list(walk(top, rows))
+    skipped: list[Folder] = []
+    folders = [] if readings else list(walk(top, skipped, options.masks or None))
     for folder in folders[1:] if wants_listing else []:
         _try_files(folder, options, readings, refusals)
+    rows.notes += [f"Skipped the run folder {printable(f.prefix)}" for f in skipped if not f.is_prepared]
+    prepared = [folder for folder in skipped if folder.is_prepared]
+    has_data = readings or any(is_media(name) or is_shard(name) for f in folders for name in f.files)
+    if prepared and wants_listing and not has_data:
+        readings = {folder.path / PREPARED_LISTING: _prepared(folder, options) for folder in prepared}
+        return Read(_read_nested(folders, readings, rows), [])
+    for folder in prepared:
+        rows.warn("Folders from 'cineloom prepare' skipped (give one as 'path')", printable(folder.prefix))
     if readings:
         for file, error in refusals.items():
             if _is_usual_name(file.name) and not isinstance(error, NotAListing):
@@ -40,12 +69,20 @@ def read_folder(path: Location, options: Options) -> Listing:
         # These layouts are published in a folder beside their pictures, and know where to look.
         apart = {reading.layout for reading in readings.values()} <= {"coco", "flickr8k"}
         if not folders or (apart and len({file.parent for file in readings}) == 1):
-            return _read_listings(top, readings, rows)
-        return _read_nested(folders, readings, rows)
+            listing = _read_listings(top, readings, rows)
+        else:
+            listing = _read_nested(folders, readings, rows)
+        return Read(*look_around(listing, [*readings], options.storage))
     if wants_listing and options.layout:
         reason = f" {next(iter(refusals.values()))}" if refusals else ""
         raise UserError(f"{path} holds no listing of the {options.layout} layout.{reason}")
     return _read_files(folders, refusals, rows)
+
+
+def _prepared(folder: Folder, options: Options) -> Reading:
+    if PREPARED_LISTING not in folder.files:
+        raise UserError(f"{folder.path} has no {PREPARED_LISTING} yet. Run 'cineloom prepare' on to its end.")
+    return recognise(folder.path / PREPARED_LISTING, options)
 
 
 def _try_files(folder: Folder, options: Options, readings: Readings, refusals: Refusals) -> None:
@@ -64,7 +101,8 @@ def _try_files(folder: Folder, options: Options, readings: Readings, refusals: R
         if not path.is_file():
             continue
         try:
-            reading = recognise(path, options)
+            with recorded_encodings():  # a file that is only tried is not worth a note
+                reading = recognise(path, options)
         except UserError as error:
             if split_suffix(name)[0].casefold() not in taken:
                 refusals[path] = error
@@ -129,10 +167,11 @@ def _read_nested(folders: list[Folder], readings: Readings, rows: Rows) -> Listi
     return rows.finish(next(iter(readings.values())).layout, top)
 
 
-def _read_files(folders: list[Folder], refusals: Refusals, rows: Rows) -> Listing:
+def _read_files(folders: list[Folder], refusals: Refusals, rows: Rows) -> Read:
     """Shards or loose media."""
     top, layout = folders[0].path, rows.options.layout
-    shards = [f.path / name for f in folders for name in f.files if is_shard(name) and layout != "sidecars"]
+    wants_shards = layout in (None, "webdataset")
+    shards = [f.path / name for f in folders for name in f.files if is_shard(name) and wants_shards]
     loose = (
         f.prefix + name for f in folders for name in f.files if is_media(name) and layout != "webdataset"
     )
@@ -145,10 +184,21 @@ def _read_files(folders: list[Folder], refusals: Refusals, rows: Rows) -> Listin
             f"{media} (layout: sidecars). Choose with 'layout'."
         )
     if shards:
-        read_shards(shards, top, rows)
-        return rows.finish("webdataset", top)
+        masks = read_shards(shards, top, rows)
+        leftovers = Leftovers()
+        for folder in folders:
+            leftovers.add((name for name in folder.files if not is_shard(name)), folder.prefix)
+        leftovers.report(rows)
+        return Read(rows.finish("webdataset", top), masks)
+    clips = find_clips(folders, rows)
+    if layout == "frame_folders" and not clips:
+        raise UserError(
+            f"{top} has no folder of numbered pictures without captions of their own (layout: {layout})."
+        )
+    of_clips = _caption_files(clips)
+    refusals = {path: error for path, error in refusals.items() if path not in of_clips}
     # File names must not stand in for the captions of a listing that failed to read.
-    if not any(map(_first_sidecar, folders)):
+    if not of_clips and not any(map(_first_sidecar, folders)):
         for path, error in refusals.items():
             if _is_usual_name(path.name) or not isinstance(error, NotAListing):
                 raise UserError(f"{error} To ignore that file, set 'layout: sidecars'.") if media else error
@@ -160,8 +210,23 @@ def _read_files(folders: list[Folder], refusals: Refusals, rows: Rows) -> Listin
     if rows.options.root is not None:
         raise UserError(f"'root' is for the paths in a listing file, but {top} has none. Remove it.")
     _note_refusals(refusals, rows)
-    read_sidecars(folders, rows)
-    return rows.finish("sidecars", top)
+    layout, masks = read_loose(folders, clips, rows)
+    return Read(rows.finish(layout, top), masks)
+
+
+def _caption_files(clips: dict[str, Clip]) -> set[Location]:
+    """Those of frame folders. `train.txt` beside `train/` may instead list its pictures."""
+    return {
+        path
+        for clip in clips.values()
+        for path in clip.sidecars
+        if is_caption_file(path) and not (_is_usual_name(path.name) and mentions_media(_caption_in(path)))
+    }
+
+
+def _caption_in(path: Location) -> str:
+    with recorded_encodings():
+        return "".join(read_caption([content(path)], Options()).captions or []).strip()
 
 
 def _several(top: Location, readings: Readings) -> UserError:
@@ -197,7 +262,9 @@ def _rival(top: Folder, listing: Listing, listings: list[Location], storage: Sto
     for row, file in present:
         sidecar = file.with_suffix(".txt")
         exists = sidecar.name.lower() not in own and sidecar.is_file()
-        if exists and read_text(sidecar).strip() not in listing.captions(row):
+        # A span has a caption of its own, and an empty or bad file is no rival.
+        caption = _caption_in(sidecar) if exists and listing.excerpt(row) is None else ""
+        if caption and caption not in listing.captions(row):
             return f"other captions in files such as {sidecar.name} (layout: sidecars)"
     if present:
         return None

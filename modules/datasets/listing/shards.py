@@ -7,16 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....utils.errors import UserError
-from ....utils.media.types import VIDEO_SUFFIXES
+from ....utils.media.types import VIDEO_SUFFIXES, MediaFile
 from ....utils.storage.paths import Location, Storage, read_each, relative
-from ....utils.text import decode_text
-from .files import ShardFiles, is_media, media_file, printable, split_suffix
-from .rows import Rows
-from .sidecars import Sidecars, captions_in, is_hidden, order
-from .tars import Contents, Members, read_contents
+from .files import ShardFiles, media_file, printable, split_suffix
+from .labels import sort_media
+from .leftovers import Leftovers
+from .rows import Found, Rows
+from .sidecars import MAX_SIDECAR_BYTES, CaptionTally, Content, Sidecars, contents, read_caption, too_large
+from .tars import Contents, read_contents
+from .walk import is_hidden, order
 
 COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
-_MAX_SIDECAR_BYTES = 1 << 26
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
 
 
@@ -40,13 +41,17 @@ def match_shards(pattern: Location, storage: Storage) -> list[Location]:
     return list(dict.fromkeys(shards))
 
 
-def read_shards(shards: list[Location], folder: Location, rows: Rows) -> None:
-    """Add the samples of each shard, named by its path from `folder`."""
+def read_shards(shards: list[Location], folder: Location, rows: Rows) -> list[MediaFile]:
+    """Add the samples of each shard, named by its path from `folder`. Returns the masks among the members."""
     labels = [printable(relative(shard, folder)) for shard in shards]
+    reader = _Reader(rows)
     read = enumerate(read_each(folder, read_contents, shards))
-    spans = [_add_shard(shards[index], contents, index, labels[index], rows) for index, contents in read]
+    spans = [reader.add(shards[index], held, index, labels[index]) for index, held in read]
+    reader.tally.finish()
+    reader.leftovers.report(rows)
     paths = [str(shard.absolute()) for shard in shards]
     rows.shards = ShardFiles(rows.options.storage, paths, labels, np.concatenate(spans))
+    return reader.masks
 
 
 def _expand(text: str) -> Iterator[str]:
@@ -61,47 +66,67 @@ def _expand(text: str) -> Iterator[str]:
         yield from _expand(text[: match.start()] + part + text[match.end() :])
 
 
-def _add_shard(shard: Location, contents: Contents, index: int, label: str, rows: Rows) -> NDArray[np.int64]:
-    members = {
-        name: span
-        for name, span in contents.members.items()
-        if not any(is_hidden(part) and part != ".." for part in name.split("/"))
-    }
-    rows.count("Links and sparse files skipped in shards", contents.skipped)
-    sidecars, media = Sidecars(members, rows.options), _media(members, rows)
-    rows.add_found(
-        (f"{shard}/{name}", f"{label}/{name}", _captions(shard, contents, sidecars, name, rows))
-        for name in media
-    )
-    rows.count("Shards without a media file", not media)
-    return np.array([(index, *members[name]) for name in media], np.int64).reshape(-1, 3)
+class _Reader:
+    """Sorts the members of shards into samples, their parts, and the rest."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self._storage = rows, rows.options.storage
+        self.tally, self.leftovers = CaptionTally(rows), Leftovers()
+        self.masks: list[MediaFile] = []
+
+    def add(self, shard: Location, held: Contents, index: int, label: str) -> NDArray[np.int64]:
+        """Returns each new row's place: [rows, 3]."""
+        rows, members = self._rows, held.members
+        names = [n for n in members if not any(is_hidden(part) and part != ".." for part in n.split("/"))]
+        rows.count("Links and sparse files skipped in shards", held.skipped)
+        sidecars, (media, masks) = Sidecars(names, rows.options), sort_media(names)
+        samples = _samples(media, sidecars, rows)
+        for name in (name for name in media if name not in samples):
+            rows.warn("Media files skipped that share a sample with another", f"{label}/{name}")
+        self.masks += (media_file(self._storage, str(shard.absolute()), *members[n], n) for n in masks)
+        rows.add_found(self._entry(shard, held, name, found, label) for name, found in samples.items())
+        rows.count("Shards without a media file", not samples)
+        used = {*media, *masks}.union(*samples.values())
+        self.leftovers.add((name for name in names if name not in used), f"{label}/")
+        return np.array([(index, *members[name]) for name in samples], np.int64).reshape(-1, 3)
+
+    def _entry(self, shard: Location, held: Contents, media: str, sidecars: list[str], label: str) -> Found:
+        names = {shard / name: name for name in sidecars}
+
+        def read(path: Location) -> Content:
+            offset, size = held.members[names[path]]
+            if (data := held.texts.get(offset)) is not None:
+                return path, data
+            if size > MAX_SIDECAR_BYTES:
+                return path, too_large(path)
+            with media_file(self._storage, str(shard), offset, size, names[path]).open() as file:
+                return path, file.read()
+
+        self.tally.add(caption := read_caption(contents(names, read), self._rows.options))
+        self._rows.count("Samples without a caption in their shard", caption.captions is None)
+        return Found(f"{shard}/{media}", f"{label}/{media}", caption.captions or [], fault=caption.fault)
 
 
-def _media(members: Members, rows: Rows) -> list[str]:
-    """One media file for each stem, in the tar's order. An image beside a video is its thumbnail."""
+def _samples(media: list[str], sidecars: Sidecars, rows: Rows) -> dict[str, list[str]]:
+    """One media file for each stem, in the tar's order, with its sidecars.
+
+    An image beside a video is its thumbnail. WebDataset's key ends at the first dot, so `001.txt` belongs to
+    `001.left.jpg`, and `001.depth.png` to `001.jpg`. A caption file of its own makes `22.05.jpg` a sample.
+    """
     chosen: dict[str, str] = {}
-    for name in filter(is_media, members):
-        stem, suffix = split_suffix(name)
-        rows.count("Media files skipped that share a sample with another", stem in chosen)
-        if stem not in chosen or (
-            suffix in VIDEO_SUFFIXES and split_suffix(chosen[stem])[1] not in VIDEO_SUFFIXES
-        ):
+    for name in media:
+        stem = split_suffix(name)[0]
+        if stem not in chosen or _outranks(name, chosen[stem]):
             chosen[stem] = name
-    return list(chosen.values())
+    samples = {}
+    for stem, name in chosen.items():
+        key, own = re.sub(r"\.[^/]*$", "", name), sidecars.of(name)
+        if not own and key != stem and key in chosen and not _outranks(name, chosen[key]):
+            rows.differs("a shard's member such as 001.depth.png is a part of 001")
+        else:
+            samples[name] = own or sidecars.of(name, key)
+    return samples
 
 
-def _captions(shard: Location, contents: Contents, sidecars: Sidecars, media: str, rows: Rows) -> list[str]:
-    # WebDataset's own key ends at the first dot: `001.txt` belongs to `001.left.jpg`.
-    names = sidecars.of(media) or sidecars.of(re.sub(r"\.[^/]*$", "", media) + ".")
-    for name in names:
-        offset, size = contents.members[name]
-        if size > _MAX_SIDECAR_BYTES:
-            raise UserError(f"{shard}/{name}: {size:,} bytes is too large for a caption file.")
-        if (data := contents.texts.get(offset)) is None:
-            with media_file(rows.options.storage, str(shard), offset, size, name).open() as file:
-                data = file.read()
-        text = decode_text(data, shard / name)
-        if (captions := captions_in(f"{shard}/{name}", text, rows.options)) is not None:
-            return captions
-    rows.count("Samples without a caption in their shard")
-    return []
+def _outranks(name: str, other: str) -> bool:
+    return split_suffix(name)[1] in VIDEO_SUFFIXES and split_suffix(other)[1] not in VIDEO_SUFFIXES

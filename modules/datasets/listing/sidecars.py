@@ -1,167 +1,193 @@
-"""Folders of media files, each with its caption in a file of the same stem."""
+"""Caption files that lie beside their media: finding, reading and writing them."""
 
 import logging
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from functools import partial
-from itertools import filterfalse
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ....utils.errors import UserError
+from striprtf.striprtf import rtf_to_text
+
+from ....utils.errors import Unreadable, UserError, first_sentence
 from ....utils.files import no_space_cause
-from ....utils.media.types import MediaFile
-from ....utils.storage.paths import Location, Storage, expect_walk, list_folder, read_each, relative
-from ....utils.text import read_text
+from ....utils.storage.paths import Location
+from ....utils.text import decode_text
 from .columns import caption_column
-from .files import is_media, media_file, printable, split_suffix
+from .files import is_media, printable, split_suffix
 from .json_stream import as_captions, parse_json
-from .rows import Entry, Options, Rows
+from .rows import MAX_CAPTION_LENGTH, Options, Rows
+from .walk import scan
 
 log = logging.getLogger(__name__)
 
-SIDECAR_SUFFIXES = (".txt", ".caption", ".json")
+TEXT_SUFFIXES = (".txt", ".caption")
+SIDECAR_SUFFIXES = (*TEXT_SUFFIXES, ".json")
+MAX_SIDECAR_BYTES = 1 << 26
+_USUAL_BYTES = 1 << 14
+# WebDataset's way to say what a member holds.
+_LONG_SUFFIXES = (
+    *(f".{word}.txt" for word in ("caption", "captions", "text", "prompt")),
+    *(f".{word}.json" for word in ("caption", "captions", "metadata", "meta")),
+)
 
-
-class Folder(NamedTuple):
-    path: Location
-    prefix: str
-    """Its path from the top of the walk: empty, or ending in a slash."""
-    files: list[str]
-    folders: list[str]
+Content = tuple[Location, bytes | UserError]
+"""A sidecar with its bytes, or with the reason why they cannot be had."""
 
 
 class Sidecars:
-    """Finds `a.txt` or `a.mp4.txt` for `a.mp4` among the files of one folder."""
+    """Finds `a.txt` or `a.mp4.txt` for `a.mp4` among the files of one folder or shard."""
 
     def __init__(self, files: Iterable[str], options: Options | None = None) -> None:
         # Only JSON has a column to choose.
-        self._suffixes = (".json",) if options and options.caption_column else SIDECAR_SUFFIXES
-        names = [name for name in files if split_suffix(name)[1] in self._suffixes]
+        kinds = (".json",) if options and options.caption_column else SIDECAR_SUFFIXES
+        names = [name for name in files if split_suffix(name)[1] in kinds]
         self._exact = set(names)
         self._folded = {fold_name(name): name for name in names}
+        self._suffixes = [
+            suffix
+            for suffix in SIDECAR_SUFFIXES + _LONG_SUFFIXES
+            if any(name.endswith(suffix) for name in self._folded)
+        ]
 
-    def of(self, media: str) -> list[str]:
-        """The sidecars of a media file, the preferred one first."""
-        if not self._exact:
-            return []
-        names = [stem + suffix for suffix in self._suffixes for stem in (media, split_suffix(media)[0])]
+    def of(self, media: str, stem: str | None = None) -> list[str]:
+        """The sidecars of a media file, the preferred one first. `stem` replaces the file's own."""
+        stems = media, split_suffix(media)[0] if stem is None else stem
+        names = [stem + suffix for suffix in self._suffixes for stem in stems]
         found = (name if name in self._exact else self._folded.get(fold_name(name)) for name in names)
-        return [name for name in found if name]
+        return list(dict.fromkeys(filter(None, found)))
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+class Caption(NamedTuple):
+    """What a sample's sidecars say."""
+
+    captions: list[str] | None
+    """None if none of them is a caption file."""
+    place: str = ""
+    fault: Unreadable | None = None
+    unused: Sequence[Location] = ()
+    """The later sidecars that are not empty either."""
+    differences: Sequence[str] = ()
 
 
-def order(name: str) -> tuple[str, str]:
-    """A sort key that does not depend on how a file system composes accents."""
-    return unicodedata.normalize("NFC", name), name
-
-
-def scan(path: Location, prefix: str = "") -> Folder:
-    """What one folder holds, sorted and without hidden entries."""
+def content(path: Location) -> Content:
+    """Read a sidecar. A store that fails is no fault of one file, so its errors pass."""
     try:
-        found = list_folder(path)
+        with path.open("rb") as file:
+            data = file.read(_USUAL_BYTES)  # asking for the limit would allocate it
+            data += file.read(MAX_SIDECAR_BYTES) if len(data) == _USUAL_BYTES else b""
+        return path, data if len(data) <= MAX_SIDECAR_BYTES else too_large(path)
     except OSError as error:
-        raise UserError(f"The folder {path} cannot be read: {error.strerror}.") from error
-    files, folders = (sorted(filterfalse(is_hidden, names), key=order) for names in found)
-    return Folder(path, prefix, files, folders)
+        if not isinstance(path, Path):
+            raise
+        return path, UserError(f"{path} cannot be read: {error.strerror}.")
 
 
-def walk(top: Folder, rows: Rows) -> Iterator[Folder]:
-    """`top` and each folder below it, once however many links lead there, but for the folder of masks."""
-    expect_walk(top.path)
-    real_top = top.path.resolve()
-    seen, pending = {real_top, (rows.options.masks or real_top).resolve()}, [top]
-    while pending:
-        folder = pending.pop()
-        yield folder
-        below = []
-        for name in folder.folders:
-            path = folder.path / name
-            real = path.resolve()
-            # A link within the tree adds nothing, and a link to above it would add the neighbours.
-            if real in seen or real in real_top.parents:
-                continue
-            inside = path.is_symlink() and real_top in real.parents
-            if inside and not any(map(is_hidden, relative(real, real_top).split("/"))):
-                continue
-            seen.add(real)
-            child = scan(path, f"{folder.prefix}{name}/")
-            if "config.yaml" in child.files and {"metrics.jsonl", "log.txt"} & set(child.files):
-                rows.notes.append(f"Skipped the run folder {printable(child.prefix)}")
-            else:
-                below.append(child)
-        pending += reversed(below)
+def contents(paths: Iterable[Location], read: Callable[[Location], Content]) -> list[Content]:
+    """A sample's sidecars. JSON beside a full text file usually holds metadata, and is not fetched."""
+    found: list[Content] = []
+    has_text = False
+    for path in paths:
+        is_json = path.suffix.lower() == ".json"
+        if not (is_json and has_text):
+            found.append(read(path))
+            has_text |= not is_json and _is_filled(found[-1][1])
+    return found
 
 
-def files_below(folder: Location, storage: Storage) -> Iterator[tuple[str, MediaFile]]:
-    """Every media file of a walk, after its name from `folder`."""
-    for inner in walk(scan(folder), Rows(Options(storage=storage), folder)):
-        for name in filter(is_media, inner.files):
-            yield printable(inner.prefix + name), media_file(storage, str(inner.path / name))
+def too_large(path: Location) -> UserError:
+    return UserError(f"{path} is too large for a caption file.")
 
 
-def read_sidecars(folders: list[Folder], rows: Rows, only: str | None = None) -> None:
-    """Add the media files of these folders, or `only` the one of that name."""
-    rows.loose.search = False
-    samples = (sample for folder in folders for sample in _samples(folder, rows.options, only))
-    rows.add_found(_entries(read_each(folders[0].path, partial(_captioned, rows.options), samples), rows))
+def read_caption(sidecars: Sequence[Content], options: Options) -> Caption:
+    """The captions of the first sidecar that has any, or the fault of a bad one before it."""
+    found = Caption(None)
+    for index, (path, data) in enumerate(sidecars):
+        differences: list[str] = []
+        try:
+            captions = _captions_in(path, data, options, differences)
+        except UserError as error:
+            fault = Unreadable("bad caption file", str(error))
+            return Caption([], str(path), fault, differences=["a bad caption file is one unusable row"])
+        if captions and any(map(str.strip, captions)):
+            differences += ["an empty caption file yields to a full one"] * (found.captions is not None)
+            if path.name.lower().endswith(_LONG_SUFFIXES):
+                differences.append("files such as a.caption.txt hold the caption of a")
+            later = sidecars[index + 1 :]
+            unused = [other for other, text in later if _is_filled(text)]
+            return Caption(captions, str(path), None, unused, differences)
+        if captions is not None:
+            found = Caption([], str(path))
+    return found
 
 
-def captions_in(name: str, text: str, options: Options) -> list[str] | None:
-    """The captions in a sidecar's text. None for JSON that is about something else."""
-    if split_suffix(name)[1] != ".json":
-        return [text]
-    record = parse_json(text, name)
-    if not isinstance(record, dict):
-        return None
-    key = caption_column(list(record), options, name)
-    return None if key is None else as_captions(record[key], name)
+class CaptionTally:
+    """Tells `rows` what is notable about each caption."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self._any_read = rows, False
+        self._fault: Unreadable | None = None
+
+    def add(self, caption: Caption) -> None:
+        self._fault = self._fault or caption.fault
+        self._any_read |= caption.fault is None and caption.captions is not None
+        for how in caption.differences:
+            self._rows.differs(how)
+        for path in caption.unused:
+            self._rows.warn("Caption files not used, since their sample has another", printable(str(path)))
+
+    def finish(self) -> None:
+        """Where no sidecar can be read, the mistake is the source's, such as a misspelt `caption_column`."""
+        if self._fault and not self._any_read:
+            raise UserError(self._fault.detail)
 
 
-class _Sample(NamedTuple):
-    folder: Folder
-    media: str
-    sidecar: Location | None
-
-
-def _samples(folder: Folder, options: Options, only: str | None) -> Iterator[_Sample]:
-    sidecars = Sidecars(folder.files, options)
-    for media in filter(is_media, folder.files) if only is None else [only]:
-        found = sidecars.of(media)
-        yield _Sample(folder, media, folder.path / found[0] if found else None)
-
-
-def _captioned(options: Options, sample: _Sample) -> tuple[_Sample, list[str] | None]:
-    path = sample.sidecar
-    return sample, None if path is None else captions_in(str(path), read_text(path), options)
-
-
-def _entries(samples: Iterable[tuple[_Sample, list[str] | None]], rows: Rows) -> Iterator[Entry]:
-    for (folder, media, sidecar), captions in samples:
-        if captions is None and rows.options.caption_column:
-            raise UserError(
-                f"'caption_column' is set, but {folder.path / media} has no .json file to read it from."
-            )
-        if captions is None and not rows.options.names_as_captions:
-            captions = [""]
-            rows.count("Files without a caption file")
-        elif captions is None:
-            captions = [unicodedata.normalize("NFC", printable(split_suffix(media)[0])).replace("_", " ")]
-            rows.count("Files without a caption file, captioned with their names")
-        elif captions and "\n" in captions[0].strip():
-            rows.count("Caption files of several lines, each read as one caption")
-        name = printable(folder.prefix + media)
-        if name != folder.prefix + media:
-            rows.loose.exact[name] = str((folder.path / media).absolute())
-        yield str(sidecar or media), name, captions
+def is_caption_file(path: Location) -> bool:
+    """JSON beside a file may be about something else."""
+    return path.suffix.lower() != ".json" or read_caption([content(path)], Options()).captions is not None
 
 
 def fold_name(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def _is_filled(data: bytes | UserError) -> bool:
+    """Whether it holds more than a byte-order mark and white space."""
+    return isinstance(data, UserError) or bool(data.strip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe"))
+
+
+def _captions_in(
+    path: Location, data: bytes | UserError, options: Options, differences: list[str]
+) -> list[str] | None:
+    """None for JSON that is about something else."""
+    if isinstance(data, UserError):
+        raise data
+    text, name = decode_text(data, path), str(path)
+    if path.suffix.lower() == ".json":
+        record = parse_json(text, name)
+        if not isinstance(record, dict) or (key := caption_column(list(record), options, name)) is None:
+            return None
+        captions = as_captions(record[key], name)
+    elif text.lstrip().startswith("{\\rtf"):
+        captions = [_rich_text(text, path)]
+        differences.append("caption files in RTF give their text")
+    else:
+        captions = [text]
+    if (length := max((len(caption.strip()) for caption in captions), default=0)) > MAX_CAPTION_LENGTH:
+        raise UserError(
+            f"{path}: the caption is {length:,} characters long, over the limit of {MAX_CAPTION_LENGTH:,}. "
+            "Shorten it."
+        )
+    return captions
+
+
+def _rich_text(text: str, path: Location) -> str:
+    try:
+        plain: str = rtf_to_text(text)  # type: ignore[no-untyped-call]
+        # RTF writes an emoji as its two UTF-16 halves.
+        return plain.encode("utf-16", "surrogatepass").decode("utf-16")
+    except (ValueError, LookupError, TypeError, OverflowError) as error:
+        raise UserError(f"{path} is damaged RTF ({first_sentence(error)}). Save it as plain text.") from error
 
 
 class SidecarWriter:
@@ -177,12 +203,13 @@ class SidecarWriter:
             stems = Counter(split_suffix(name)[0].casefold() for name in files if is_media(name))
             self._folders[media.parent] = Sidecars(files), stems
         sidecars, stems = self._folders[media.parent]
-        if any(_is_caption_file(media.parent / name) for name in sidecars.of(media.name)):
+        stem = media.name if media.is_dir() else media.stem  # a folder of frames has no suffix
+        if any(is_caption_file(media.parent / name) for name in sidecars.of(media.name, stem)):
             self.kept += 1
         elif not caption.strip():
             log.warning("%s: the caption is empty, so no sidecar is written", media)
         else:  # `a.jpg` and `a.mp4` cannot share `a.txt`
-            name = media.name if stems[media.stem.casefold()] > 1 or is_media(media.stem) else media.stem
+            name = media.name if stems[stem.casefold()] > 1 or is_media(stem) else stem
             self._create(media.with_name(f"{name}.txt"), caption.strip() + "\n")
 
     def _create(self, path: Path, text: str) -> None:
@@ -202,8 +229,3 @@ class SidecarWriter:
             path.unlink()  # an empty sidecar would be kept for ever
             raise
         self.written += 1
-
-
-def _is_caption_file(path: Path) -> bool:
-    """JSON beside a file may be about something else."""
-    return path.suffix.lower() != ".json" or captions_in(str(path), read_text(path), Options()) is not None
