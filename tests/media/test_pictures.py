@@ -10,7 +10,7 @@ from PIL import Image, ImageFilter, ImageOps
 from support.clips import decode_in_order, paint, painted_indices, write_clip
 
 from cineloom.utils.errors import Unfit
-from cineloom.utils.media.read import probe, read_clip, verify
+from cineloom.utils.media.read import probe, read_clip, rendition, verify
 from cineloom.utils.media.types import VIDEO_SUFFIXES, Crop, MediaFile
 
 # The red and blue weights of luma, by FFmpeg's number for the matrix. Untagged (2) is taken as BT.601.
@@ -204,7 +204,10 @@ def test_public_files_read_upright_and_in_the_reference_colours(outside_data):
             np.asarray(picture.filter(rank(5))) for rank in (ImageFilter.MinFilter, ImageFilter.MaxFilter)
         )
         smooth = (high - low).max(-1) < 24
-        assert distance(ours[smooth], expected[smooth]) < 2, path.name
+        # The four HDR files are tone-mapped, which the reference does not do.
+        assert (distance(ours[smooth], expected[smooth]) < 2) != bool(rendition(MediaFile(str(path)))), (
+            path.name
+        )
 
 
 def test_public_files_are_sound_and_seek_to_the_frames_of_an_in_order_decode(outside_data):
@@ -215,7 +218,8 @@ def test_public_files_are_sound_and_seek_to_the_frames_of_an_in_order_decode(out
         if info.width * info.height > 426 * 240 or path.parent.name == "actions":
             continue
         whole = decode_in_order(path)
-        if whole[0].shape[:2] == (info.height, info.width) and path.suffix != ".gif":
+        as_stored = whole[0].shape[:2] == (info.height, info.width) and not rendition(MediaFile(str(path)))
+        if as_stored and path.suffix != ".gif":
             picks = range(len(whole) // 2, len(whole), 3)[:4]
             clip = read_clip(path, len(picks), info.fps / 3, (picks[0] + 0.5) / info.fps)
             assert np.array_equal(clip, [whole[index] for index in picks]), path.name

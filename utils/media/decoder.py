@@ -19,7 +19,7 @@ import numpy as np
 from ..errors import RunError, Unreadable, UserError
 from .child import OWNER_SIGNALS, receive, receive_into, send
 from .picture import Pixels
-from .read import probe, read, verify
+from .read import digest, probe, read, verify
 from .types import Backend, Crop, MediaFile, MediaInfo, check_backend
 
 T = TypeVar("T")
@@ -75,8 +75,8 @@ class Decoder(AbstractContextManager["Decoder"]):
         return self.call(verify, file)
 
     def digest(self, file: MediaFile) -> str:
-        """The SHA-256 of the content. The timeout bounds a lack of progress."""
-        return self.call(MediaFile.digest, file)
+        """A key for the file's pictures. The timeout bounds a lack of progress."""
+        return self.call(digest, file)
 
     def read(
         self,

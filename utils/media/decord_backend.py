@@ -10,9 +10,10 @@ import numpy as np
 from ..errors import Unreadable
 from .picture import Framing, Orientation, Pixels
 from .stream import open_stream
+from .sweep import frames_from
 from .timeline import Timeline
 from .types import Crop, MediaFile
-from .video import decode_all, read_video
+from .video import has_other_colours, read_video
 
 _LONGEST_SECONDS = 60  # Vetting decodes the whole file, which does not pay for a long one.
 
@@ -85,7 +86,9 @@ def _vetted_times(file: MediaFile, signature: str, timeline: Timeline) -> range 
         times = range(timeline.first, timeline.first + count * step, step)
         size = timeline.info.width, timeline.info.height
         try:
-            if not timeline.stamped or list(decode_all(source, timeline)) != list(times):
+            if not timeline.stamped or has_other_colours(source):
+                return None
+            if [tick for tick, _ in frames_from(source, timeline, timeline.first)] != list(times):
                 return None
             ours = read_video(source, timeline, [times[0], times[-1]], size, Crop())
             agree = np.array_equal(_decode(source, [0, count - 1]), ours)

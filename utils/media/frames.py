@@ -41,7 +41,7 @@ def select_frames(source: BinaryIO, timeline: Timeline, ticks: list[int], sink: 
         except Misled:
             continue
     with open_stream(source) as stream:
-        return _fill(stream.timed(stream.packets(), timeline.stamped), timeline, ticks, sink)
+        return fill(stream.timed(stream.packets(), timeline.stamped), timeline, ticks, sink)
 
 
 def packets_from(stream: Stream, timeline: Timeline, tick: int) -> Iterator[Packet] | None:
@@ -126,7 +126,7 @@ def _may_skip(stream: Stream) -> bool:
 def _in_order(
     stream: Stream, timeline: Timeline, packets: Iterator[Packet], ticks: list[int], sink: Sink
 ) -> None:
-    _fill(entered(stream.timed(packets, timeline.stamped), timeline, ticks[0]), timeline, ticks, sink)
+    fill(entered(stream.timed(packets, timeline.stamped), timeline, ticks[0]), timeline, ticks, sink)
 
 
 def entered(
@@ -142,7 +142,7 @@ def entered(
     return chain([(time, frame)], frames)
 
 
-def _fill(
+def fill(
     frames: Iterable[tuple[int, av.VideoFrame]], timeline: Timeline, ticks: list[int], sink: Sink
 ) -> None:
     """Hold each frame until the next one is due."""

@@ -1,8 +1,8 @@
-"""Still images, read with Pillow."""
+"""Images, read with Pillow."""
 
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
@@ -10,10 +10,11 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import Unreadable, Unusable
+from .colour import colour_map, profile_map
 from .picture import MAX_PIXELS, Framing, Orientation, Pixels, check_size
-from .spans import find_span
+from .spans import Span, find_span
 from .structure import check_complete
-from .types import Crop, Excerpt, MediaInfo
+from .types import Box, Crop, Excerpt, MediaInfo
 
 _SIGNATURES = {
     "JPEG": (0, (b"\xff\xd8\xff",)),
@@ -23,6 +24,8 @@ _SIGNATURES = {
     "TIFF": (0, (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")),
     "BMP": (0, (b"BM",)),
 }
+_HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypheim", b"ftypheis", b"ftypmif1")
+_HEADER_BYTES = 1 << 14
 _EXIF_ORIENTATIONS = {
     2: Orientation(reverse_x=True),
     3: Orientation(reverse_x=True, reverse_y=True),
@@ -46,46 +49,58 @@ _PARSE_ERRORS = (
 
 
 def is_image(head: bytes) -> bool:
-    """Whether a file that begins so is a still image."""
+    """Whether a file that begins so is an image, which may be animated."""
     if head.startswith(b"BM"):  # Text can begin so too, but has no zero where the header's length goes.
         return head[15:16] == b"\0"
-    return any(head.startswith(marks, at) for at, marks in _SIGNATURES.values())
+    return is_heif(head) or any(head.startswith(marks, at) for at, marks in _SIGNATURES.values())
 
 
-def probe_image(source: BinaryIO) -> MediaInfo:
-    """The size of an image as shown. All of its data is decoded, a JPEG's at an eighth of the size."""
-    with _open(source) as (image, orientation):
-        width, height = orientation.turn(*image.size)
-        image.draft(None, (1, 1))
-        image.load()
-    return MediaInfo(width, height, 0.0, 0.0)
+def is_heif(head: bytes) -> bool:
+    """Whether a file that begins so is a HEIF photo. A HEIF sequence has another brand, and is a video."""
+    return head.startswith(_HEIF_BRANDS, 4)
 
 
-def read_image(source: BinaryIO, size: tuple[int, int] | None, crop: Crop, excerpt: Excerpt | None) -> Pixels:
-    """An image as a clip [1, height, width, 3]."""
-    with _open(source) as (image, orientation):
-        shown = orientation.turn(*image.size)
-        span = find_span(excerpt, MediaInfo(*shown, 0.0, 0.0))
-        width, height = size or (span.info.width, span.info.height)
-        clip = np.empty((1, height, width, 3), np.uint8)
-        paint_image(image, Framing(shown, orientation, (width, height), crop, span.box), clip[0])
-    return clip
+class Photo:
+    """An open image, with the orientation and the colours that it declares."""
 
+    def __init__(self, image: Image.Image, source: BinaryIO) -> None:
+        self.image, self._orientation = image, _orientation(image)
+        self.size = self._orientation.turn(*image.size)
+        """As shown."""
+        self._to_srgb = _colour_conversion(image, source)
 
-def paint_image(image: Image.Image, framing: Framing, out: Pixels) -> None:
-    """Fill `out` [height, width, 3]."""
-    stored = image.size
-    region = framing.region(*stored)
-    wide, high = stored if region is None else region[2:]
-    # A large JPEG decodes much faster at a fraction of its size. Twice the target keeps it sharp.
-    least = 2 * framing.scaled[0] * stored[0] // wide, 2 * framing.scaled[1] * stored[1] // high
-    draft = image.draft(None, least)
-    picture, extent = to_rgb(image), draft[1] if draft else None
-    if region is not None:
-        fraction = round(stored[0] / extent[2]) if extent else 1
-        x, y, wide, high = region.scaled((fraction * image.width, fraction * image.height), image.size)
-        picture, extent = picture.crop((x, y, x + wide, y + high)), None
-    framing.cut(np.asarray(picture.resize(framing.scaled, Image.Resampling.BILINEAR, extent)), out)
+    @property
+    def has_other_colours(self) -> bool:
+        """Whether its colours are converted on their way to sRGB."""
+        return self._to_srgb is not None
+
+    def span(self, excerpt: Excerpt | None) -> Span:
+        """The excerpt of a still image."""
+        return find_span(excerpt, MediaInfo(*self.size, 0.0, 0.0))
+
+    def decode(self) -> None:
+        """Decode all of its data, a JPEG's at an eighth of the size."""
+        self.image.draft(None, (1, 1))
+        self.image.load()
+
+    def paint(self, out: Pixels, crop: Crop, box: Box | None) -> None:
+        """Fill `out` [height, width, 3]."""
+        image, stored = self.image, self.image.size
+        framing = Framing(self.size, self._orientation, (out.shape[1], out.shape[0]), crop, box)
+        region = framing.region(*stored)
+        wide, high = stored if region is None else region[2:]
+        # A large JPEG decodes much faster at a fraction of its size. Twice the target keeps it sharp.
+        least = 2 * framing.scaled[0] * stored[0] // wide, 2 * framing.scaled[1] * stored[1] // high
+        draft = image.draft(None, least)
+        extent = draft[1] if draft else None
+        # Colours are converted once the picture is small, and inks only by their profile.
+        picture = image if image.mode == "CMYK" and self._to_srgb else to_rgb(image)
+        if region is not None:
+            fraction = round(stored[0] / extent[2]) if extent else 1
+            x, y, wide, high = region.scaled((fraction * image.width, fraction * image.height), image.size)
+            picture, extent = picture.crop((x, y, x + wide, y + high)), None
+        picture = picture.resize(framing.scaled, Image.Resampling.BILINEAR, extent)
+        framing.cut(np.asarray(self._to_srgb(picture) if self._to_srgb else picture), out)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -102,16 +117,26 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _open(source: BinaryIO) -> Iterator[tuple[Image.Image, Orientation]]:
+def open_image(source: BinaryIO) -> Iterator[Photo]:
+    """The image in `source`. Pillow's errors inside the block become `Unreadable`."""
+    with _open(source) as image:
+        yield Photo(image, source)
+
+
+def stored_size(source: BinaryIO) -> tuple[int, int]:
+    """From the header alone, so before the image is turned."""
+    with _open(source) as image:
+        return image.size
+
+
+@contextmanager
+def _open(source: BinaryIO) -> Iterator[Image.Image]:
     check_complete(source)
-    source.seek(0)
-    Image.init()
-    formats = [name for name in _SIGNATURES if name in Image.OPEN]
     try:
         # Pillow warns of odd metadata, which is ignored, and of large sizes, which have a limit here.
-        with warnings.catch_warnings(action="ignore"), Image.open(source, formats=formats) as image:
+        with warnings.catch_warnings(action="ignore"), _identified(source) as image:
             check_size(*image.size)
-            yield image, _orientation(image)
+            yield image
     except Unusable:
         raise
     except Image.DecompressionBombError as error:
@@ -120,6 +145,36 @@ def _open(source: BinaryIO) -> Iterator[tuple[Image.Image, Orientation]]:
         raise Unreadable("damaged", "the image header cannot be read") from error
     except _PARSE_ERRORS as error:
         raise Unreadable("cut off" if "truncated" in str(error).lower() else "damaged", str(error)) from error
+
+
+def _identified(source: BinaryIO) -> Image.Image:
+    source.seek(0)
+    head = source.read(64)
+    source.seek(0)
+    if is_heif(head) and b"avif" not in head[: head[3]]:
+        from pi_heif import HeifImageFile  # Registering it would change Pillow for the whole program.
+
+        image: Image.Image = HeifImageFile(source)
+        return image
+    Image.init()
+    return Image.open(source, formats=[name for name in _SIGNATURES if name in Image.OPEN])
+
+
+def _colour_conversion(image: Image.Image, source: BinaryIO) -> Callable[[Image.Image], Image.Image] | None:
+    """By its ICC profile, or else by the colour codes that HEIF and AVIF share with video."""
+    if (profile := image.info.get("icc_profile")) and isinstance(profile, bytes):
+        is_grey = image.mode != "P" and Image.getmodebase(image.mode) == "L"
+        return profile_map(profile, "CMYK" if image.mode == "CMYK" else "L" if is_grey else "RGB")
+    mapping = None
+    if codes := image.info.get("nclx_profile"):
+        mapping = colour_map(codes["transfer_characteristics"], codes["color_primaries"])
+    elif image.format == "AVIF":  # Pillow does not pass them on. The main picture's come first.
+        source.seek(0)
+        if len(box := source.read(_HEADER_BYTES).partition(b"colrnclx")[2]) >= 4:
+            mapping = colour_map(int.from_bytes(box[2:4]), int.from_bytes(box[:2]))
+    if mapping is None:
+        return None
+    return lambda rgb: Image.fromarray(mapping.apply([np.asarray(c, np.uint16) * 257 for c in rgb.split()]))
 
 
 def _orientation(image: Image.Image) -> Orientation:

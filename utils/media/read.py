@@ -1,23 +1,29 @@
 """Probing, reading and verifying a video or an image. The content decides which it is, never the name."""
 
+import hashlib
 import math
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Integral, Real
 from threading import Lock
 from typing import BinaryIO
 
+import numpy as np
 from cachetools import LRUCache, cached
 
 from ..errors import Unfit, Unreadable, Unusable, UserError
+from .animation import has_animation
 from .decord_backend import read_with_decord
-from .image import is_image, probe_image, read_image
+from .frames import fill
+from .image import Photo, is_heif, is_image, open_image
 from .picture import MAX_PIXELS, Pixels
+from .sequences import Animation, FrameFolder, ImageSequence
 from .spans import Span, find_span
 from .timeline import Timeline, survey
 from .types import Backend, Crop, MediaFile, MediaInfo, Progress, check_backend
-from .video import decode_span, read_video
+from .video import Painter, decode_span, has_other_colours, read_video
 
 _REMEMBERED_FILES = 1024
 _MOMENTS_OF_A_FILE = 8192
@@ -28,22 +34,71 @@ def probe(file: MediaFile, progress: Progress | None = None) -> MediaInfo:
 
     Raises `Unreadable`. `progress` is called again and again while the work advances.
     """
-    with _open(file, progress) as (source, image):
-        if image:
-            return find_span(file.excerpt, probe_image(source)).info
+    with _open(file, progress) as content:
+        if isinstance(content, Photo):
+            content.decode()
+            return content.span(file.excerpt).info
+        if isinstance(content, ImageSequence):
+            content.check(progress, in_full=False)
+            return content.span.info
         return _surveyed(file, progress)[1].info
 
 
-def verify(file: MediaFile, progress: Progress | None = None) -> MediaInfo:
-    """`probe`, then decode every frame, or those of the file's excerpt."""
-    with _open(file, progress) as (source, image):
-        if image:
-            return find_span(file.excerpt, probe_image(source)).info
+def verify(file: MediaFile, progress: Progress | None = None, samples: Pixels | None = None) -> MediaInfo:
+    """`probe`, then decode every frame, or those of the file's excerpt.
+
+    `samples` [count, height, width, 3] is filled with pictures from evenly spaced times, stretched to fit.
+    """
+    stretch, size = Crop("stretch"), (0, 0) if samples is None else (samples.shape[2], samples.shape[1])
+    with _open(file, progress) as content:
+        if isinstance(content, Photo):
+            span = content.span(file.excerpt)
+            if samples is None:
+                content.decode()
+            else:
+                content.paint(samples[0], stretch, span.box)
+                samples[1:] = samples[0]
+            return span.info
+        if isinstance(content, ImageSequence):
+            content.check(progress, in_full=True)
+            if samples is not None:
+                samples[...] = content.read(_spread(content.span, len(samples)), size, stretch, progress)
+            return content.span.info
         timeline, span = _surveyed(file, progress)
-        for _ in decode_span(source, timeline, span):
-            if progress is not None:  # A few bytes may hold many frames.
-                progress()
+        frames = decode_span(content, timeline, span, progress)
+        if samples is not None:
+            ticks = [timeline.tick(span.moment(time)) for time in _spread(span, len(samples))]
+            fill(frames, timeline, ticks, Painter(timeline, size, stretch, span.box).into(samples))
+        deque(frames, maxlen=0)
         return span.info
+
+
+def _spread(span: Span, count: int) -> list[float]:
+    return [(k + 0.5) * span.info.duration / count for k in range(count)]
+
+
+def digest(file: MediaFile, progress: Progress | None = None) -> str:
+    """A key for the file's pictures: the digest of its content, mixed with its `rendition` if it has one."""
+    content = file.digest(progress)
+    steps = rendition(file, progress)
+    return hashlib.sha256(f"{content}|{steps}".encode()).hexdigest() if steps else content
+
+
+@cached(LRUCache(_REMEMBERED_FILES), lambda file, progress=None: file.whole().signature(), Lock())
+def rendition(file: MediaFile, progress: Progress | None = None) -> str:
+    """Names the step by which a file is read into other pixels than in the first release. Most have none."""
+    if file.frame_rate is not None:
+        return ""
+    with suppress(Unreadable), _source(file, progress) as (source, head):  # Such a file has no pixels.
+        if not is_image(head):
+            return "colours" if has_other_colours(source) else ""
+        if is_heif(head):
+            return "heif"
+        if has_animation(source):
+            return "animation"
+        with open_image(source) as photo:
+            return "colours" if photo.has_other_colours else ""
+    return ""
 
 
 def read_clip(
@@ -88,23 +143,33 @@ def read(
     _check_request(frames, fps, start, size)
     frames, fps, start = int(frames), float(fps), float(start)
     target = None if size is None else (int(size[0]), int(size[1]))
-    with _open(file) as (source, image):
-        if image:
-            clip = read_image(source, target, crop, file.excerpt)
+    times = (start + (k / fps if k else 0) for k in range(frames))
+    with _open(file, progress, is_watched=False) as content:
+        if isinstance(content, Photo):
+            span = content.span(file.excerpt)
+            width, height = target or (span.info.width, span.info.height)
+            clip = np.empty((1, height, width, 3), np.uint8)
+            content.paint(clip[0], crop, span.box)
             if frames > 1 or start > 0:
                 raise Unfit("too short", f"it is one image, and {_need(frames, fps, start)}")
             return clip
+        if isinstance(content, ImageSequence):
+            _require_fit(info := content.span.info, frames, fps, start)
+            return content.read(list(times), target or (info.width, info.height), crop)
         timeline, span = _surveyed(file, progress)
-        info = span.info
-        if not info.fits(frames, fps, start):
-            raise Unfit("too short", f"it lasts {info.duration:.6g} s, and {_need(frames, fps, start)}")
-        ticks = [timeline.tick(span.moment(start + (k / fps if k else 0))) for k in range(frames)]
-        target = target or (info.width, info.height)
+        _require_fit(span.info, frames, fps, start)
+        ticks = [timeline.tick(span.moment(time)) for time in times]
+        target = target or (span.info.width, span.info.height)
         if backend == "decord" and span.box is None:
-            decoded = read_with_decord(file.whole(), source, timeline, ticks, target, crop)
+            decoded = read_with_decord(file.whole(), content, timeline, ticks, target, crop)
             if decoded is not None:
                 return decoded
-        return read_video(source, timeline, ticks, target, crop, span.box)
+        return read_video(content, timeline, ticks, target, crop, span.box)
+
+
+def _require_fit(info: MediaInfo, frames: int, fps: float, start: float) -> None:
+    if not info.fits(frames, fps, start):
+        raise Unfit("too short", f"it lasts {info.duration:.6g} s, and {_need(frames, fps, start)}")
 
 
 def _need(frames: int, fps: float, start: float) -> str:
@@ -131,15 +196,32 @@ def _check_request(frames: object, fps: object, start: object, size: object) -> 
 
 
 @contextmanager
-def _open(file: MediaFile, progress: Progress | None = None) -> Iterator[tuple[BinaryIO, bool]]:
-    """The file's bytes, and whether they are a still image."""
+def _open(
+    file: MediaFile, progress: Progress | None, is_watched: bool = True
+) -> Iterator[Photo | ImageSequence | BinaryIO]:
+    """A still image, a sequence of images, or a video's bytes. Reading those is progress if `is_watched`."""
+    if file.frame_rate is not None:
+        yield FrameFolder(file)
+        return
+    with _source(file, progress if is_watched else None) as (source, head):
+        if not is_image(head):
+            yield source
+            return
+        is_animated = has_animation(source)
+        with open_image(source) as photo:
+            yield Animation(file, photo, progress) if is_animated else photo
+
+
+@contextmanager
+def _source(file: MediaFile, progress: Progress | None) -> Iterator[tuple[BinaryIO, bytes]]:
+    """The file's bytes, and the first few of them."""
     try:
         with file.open(progress) as source:
             head = source.read(16)
             if not head:
                 raise Unreadable("empty")
             source.seek(0)
-            yield source, is_image(head)
+            yield source, head
     except OSError as error:
         raise Unreadable("cannot open", error.strerror or str(error)) from error
 

@@ -4,18 +4,21 @@ import hashlib
 import io
 import math
 import os
+import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from cachetools import LRUCache, cached
 
 from ..errors import Unreadable, UserError, suggest
 from ..storage.urls import check_url, is_url
+from .byte_range import ByteRange
 
 if TYPE_CHECKING:  # a decoder's process is given local files, and starts sooner without this
     from ..storage.objects import Objects
@@ -23,13 +26,18 @@ if TYPE_CHECKING:  # a decoder's process is given local files, and starts sooner
 VIDEO_SUFFIXES = frozenset(
     {".3g2", ".3gp", ".asf", ".avi", ".f4v", ".flv", ".gif", ".m2ts", ".m2v", ".m4v", ".mkv", ".mov", ".mp4"}
     | {".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".qt", ".ts", ".vob", ".webm", ".wmv", ".y4m"}
+    | {".apng"}
 )
-IMAGE_SUFFIXES = frozenset(
+HEIF_SUFFIXES = frozenset({".heic", ".heif", ".hif"})
+IMAGE_SUFFIXES = HEIF_SUFFIXES | frozenset(
     {".avif", ".bmp", ".jfif", ".jpe", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 )
 
 TIME_EPSILON = 1e-6
 """Seconds within which two moments count as one: far above float rounding, far below any frame."""
+
+_COMPANION = re.compile(r"(-masklabel|-condlabel|\.mask)\.[^.]+$", re.IGNORECASE)
+_NUMBER = re.compile("([0-9]+)")
 
 Progress = Callable[[], object]
 Backend = Literal["av", "decord"]
@@ -38,6 +46,24 @@ Backend = Literal["av", "decord"]
 def check_backend(backend: str) -> None:
     if backend not in get_args(Backend):
         raise UserError(f"There is no video backend {backend!r}. {suggest(backend, get_args(Backend))}")
+
+
+def frame_names(names: Iterable[str]) -> list[str]:
+    """Which of a folder's files are its frames, in the order of their numbers.
+
+    They are the largest series of visible images whose names differ only in their numbers, masks aside.
+    Of two equal ones, the one with the shorter name wins.
+    """
+    series: dict[str, list[tuple[list[int], str]]] = {}
+    for name in names:
+        parts = _NUMBER.split(name)
+        is_image = name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+        if is_image and len(parts) > 1 and not name.startswith(".") and not _COMPANION.search(name):
+            series.setdefault("/".join(parts[::2]).lower(), []).append((list(map(int, parts[1::2])), name))
+    if not series:
+        return []
+    largest = min(series, key=lambda pattern: (-len(series[pattern]), len(pattern), pattern))
+    return [name for _, name in sorted(series[largest])]
 
 
 class Box(NamedTuple):
@@ -103,7 +129,10 @@ class Excerpt(NamedTuple):
 
 
 class MediaFile(NamedTuple):
-    """A file, or a `member` of an uncompressed tar that is read in place at `offset`. `path` may be a URL."""
+    """A file, or a `member` of an uncompressed tar that is read in place at `offset`. `path` may be a URL.
+
+    With a `frame_rate`, `path` is a folder whose numbered images are the frames of one clip.
+    """
 
     path: str
     offset: int = 0
@@ -115,6 +144,9 @@ class MediaFile(NamedTuple):
     """For a download, the signature of the whole original."""
     excerpt: Excerpt | None = None
     """Readers treat it as if it were the whole file."""
+    frame_rate: float | None = None
+    joined: tuple[tuple[str, int], ...] | None = None
+    """For the download of a folder, which is one file: the name and the length of each frame in it."""
 
     def __str__(self) -> str:
         name = self.path if self.member is None else f"{self.path}/{self.member}"
@@ -127,7 +159,7 @@ class MediaFile(NamedTuple):
     @property
     def is_image(self) -> bool:
         """Whether the name says so. Readers go by the content."""
-        return Path(self.member or self.path).suffix.lower() in IMAGE_SUFFIXES
+        return self.frame_rate is None and Path(self.member or self.path).suffix.lower() in IMAGE_SUFFIXES
 
     @property
     def is_remote(self) -> bool:
@@ -139,22 +171,51 @@ class MediaFile(NamedTuple):
 
     def open(self, progress: Progress | None = None) -> io.BufferedReader:
         """A seekable binary file of just these bytes. `progress` is called whenever some are fetched."""
+        if self.frame_rate is not None:
+            raise Unreadable("not a file", "it is a folder of frames")
         size = self.length()
         if self.is_remote:
-            return io.BufferedReader(_Span(self._download(), 0, size, progress))
+            return io.BufferedReader(ByteRange(self._download(), 0, size, progress))
         with _refusing():
-            return io.BufferedReader(_Span(io.FileIO(self.path), self.offset, size, progress))
+            return io.BufferedReader(ByteRange(io.FileIO(self.path), self.offset, size, progress))
+
+    def frames(self) -> list[tuple[str, "MediaFile"]]:
+        """The name and the file of each frame of a folder."""
+        if self.frame_rate is None or not 0 < self.frame_rate < math.inf:
+            raise UserError(f"{self.path}: a frame rate must be a number above 0, not {self.frame_rate!r}.")
+        if self.joined is not None:
+            offsets = accumulate((size for _, size in self.joined), initial=0)
+            return [(name, MediaFile(self.path, next(offsets), size)) for name, size in self.joined]
+        objects = self._objects() if self.is_remote else None
+        with _refusing():
+            if objects is None:
+                names = os.listdir(self.path)  # noqa: PTH208 (it is several times as fast)
+            elif not (names := objects.catalog.children(self.path.rstrip("/"))[0]):
+                raise Unreadable("missing")
+        if not (names := frame_names(names)):
+            raise Unreadable("empty", "the folder has no numbered images")
+        return [(name, MediaFile(f"{self.path.rstrip('/')}/{name}", objects=objects)) for name in names]
 
     @contextmanager
     def local_copy(self, private: bool = False) -> Iterator["MediaFile"]:
         """A remote file's bytes, for any process to open within the block. `private` ones are not shared."""
+        if self.frame_rate is not None:
+            names, files = zip(*self.frames(), strict=True)
+            with _refusing():
+                joined, sizes = self._objects().open_joined([file.path for file in files], private)
+            with joined:
+                own = self._replace(path=str(joined.name), objects=None, copy_of=self.whole().signature())
+                yield own._replace(joined=tuple(zip(names, sizes, strict=True)))
+            return
         self.length()  # it refuses a member that is cut off
         with self._download(private) as copy:
             yield MediaFile(str(copy.name), copy_of=self.whole().signature(), excerpt=self.excerpt)
 
     def prepare(self) -> None:
         """Download a remote file ahead of its use."""
-        if self.is_remote:
+        if self.is_remote and self.frame_rate is not None:
+            self._objects().open_joined([file.path for _, file in self.frames()])[0].close()
+        elif self.is_remote:
             self._objects().prepare(self.path, self.offset, self.size)
 
     def length(self) -> int:
@@ -182,6 +243,9 @@ class MediaFile(NamedTuple):
         """The SHA-256 of the content, in hex. An excerpt's is made from its file's, which is remembered."""
         if key := self._excerpt_key():
             return hashlib.sha256((_whole_digest(self.whole(), progress) + key).encode()).hexdigest()
+        if self.frame_rate is not None:
+            frames = " ".join(file.digest(progress) for _, file in self.frames())
+            return hashlib.sha256(f"{float(self.frame_rate)!r} fps: {frames}".encode()).hexdigest()
         with _refusing(), self.open(progress) as source:
             return hashlib.file_digest(source, "sha256").hexdigest()
 
@@ -190,6 +254,16 @@ class MediaFile(NamedTuple):
 
     def _stat(self) -> tuple[int, str]:
         """The whole file's size, and a text that changes with its content."""
+        if self.frame_rate is not None:
+            total, versions = 0, hashlib.sha256()
+            for name, file in self.frames():
+                try:
+                    size, version = file._stat()
+                except Unreadable as error:
+                    raise Unreadable("damaged", f"{name}: {error}") from error
+                total += size
+                versions.update(os.fsencode(f"{name}|{size}|{version}/"))
+            return total, f"{float(self.frame_rate)!r} fps|{versions.hexdigest()}"
         if self.is_remote:
             with _refusing():
                 size, version, is_folder = self._objects().entry(self.path)
@@ -280,40 +354,3 @@ def _refusing() -> Iterator[None]:
         yield
     except OSError as error:
         raise _refusal(error) from error
-
-
-class _Span(io.RawIOBase):
-    """A run of bytes inside a file, as a file of its own."""
-
-    def __init__(self, file: io.FileIO, offset: int, size: int, progress: Progress | None) -> None:
-        self._file, self._offset, self._size, self._progress = file, offset, size, progress
-        self._position = 0
-        self._allowance = 16 * size + (1 << 26)  # A reader that fetches more is going in circles.
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError("seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
-            return 0
-        self._file.seek(self._offset + self._position)
-        count = self._file.readinto(memoryview(buffer)[: self._size - self._position])
-        self._position += count
-        self._allowance -= count
-        if self._progress is not None and self._allowance > 0:
-            self._progress()
-        return count
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()

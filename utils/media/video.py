@@ -1,28 +1,30 @@
 """Reads clips from a video with PyAV."""
 
-import math
-from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing
 from typing import Any, BinaryIO
 
 import av
 import numpy as np
 from av.filter import Graph
-from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+from av.video.reformatter import ColorPrimaries, Colorspace, Interpolation, VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image
 
 from ..errors import Unreadable
-from .frames import Misled, entered, packets_from, select_frames
+from .colour import colour_map
+from .frames import Sink, select_frames
 from .image import to_rgb
 from .picture import Framing, Pixels, shown_size
 from .spans import Span
 from .stream import open_stream
+from .sweep import frames_from
 from .timeline import Timeline
-from .types import Box, Crop
+from .types import Box, Crop, Progress
 
 # Matrix tags that swscale refuses: "reserved", which counts as untagged, and BT.2020 constant luminance.
 _NEAREST_MATRIX = {3: Colorspace.DEFAULT, 10: Colorspace.BT2020}
+_UNTAGGED = 2
 
 
 def read_video(
@@ -35,53 +37,68 @@ def read_video(
 ) -> Pixels:
     """The frames on screen at `ticks`, as [frames, height, width, 3]."""
     clip = np.empty((len(ticks), size[1], size[0], 3), np.uint8)
-    converters: dict[tuple[int, int, str], Converter] = {}  # Size and layout may change in mid-stream.
-
-    def paint(frame: av.VideoFrame, positions: slice) -> None:
-        kind = frame.width, frame.height, frame.format.name
-        if kind not in converters:
-            shown = shown_size(frame.width, frame.height, timeline.aspect, timeline.orientation)
-            if box is not None:  # It is given in the pixels of the first frame.
-                shown = timeline.info.width, timeline.info.height
-            converters[kind] = Converter(frame.format, Framing(shown, timeline.orientation, size, crop, box))
-        converters[kind].convert(frame, clip[positions.start])
-        clip[positions.start + 1 : positions.stop] = clip[positions.start]
-
-    select_frames(source, timeline, ticks, paint)
+    select_frames(source, timeline, ticks, Painter(timeline, size, crop, box).into(clip))
     return clip
 
 
-def decode_all(source: BinaryIO, timeline: Timeline) -> Iterator[int]:
-    """Decode every frame in order, and yield its time."""
+def has_other_colours(source: BinaryIO) -> bool:
+    """Whether a video is HDR or has wide primaries, by its first frame."""
     with open_stream(source) as stream:
-        for tick, _ in stream.timed(stream.packets(), timeline.stamped):
-            yield tick
+        frame = next(stream.decode(stream.packets()), None)
+        return frame is not None and colour_map(frame.color_trc, frame.color_primaries) is not None
 
 
-def decode_span(source: BinaryIO, timeline: Timeline, span: Span) -> Iterator[int]:
-    """`decode_all`, from the keyframe before the span to its last frame."""
-    if span.last == math.inf:
-        yield from decode_all(source, timeline)
-        return
-    last = timeline.first + math.ceil((span.last - timeline.slack) * timeline.ticks_per_second)
-    with closing(_decode_from(source, timeline, timeline.tick(span.start))) as ticks:
-        for tick in ticks:
-            yield tick
+def decode_span(
+    source: BinaryIO, timeline: Timeline, span: Span, progress: Progress | None
+) -> Iterator[tuple[int, av.VideoFrame]]:
+    """Each frame with its time, from the keyframe before the span to its last frame."""
+    last = timeline.first + (span.last - timeline.slack) * timeline.ticks_per_second
+    first = timeline.tick(span.start) if span.start else timeline.first
+    with closing(frames_from(source, timeline, first)) as frames:
+        for tick, frame in frames:
+            if progress is not None:  # A few bytes may hold many frames.
+                progress()
+            yield tick, frame
             if tick >= last:
                 return
 
 
-def _decode_from(source: BinaryIO, timeline: Timeline, first: int) -> Generator[int]:
-    with suppress(Misled), open_stream(source) as stream:  # If seeking misleads, the file's start will do.
-        if (packets := packets_from(stream, timeline, first)) is not None:
-            for tick, _ in entered(stream.timed(packets, timeline.stamped), timeline, first):
-                yield tick
-            return
-    yield from decode_all(source, timeline)
+class Painter:
+    """Turns a video's frames into RGB pictures of one `size`. Their own may change in mid-stream."""
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        size: tuple[int, int],
+        crop: Crop = Crop(),  # noqa: B008 (it is frozen)
+        box: Box | None = None,
+    ) -> None:
+        self._timeline, self._size, self._crop, self._box = timeline, size, crop, box
+        self._converters: dict[tuple[int, int, str], Converter] = {}
+
+    def paint(self, frame: av.VideoFrame, out: Pixels) -> None:
+        """Fill `out` [height, width, 3]."""
+        kind, timeline = (frame.width, frame.height, frame.format.name), self._timeline
+        if kind not in self._converters:
+            shown = shown_size(frame.width, frame.height, timeline.aspect, timeline.orientation)
+            if self._box is not None:  # It is given in the pixels of the first frame.
+                shown = timeline.info.width, timeline.info.height
+            framing = Framing(shown, timeline.orientation, self._size, self._crop, self._box)
+            self._converters[kind] = Converter(frame.format, framing)
+        self._converters[kind].convert(frame, out)
+
+    def into(self, clip: Pixels) -> Sink:
+        """What paints frames at their positions in `clip` [frames, height, width, 3]."""
+
+        def sink(frame: av.VideoFrame, positions: slice) -> None:
+            self.paint(frame, clip[positions.start])
+            clip[positions.start + 1 : positions.stop] = clip[positions.start]
+
+        return sink
 
 
 class Converter:
-    """Turns frames of one size and layout into upright, scaled and cropped RGB."""
+    """Turns frames of one size and layout into upright, scaled and cropped RGB, with SDR colours."""
 
     def __init__(self, layout: av.VideoFormat, framing: Framing) -> None:
         self._framing = framing
@@ -132,9 +149,25 @@ class Converter:
         return self._cutter.vpull()
 
     def _rgb(self, frame: av.VideoFrame, size: tuple[int, int], scaler: VideoReformatter) -> Pixels:
+        matrix = _NEAREST_MATRIX.get(frame.colorspace)
+        if (mapping := colour_map(frame.color_trc, frame.color_primaries)) is not None:
+            if frame.colorspace == _UNTAGGED and frame.color_primaries == ColorPrimaries.BT2020:
+                matrix = Colorspace.BT2020
+            deep = scaler.reformat(
+                frame,
+                *size,
+                "gbrp16le",
+                src_colorspace=matrix,
+                interpolation=Interpolation.BILINEAR,
+                threads=1,
+            )
+            green, blue, red = (
+                np.frombuffer(memoryview(plane), "<u2").reshape(plane.height, -1)[:, : plane.width]
+                for plane in deep.planes
+            )
+            return mapping.apply([red, green, blue])
         # swscale scales to planar RGB with full colour resolution, and four times as fast as to packed RGB.
         layout = "rgb24" if size == (frame.width, frame.height) else "gbrp"
-        matrix = _NEAREST_MATRIX.get(frame.colorspace)
         rgb = scaler.reformat(
             frame, *size, layout, src_colorspace=matrix, interpolation=Interpolation.BILINEAR, threads=1
         )

@@ -2,8 +2,10 @@
 
 import math
 import os
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +24,9 @@ from av.video.reformatter import (
 from ..errors import UserError
 from ..files import replacing
 from .picture import Pixels
-from .types import IMAGE_SUFFIXES
+from .types import HEIF_SUFFIXES, IMAGE_SUFFIXES
 
+_WRITTEN_SUFFIXES = IMAGE_SUFFIXES - HEIF_SUFFIXES
 _BT709_MATRIX = 1
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.BITEXACT
 _SHORTEST_GIF_DELAY = 2  # In hundredths of a second. Browsers slow anything shorter down to 10.
@@ -34,9 +37,15 @@ def write_video(path: str | os.PathLike[str], frames: Pixels, fps: float) -> Non
 
     H.264 cannot hold an odd width or height in 4:2:0, so such a video is 4:4:4, which some browsers refuse.
     """
-    frames = _checked(frames, "frames, height, width, 3")
-    rate = _rate(fps)
-    height, width = frames.shape[1:3]
+    write_frames(path, _checked(frames, "frames, height, width, 3"), fps)
+
+
+def write_frames(path: str | os.PathLike[str], frames: Iterable[Pixels], fps: float) -> None:
+    """`write_video` for frames [height, width, 3] of one size that come one at a time."""
+    rate, rest = _rate(fps), iter(frames)
+    if (first := next(rest, None)) is None:
+        raise UserError(f"{path}: a video needs at least one frame.")
+    height, width = _checked(first, "height, width, 3").shape[:2]
     layout = "yuv444p" if width % 2 or height % 2 else "yuv420p"
     reformatter = VideoReformatter()
     with (
@@ -51,7 +60,7 @@ def write_video(path: str | os.PathLike[str], frames: Pixels, fps: float) -> Non
         codec.width, codec.height, codec.pix_fmt, codec.thread_count = width, height, layout, 1
         codec.colorspace, codec.color_range = _BT709_MATRIX, ColorRange.MPEG
         codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
-        for index, pixels in enumerate(frames):
+        for index, pixels in enumerate(chain([first], rest)):
             frame = reformatter.reformat(
                 av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),
                 format=layout,
@@ -82,8 +91,8 @@ def write_image(path: str | os.PathLike[str], frame: Pixels) -> None:
     """Write a uint8 RGB `frame` [height, width, 3] in the format that the suffix names."""
     frame = _checked(frame, "height, width, 3")
     suffix = Path(path).suffix.lower()
-    if suffix not in IMAGE_SUFFIXES:
-        raise UserError(f"{path}: an image's name must end in one of {', '.join(sorted(IMAGE_SUFFIXES))}.")
+    if suffix not in _WRITTEN_SUFFIXES:
+        raise UserError(f"{path}: an image's name must end in one of {', '.join(sorted(_WRITTEN_SUFFIXES))}.")
     options: dict[str, Any] = {} if suffix in (".png", ".bmp", ".tif", ".tiff") else {"quality": 95}
     with _replacing(path) as temporary:
         iio.imwrite(temporary, frame, plugin="pillow", extension=suffix, is_batch=False, **options)

@@ -5,7 +5,7 @@ import hashlib
 import io
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO, TypeVar
@@ -14,6 +14,7 @@ from ..errors import RunError, UserError
 from .catalog import Catalog
 from .downloads import Downloads, Fill
 from .remote import Entry
+from .threads import overlapped
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,25 @@ class Objects:
     def prepare(self, url: str, offset: int = 0, size: int | None = None) -> None:
         """Download what `open` will need."""
         self._current(url, lambda entry: self.downloads.prepare(*self._span(url, entry, offset, size)))
+
+    def open_joined(self, urls: Sequence[str], private: bool = False) -> tuple[io.FileIO, list[int]]:
+        """Small objects end to end in one local copy, and the size of each."""
+
+        def fetch(fill: Fill) -> bytes:
+            fill(buffer := io.BytesIO())
+            return buffer.getvalue()
+
+        def join(_: Entry) -> tuple[io.FileIO, list[int]]:
+            keys, sizes, fills = zip(
+                *(self._span(url, self.entry(url), 0, None) for url in urls), strict=True
+            )
+
+            def fill(file: BinaryIO) -> None:
+                file.writelines(overlapped(fetch, fills))
+
+            return self.downloads.open("\n".join(keys), sum(sizes), fill, private), list(sizes)
+
+        return self._current(urls[0], join)
 
     def extract(self, url: str, label: str, read: Callable[[BinaryIO], bytes]) -> bytes:
         """What `read` makes of a few parts of a large object. It is kept under `label`, and they are not."""
