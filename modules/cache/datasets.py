@@ -16,6 +16,7 @@ from cachetools import LRUCache
 from ...utils.errors import Unfit, Unusable
 from ...utils.interfaces.components import TextEmbedding
 from ...utils.interfaces.data import Bucket, CachedDataset, Pool
+from ...utils.media.read import rendition
 from ...utils.media.types import MediaFile, MediaInfo
 from ..datasets.video.captions import by_key
 from ..datasets.video.clips import Window
@@ -144,6 +145,10 @@ class CachedRows(CachedDataset):
         return facts
 
     def _file_facts(self, file: MediaFile, signature: str) -> Facts:
+        """Those that the first release found still hold, unless the file's pixels are now read otherwise."""
+        released = self.cache.read_facts(signature, version=1)
+        if released is not None and not self.dataset.decoder.call(rendition, file):
+            return released
         info = self.dataset.info(file, signature)
         return Facts(signature, self.dataset.decoder.digest(file), info)
 

@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 # Raise this when the same file, size and crop would be read into other pixels.
 PREPROCESSING_VERSION = 1
+# Raise this when some files only are read otherwise, and their digests say so. The others keep their entries.
+FACTS_VERSION = 2
 
 # For a small entry, opening its file and parsing it is nearly all of the cost of a read.
 REMEMBERED_BYTES, LARGEST_REMEMBERED = 64 * 2**20, 64 * 2**10
@@ -72,17 +74,17 @@ class Encodings:
                 self._recent[key, first, count] = found, size
         return found
 
-    def read_facts(self, signature: str) -> Facts | None:
+    def read_facts(self, signature: str, version: int = FACTS_VERSION) -> Facts | None:
         def parse(records: list[bytes]) -> Facts:
             digest, info = json.loads(records[0])
             return Facts(signature, digest, MediaInfo(*info))
 
-        return self._read(f"facts/{PREPROCESSING_VERSION}/{signature}", parse)
+        return self._read(f"facts/{version}/{signature}", parse)
 
     def write_facts(self, facts: Facts | None) -> None:
         if facts is not None:
             record = json.dumps([facts.digest, facts.info]).encode().ljust(_FACTS_BYTES)
-            self.store.write(f"facts/{PREPROCESSING_VERSION}/{facts.signature}", [record])
+            self.store.write(f"facts/{FACTS_VERSION}/{facts.signature}", [record])
             self.write_facts(facts.whole)
 
     def place(self, facts: Facts, window: Window, backend: str) -> Place:

@@ -126,7 +126,7 @@ def test_a_mask_of_a_validation_row_is_no_stray(tmp_path, masked):
 def test_without_the_key_masks_stay_samples_with_a_warning(tmp_path, masked, caplog, masks):
     with opened(tmp_path, masked | {"masks": masks}) as (splits, _):
         assert len(splits["train"]) == 5
-    assert ("such as masks/moving.mp4, are named like loss masks" in caplog.text) == (masks is None)
+    assert ("2 files, such as masks/moving.mp4" in caplog.text) == (masks is None)
 
 
 def test_a_source_without_masks_is_stored_as_the_first_release_stored_it():

@@ -25,6 +25,7 @@ from ...utils.media.write import write_image
 from ...utils.storage.paths import Storage
 from ...utils.storage.urls import is_url
 from . import train  # noqa: F401  (registers the built-in components and jobs)
+from .check_remarks import Remarks
 from .check_summary import Summary
 
 log = logging.getLogger(__name__)
@@ -46,24 +47,28 @@ def check(
         _prepare_sheet(sheet, sources)
     storage = Storage(data.download_dir, data.download_limit_gb, config.parallel.timeout)
     rows = Rows([read_source(source, "PATH", None, storage, bool(data.caption_prefix)) for source in sources])
-    for stray in stray_masks(rows.parts).items() if as_json else ():  # the summary has them otherwise
-        log.warning("Left out %s: %s", *stray)
+    if as_json:  # the summary has all this otherwise
+        _log_listings(rows)
 
     with closing(Clips(rows, data, data.dataset.crop, data.dataset.flip)) as clips:
-        summary = Summary(clips, data.batch_sizes)
+        summary, remarks = Summary(clips, data.batch_sizes), Remarks(clips)
         writers = {part.listing.path: FindingsWriter(part.listing.path) for part in rows.parts}
         verdicts = judge_all(clips, min(workers or _cores(), len(rows)), data.dataset.type == "MediaDataset")
-        with closing(verdicts), progress_bar("check", len(rows), "file") as bar:
+        with closing(verdicts), progress_bar("check", len(rows), "row") as bar:
             for verdict in verdicts:
                 summary.add(verdict)
+                remarks.add(verdict)
                 if verdict.probe is not None:
                     writers[rows[verdict.row][0].path].add(*verdict.probe)
                 if as_json:
                     print(_json_line(clips, verdict))
                 bar.update()
         is_kept = _save_findings(list(writers.values()), sources)
-        if not as_json:
-            print(*map(_printable, summary.lines()), sep="\n")
+        if as_json:
+            for line in remarks.lines(config):
+                log.info("%s", _printable(line))
+        else:
+            print(*map(_printable, summary.lines(list(remarks.lines(config)))), sep="\n")
             sheet = sheet or _default_sheet(sources, is_kept)
         if sheet is not None and (picture := summary.sheet()) is not None:
             write_image(sheet, picture)
@@ -80,16 +85,25 @@ def _sources(path: str, cfg: Config) -> list[Source]:
     return sources if is_yaml else [named.get(source.path, source) for source in sources]
 
 
+def _log_listings(rows: Rows) -> None:
+    for listing, _, _ in rows.parts:
+        for level, lines in ((logging.INFO, listing.notes), (logging.WARNING, listing.warnings)):
+            for line in lines:
+                log.log(level, "%s: %s", listing.path, _printable(line))
+    for stray in stray_masks(rows.parts).items():
+        log.warning("Left out %s: %s", *stray)
+
+
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _json_line(clips: Clips, verdict: Verdict) -> str:
-    row, _, refusal, _ = verdict
-    reason = None if refusal is None else str(refusal)
-    return json.dumps(
-        {"path": clips.name(row), "captions": clips.captions(row), "usable": not reason, "reason": reason}
-    )
+    row, reason = verdict.row, None if verdict.refusal is None else str(verdict.refusal)
+    line = {"path": clips.name(row), **clips.row_fields(row)}
+    if "cut" in line:
+        line["start"], line["end"] = verdict.seconds or (None, None)
+    return json.dumps(line | {"captions": clips.captions(row), "usable": not reason, "reason": reason})
 
 
 def _printable(text: str) -> str:

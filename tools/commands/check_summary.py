@@ -4,7 +4,7 @@ import bisect
 import itertools
 import random
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -54,7 +54,7 @@ class Summary:
             elif (place := self._rng.randrange(self._taken[bucket])) < SHEET_ROWS:
                 shown[place] = verdict.row
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, remarks: Sequence[str]) -> Iterator[str]:
         for listing, _, _ in self._clips.rows.parts:
             splits = f", in the splits {', '.join(sorted(listing.splits))}" if listing.splits else ""
             yield f"{listing.path}: {listing.layout} layout, {len(listing):,} rows{splits}"
@@ -69,6 +69,8 @@ class Summary:
         if strays := list(stray_masks(self._clips.rows.parts)):
             yield f"{len(strays):,} masks match no sample"
             yield from (f"    {path}" for path in strays[:NAMED_PER_REASON])
+        if remarks:
+            yield from ("", "Among the usable rows:", *(f"  {remark}" for remark in remarks))
         yield ""
         yield "Buckets, with held-out rows counted in:"
         yield from self._bucket_lines()
