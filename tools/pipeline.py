@@ -4,7 +4,7 @@ import inspect
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,18 +35,17 @@ from ..utils.interfaces.data import Bucket, all_buckets, bucket_to_sample
 from ..utils.interfaces.training import Input
 from ..utils.seeding import derive_seed, keeping_generators, seed_globally
 from .opened import Opened
+from .predictor import Predictor, Source
+from .published import PublishedPredictor, find_published
 
 log = logging.getLogger(__name__)
 
 PIXELS_PER_BATCH = 2**20  # small clips are sampled many at a time, and large ones alone
 
-Source = str | os.PathLike[str]
-
-
 Shape = tuple[int | None, tuple[int, int] | None, float | None]  # frames, size and rate, where given
 
 
-class Pipeline(Opened):
+class Pipeline(Opened, Predictor):
     """What `load` returns. `model` is the trained module, and `cfg` the config that it was built from."""
 
     def __init__(
@@ -183,44 +182,16 @@ class Pipeline(Opened):
         needed = {name: unset[name] for name, p in further.items() if name in unset and p.default is p.empty}
         return takes_seeds, needed | given
 
-    def predict(
-        self,
-        inputs: Source | Iterable[Source],
-        *,
-        beams: int | None = None,
-        mask: Source | np.ndarray | None = None,
-    ) -> list[str]:
-        """A caption for each picture or video, or the form for each line to inflect.
-
-        An input is a file, a folder or, for inflection, a line. `mask` is for BLIP: a picture or a 2D array
-        of any size, which is dark or false where the model is not to look.
-        """
-        sources = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-        found = [item for source in sources for item in self.inputs(source)]
-        outputs = []
-        for item, output in zip(found, self.outputs(found, beams=beams, mask=mask), strict=True):
-            if isinstance(output, Unusable):
-                raise UserError(f"{item.name}: {output}")
-            outputs.append(output)
-        return outputs
-
-    def inputs(self, source: Source) -> list[Input]:
-        """What `source` holds for `outputs`."""
+    def _inputs(self, source: str | Path) -> list[Input]:
         if not implements(self.task.predict):
             advice = "; use sample" * implements(self.task.generate)
             raise UserError(f"the task '{self.cfg.task.type}' does not predict{advice}")
-        if not isinstance(source, str | os.PathLike):
-            raise UserError(f"inputs: each should be a path or a text, got {type(source).__name__}")
-        return list(self.task.inputs(source if isinstance(source, str) else Path(source)))
+        return list(self.task.inputs(source))
 
-    def outputs(self, inputs: Sequence[Input], **options: Any) -> Iterator[str | Unusable]:
-        """Each input's output as soon as it is made, or why it has none."""
+    def _outputs(self, inputs: Sequence[Input], options: dict[str, Any]) -> Iterator[str | Unusable]:
         task = self.task
-        options = {name: value for name, value in options.items() if value is not None}
         if unknown := options.keys() - inspect.signature(task.predict).parameters.keys():
             raise UserError(f"{min(unknown)}: the task '{self.cfg.task.type}' has no such option")
-        if options.get("beams", 1) < 1:
-            raise UserError(f"beams: should be 1 or more, got {options['beams']}")
         outputs = iter(task.predict(self.model, inputs, **options))
         while True:
             with torch.no_grad(), self._computing():  # not across the `yield`
@@ -232,8 +203,13 @@ class Pipeline(Opened):
 
 def load(
     run: str | os.PathLike[str], *, weights: Weights | None = None, overrides: Overrides = ()
-) -> Pipeline:
-    """Open a run folder, a checkpoint or an export. By default it has the EMA weights, if any."""
+) -> Pipeline | Any:
+    """Open a run folder, a checkpoint or an export. By default it has the EMA weights, if any.
+
+    The hub name or the folder of a published video-language model gives an object that can only `predict`.
+    """
+    if published := find_published(run):
+        return PublishedPredictor(published, weights, overrides)
     return Pipeline(open_stored(run), weights, overrides)
 
 

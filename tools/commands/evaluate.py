@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...engine.checkpoint.locate import open_stored
 from ...engine.checkpoint.stored import Weights
 from ...engine.data.rejects import Rejects
 from ...engine.data.splits import open_splits
@@ -18,12 +19,12 @@ from ...engine.evaluation.scoring import Scoring, build_metrics
 from ...engine.precision import cuda_kernels
 from ...engine.setup.plan import Stage
 from ...utils.errors import UserError
-from ..pipeline import load
+from ..pipeline import Pipeline
 
 
 def evaluate(run: str, weights: Weights | None, overrides: Sequence[str]) -> None:
     """Print the metrics of the validation and test rows as JSON. The run folder is left as it is."""
-    pipeline = load(run, weights=weights, overrides=overrides)
+    pipeline = Pipeline(open_stored(run), weights, overrides)
     cfg, world = pipeline.cfg, World(pipeline.device)
     stage, step = Stage.of(cfg, Mesh()), pipeline.stored.info["progress"]["step"]
     metrics = build_metrics(stage, pipeline.task)

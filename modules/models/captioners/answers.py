@@ -15,15 +15,16 @@ _PREAMBLE = re.compile(
     re.IGNORECASE,
 )
 _LEAD_IN = re.compile(
-    rf"(?:{_THIS} {_SHOWS}(?: that| how)?:?|(?:in|throughout) {_THIS},?(?: {_WE_SEE}(?: that)?)?"
-    rf"|(?:this is )?an? (?:short )?(?:video|clip|video clip) (?:of|showing)|this is(?= an? )|{_WE_SEE}) "
-    r"(?!and |or )",
+    rf"(?:{_THIS} {_SHOWS}(?: that| how)?:?|(?:in|throughout) {_THIS}(?:,|(?= {_WE_SEE}| an? | there ))"
+    r"|(?:this is )?an? (?:short )?(?:video|clip|video clip) (?:of|showing)|this is(?= an? )"
+    rf"|{_WE_SEE}(?: that)?) (?!and |or )",
     re.IGNORECASE,
 )
 _END = r"[.!?\u3002\uff01\uff1f\u0964][\"'\u201d\u2019)]*"
 _SENTENCE = re.compile(rf".+?(?:(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St)){_END}(?: |$|(?<=[^\x00-\u2fff]))|$)")
 _CLAUSE_END = re.compile(r"[,;:\uff0c\u3001](?!\d)")
-_LOOP = re.compile(r"([^\W\d].{1,200}?)\1{2,}")
+_DANGLING = re.compile(r"(?: (?:an?|the|and|or|of|in|on|at|to|by|with|from|is|are|its|his|her|their))+$")
+_REPEATS = re.compile(r"(?<![A-Za-z])([^\W\d].{1,200}?)\1{2,}")
 _MARKUP = re.compile(r"\*\*|^ *(?:#+ .*|[-*] |\d+\. )", re.MULTILINE)
 
 
@@ -34,17 +35,25 @@ def caption_from(answer: str, is_cut: bool = False) -> str:
         text = text[preamble.end() :]
     if re.fullmatch(r'"[^"]*"', text):
         text = text[1:-1]
-    if is_cut and (loop := _LOOP.search(text)):
-        text = text[: loop.end(1)]
+    if is_cut:
+        text = _before_loop(text)
     sentences = [found.strip() for found in _SENTENCE.findall(text)]
     if is_cut and sentences and not re.search(f"{_END}$", sentences[-1]):
         sentences = sentences[:-1] or [_whole_clauses(sentences[0])]
     return " ".join(dict.fromkeys(map(_without_lead_in, sentences)))
 
 
+def _before_loop(text: str) -> str:
+    """A text that ends by saying something over and over, up to the first time that it has said it."""
+    for found in _REPEATS.finditer(text + " "):
+        if found[1].startswith(text[found.end() :]):
+            return text[: found.end(1)].rstrip()
+    return text
+
+
 def _whole_clauses(sentence: str) -> str:
     ends = [found.start() for found in _CLAUSE_END.finditer(sentence) if found.start() > len(sentence) / 4]
-    return (sentence[: ends[-1]] if ends else sentence) + "."
+    return (sentence[: ends[-1]] if ends else _DANGLING.sub("", sentence)) + "."
 
 
 def _without_lead_in(sentence: str) -> str:

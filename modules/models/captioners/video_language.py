@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from ....utils.errors import RunError, Unfit, Unusable, UserError, first_sentence
+from ....utils.errors import RunError, Unfit, Unusable, UserError
 from ....utils.libraries import library
 from ....utils.media.decoder import Decoder
 from ....utils.media.picture import Pixels
 from ....utils.media.types import MediaFile
 from ...pretrained.hub import Published, find, library_class
 from .answers import caption_from
+from .chat import Chat
 
 DEFAULT_CAPTIONER = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 DEFAULT_PROMPT = "Describe this video in one sentence."
@@ -24,20 +25,12 @@ DEFAULT_FRAMES = 4
 _KEY = "--captioner"
 _MAX_TOKENS = 160
 _MAX_PIXELS = 512 * 512  # a model that takes any size would spend thousands of tokens on an HD frame
-_SPLITTING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")  # each family has its own name
 _CPU = torch.device("cpu")
 
 
 def require_captioner(name: str, prompt: str = DEFAULT_PROMPT) -> None:
     """Raise `UserError` unless `VideoCaptioner` can use this hub name or folder. No weights are fetched."""
-    _Chat(find_captioner(name), prompt)
-
-
-def find_captioner(name: str, key: str = _KEY) -> Published:
-    """The config of a hub name or a folder. Messages call the name `key`."""
-    source = find(key, name, "")
-    assert source is not None  # only on the meta device
-    return source
+    VideoCaptioner(name, prompt)
 
 
 class VideoCaptioner:
@@ -53,26 +46,55 @@ class VideoCaptioner:
         frames: int = DEFAULT_FRAMES,
         device: torch.device = _CPU,
     ) -> None:
-        if frames < 1:
-            raise UserError(f"frames: should be 1 or more, got {frames}")
-        self._source = source = find_captioner(name) if isinstance(name, str) else name
-        self._chat, self._frames = _Chat(source, prompt), frames
-        self.model = source.load(_model_class(source), _dtype(device)).to(device).eval()
-        self.model.generation_config = _greedy(self.model.generation_config, self._chat.processor.tokenizer)
+        source = find(_KEY, name, "") if isinstance(name, str) else name
+        assert source is not None  # only on the meta device
+        self._source, self._prompt, self._frames, self._device = source, prompt, frames, device
+        self._class, self._chat = _model_class(source), Chat(source)
+        self._require(prompt, frames)
+
+    @cached_property
+    def model(self) -> Any:
+        """Its weights are fetched when the first caption needs them."""
+        model = self._source.load(self._class, _dtype(self._device)).to(self._device).eval()
+        model.generation_config = _greedy(model.generation_config, self._chat.tokenizer)
+        return model
 
     def captions(
-        self, files: Iterable[MediaFile], *, prompt: str | None = None, beams: int = 1
+        self,
+        files: Iterable[MediaFile],
+        *,
+        prompt: str | None = None,
+        frames: int | None = None,
+        beams: int = 1,
     ) -> Iterator[str | Unusable]:
         """Each file's caption as soon as it is made, or why it has none."""
-        chat = self._chat if prompt is None else _Chat(self._source, prompt, self._chat.processor)
+        prompt, frames = (
+            self._prompt if prompt is None else prompt,
+            self._frames if frames is None else frames,
+        )
+        self._require(prompt, frames)
         with Decoder() as decoder:
             for file in files:
                 try:
-                    inputs = chat.inputs(*read_spread(decoder, file, self._frames))
+                    inputs = self._chat.inputs(prompt, *read_spread(decoder, file, frames))
                 except Unusable as error:
                     yield error
                 else:
                     yield self._caption(inputs, beams)
+
+    def _require(self, prompt: str, frames: int) -> None:
+        """Try the prompt on blank frames, so that whatever fails later is a file's fault."""
+        if frames < 1:
+            raise UserError(f"frames: should be 1 or more, got {frames}")
+        if not prompt.strip():
+            raise UserError("prompt: is empty")
+        try:
+            for count in (1, frames):
+                self._chat.inputs(prompt, np.zeros((count, 224, 224, 3), np.uint8), 1.0)
+        except Unfit as error:
+            raise UserError(
+                f"{self._source}: cannot take frames with this prompt ({error.detail})"
+            ) from error
 
     @torch.inference_mode()
     def _caption(self, inputs: Any, beams: int) -> str:
@@ -94,9 +116,7 @@ class VideoCaptioner:
             logits_processor=library_class("transformers", "LogitsProcessorList")([refuse_overflow]),
         )[0, start:].tolist()
         ends = [at for at, token in enumerate(written) if token in model.generation_config.eos_token_id]
-        answer = self._chat.processor.tokenizer.decode(
-            written[: min(ends, default=None)], skip_special_tokens=True
-        )
+        answer = self._chat.tokenizer.decode(written[: min(ends, default=None)], skip_special_tokens=True)
         return caption_from(answer, is_cut=not ends)
 
 
@@ -108,64 +128,6 @@ def read_spread(decoder: Decoder, file: MediaFile, frames: int) -> tuple[Pixels,
     count = max(1, min(frames, round(info.duration * info.fps)))
     rate = count / info.duration if count > 1 else 0.0
     return decoder.read(file, count, rate, info.duration / count / 2, size), info.duration
-
-
-class _Chat:
-    """Puts frames and the prompt into the form that a model was trained on."""
-
-    def __init__(self, source: Published, prompt: str, processor: Any = None) -> None:
-        if not prompt.strip():
-            raise UserError("prompt: is empty")
-        try:
-            _model_class(source)
-            self.processor = processor = processor or source.load_processor()
-        except ImportError as error:
-            raise UserError(f"{source}: needs another package. {' '.join(str(error).split())}") from error
-        if not (hasattr(processor, "image_processor") and getattr(processor, "chat_template", None)):
-            raise UserError(
-                f"{source}: has no chat template for pictures. Name a model tuned to follow prompts"
-            )
-        self._prompt, self._takes_video = prompt, hasattr(processor, "video_processor")
-        try:  # so that what fails later is a file's fault
-            for count in (1, 2):
-                self.inputs(np.zeros((count, 224, 224, 3), np.uint8), 1.0)
-        except Unfit as error:
-            raise UserError(f"{source}: cannot take frames with this prompt ({error.detail})") from error
-
-    def inputs(self, frames: Pixels, duration: float) -> Any:
-        """A model without a notion of video gets the frames as pictures."""
-        processor, options = self.processor, dict[str, Any]()
-        if len(frames) > 1 and self._takes_video:
-            shown, media = [{"type": "video"}], dict[str, Any](videos=[frames])
-            options["videos_kwargs"] = {
-                "do_sample_frames": False,
-                "video_metadata": [_times(frames, duration)],
-            }
-        else:
-            shown, media = [{"type": "image"}] * len(frames), {"images": [[*map(Image.fromarray, frames)]]}
-            options["images_kwargs"] = {k: False for k in _SPLITTING if hasattr(processor.image_processor, k)}
-        message = {"role": "user", "content": [*shown, {"type": "text", "text": self._prompt}]}
-        direct = {"enable_thinking": False} if "enable_thinking" in str(processor.chat_template) else {}
-        try:
-            text = processor.apply_chat_template([message], add_generation_prompt=True, **direct)
-            opening = processor.tokenizer.bos_token
-            options["add_special_tokens"] = not (opening and text.startswith(opening))
-            return processor(text=[text], return_tensors="pt", **media, **options)
-        except (ValueError, IndexError, StopIteration) as error:  # as families refuse a size or a placeholder
-            raise Unfit("refused by the captioner", first_sentence(error)) from error
-
-
-def _times(frames: Pixels, duration: float) -> Any:
-    """When the frames were on screen, as transformers describes that."""
-    count, height, width, _ = frames.shape
-    return library("transformers.video_utils").VideoMetadata(
-        total_num_frames=2 * count,
-        fps=2 * count / duration,
-        width=width,
-        height=height,
-        duration=duration,
-        frames_indices=list(range(1, 2 * count, 2)),
-    )
 
 
 def _model_class(source: Published) -> Any:
@@ -188,6 +150,7 @@ def _greedy(published: Any, tokenizer: Any) -> Any:
     ends = [token for token in dict.fromkeys([*listed, tokenizer.eos_token_id]) if token is not None]
     return library_class("transformers", "GenerationConfig")(
         do_sample=False,
+        use_cache=True,
         max_new_tokens=_MAX_TOKENS,
         bos_token_id=published.bos_token_id,
         decoder_start_token_id=published.decoder_start_token_id,
