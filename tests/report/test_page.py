@@ -9,7 +9,6 @@ from support import jobs, runs
 
 CAPTION = '</h3><script>document.title="run"</script><img src=x onerror=alert(1)> & "quotes" \u732b'
 FILE = "<b onmouseover=alert(1)>bad&amp;.mp4"
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 WATCHER = """
 from cineloom import HOOK
@@ -38,17 +37,6 @@ def two_runs(tmp_path_factory):
     train(folder / "<i>a/run", clips, *common)
     train(folder / "b/run", clips, *common, "optimizer.lr=0.01", "train.steps=3")
     return folder / "<i>a/run", folder / "b/run"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        pytest.skip("Chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
 
 
 def test_two_runs_side_by_side_in_chromium(two_runs, browser, tmp_path):
