@@ -27,8 +27,7 @@ def pq(light):
 
 
 def hlg(light):
-    shown = light @ TO_2020.T * 0.203
-    scene = shown * (shown @ [0.2627, 0.678, 0.0593])[:, None] ** (-1 / 6)
+    scene = (light @ TO_2020.T * 0.203) ** (1 / 1.2)
     upper = 0.17883277 * np.log(np.maximum(12 * scene - 0.28466892, 1e-9)) + 0.55991073
     return np.where(scene <= 1 / 12, np.sqrt(3 * scene), upper)
 

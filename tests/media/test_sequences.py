@@ -61,6 +61,15 @@ def test_rounded_or_missing_durations_and_a_poster(tmp_path):
     assert painted_indices(read_clip(poster, probe(poster).windows(1, 10), 10)) == [1, 2, 3]
 
 
+def test_an_avif_whose_clock_has_no_rate_is_damaged(tmp_path):
+    file = write_animation(path := tmp_path / "a.avif", [100] * 3)
+    data = path.read_bytes()
+    at = data.index(b"mdhd") + 24
+    path.write_bytes(data[:at] + bytes(4) + data[at + 4 :])
+    with pytest.raises(Unreadable, match="damaged"):
+        probe(file)
+
+
 def test_many_images_are_all_opened_only_if_a_sample_has_an_animation(tmp_path, monkeypatch):
     monkeypatch.setattr(animation, "_MOST_ASKED", 5)
     still, moving = write_animation(tmp_path / "a.png", [100]), write_animation(tmp_path / "b.png", [100] * 2)

@@ -39,9 +39,7 @@ class ColourMap:
     def __init__(self, transfer: int, primaries: int) -> None:
         self._transfer = transfer
         self._light = _to_light(np.linspace(0, 1, 65536), transfer).astype(np.float32)
-        source = _to_xyz(primaries)
-        self._luminance = source[1].astype(np.float32)
-        self._matrix = np.linalg.solve(_to_xyz(_BT709), source).astype(np.float32)
+        self._matrix = np.linalg.solve(_to_xyz(_BT709), _to_xyz(primaries)).astype(np.float32)
         # Indexed by the square root of light, so that the shadows have enough steps.
         edges = _to_light((np.arange(255) + 0.5) / 255, _SRGB if transfer == _SRGB else _BT709)
         self._levels = np.searchsorted(edges, np.linspace(0, 1, _STEPS + 1) ** 2).astype(np.uint8)
@@ -59,14 +57,12 @@ class ColourMap:
 
     def _mapped(self, light: Light) -> Pixels:
         """Both are [3, pixels]."""
-        if self._transfer == _HLG:  # From the scene's light to the screen's: the OOTF of ITU-R BT.2100.
-            light *= _weighted(self._luminance, light) ** (_HLG_GAMMA - 1) * (_HLG_PEAK_NITS / _WHITE_NITS)
         light = np.stack([_weighted(row, light) for row in self._matrix])
         if self._transfer in (_PQ, _HLG):  # One gain for the three channels keeps the hue.
             peak = np.maximum(light.max(axis=0), _KNEE)
             light *= (1 - (1 - _KNEE) ** 2 / (peak + 1 - 2 * _KNEE)) / peak
         steps = np.sqrt(light.clip(0, 1, out=light), out=light) * _STEPS + 0.5
-        return self._levels.take(steps.astype(np.intp))
+        return np.asarray(self._levels.take(steps.astype(np.intp)))
 
 
 @cache
@@ -83,14 +79,15 @@ def _weighted(weights: Light, light: Light) -> Light:
 
 
 def _to_light(signal: Light, transfer: int) -> Light:
-    """PQ and HLG are those of ITU-R BT.2100, tables 4 and 5. HLG gives the light of the scene."""
+    """What a screen emits. PQ and HLG are those of ITU-R BT.2100, with HLG's gamma on each channel."""
     if transfer == _PQ:
         power = signal ** (32 / 2523)
         ratio = np.maximum(power - 107 / 128, 0) / (2413 / 128 - 299 / 16 * power)
         return np.asarray(ratio ** (8192 / 1305) * 10000 / _WHITE_NITS)
     if transfer == _HLG:
         upper = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-        return np.where(signal <= 0.5, signal**2 / 3, upper)
+        scene = np.where(signal <= 0.5, signal**2 / 3, upper)
+        return np.asarray(scene**_HLG_GAMMA * _HLG_PEAK_NITS / _WHITE_NITS)
     if transfer == _SRGB:
         return np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
     return signal**_SCREEN_GAMMA

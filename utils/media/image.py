@@ -44,6 +44,7 @@ _PARSE_ERRORS = (
     RuntimeError,
     TypeError,
     IndexError,
+    ZeroDivisionError,
     struct.error,
 )
 
@@ -152,7 +153,8 @@ def _identified(source: BinaryIO) -> Image.Image:
     head = source.read(64)
     source.seek(0)
     if is_heif(head) and b"avif" not in head[: head[3]]:
-        from pi_heif import HeifImageFile  # Registering it would change Pillow for the whole program.
+        # Registering the plugin would change Pillow for the whole program.
+        from pi_heif import HeifImageFile  # type: ignore[import-untyped]
 
         image: Image.Image = HeifImageFile(source)
         return image
