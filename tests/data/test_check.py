@@ -1,5 +1,6 @@
 import json
 import shutil
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -147,3 +148,31 @@ def test_names_cannot_steer_the_terminal_and_a_set_with_nothing_usable_is_no_err
 )
 def test_mistakes_exit_2(clips, arguments, message):
     assert message in check(*arguments, cwd=clips, expect=2).err
+
+
+def test_usable_rows_that_may_train_badly_are_counted(tmp_path):
+    write_clip(tmp_path / "GOPR0000.mp4", [np.zeros((48, 64, 3), np.uint8)] * 8)
+    write_clip(tmp_path / "GOPR0001.mp4", [paint(3)] * 8)
+    shutil.copy(write_clip(tmp_path / "a.mp4", 8), tmp_path / "b.mp4")
+    write_clip(tmp_path / "slow.mp4", 9, Fraction(8000, 1001))
+    write_clip(tmp_path / "small.mp4", 8, size=(32, 12))
+    for name, caption in {
+        "a": "one two three four",
+        "b": "one two three four five",
+        "slow": "x",
+        "small": "y",
+    }.items():
+        (tmp_path / f"{name}.txt").write_text(caption)
+    out = check(tmp_path, "--workers=1").out.replace(f"{tmp_path}/", "")
+    for expected in [
+        "6 usable, 0 unusable",
+        "black: 1, such as GOPR0000.mp4",
+        "frozen: 1, such as GOPR0001.mp4",
+        "an earlier row: 1, such as b.mp4 (as a.mp4)",
+        "only the file's name: 2,",
+        "data.sample_fps: 1, such as slow.mp4 (7.992 fps at 8)",
+        "upscaled: 1, such as small.mp4 (32x12 to 16x16)",
+        "never sees: 1 of 6, such as that of b.mp4",
+        "`cineloom prepare",
+    ]:
+        assert expected in out

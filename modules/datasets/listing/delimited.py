@@ -5,11 +5,12 @@ which accepts untidy rows and names the line of a broken one; Arrow would misrea
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
@@ -17,9 +18,10 @@ from pyarrow import csv
 from ....utils.errors import UserError
 from ....utils.storage.paths import Location
 from ....utils.text import text_blocks
+from .cells import matches
 from .columns import Columns, choose_columns, fold, is_file_column
-from .files import is_media, mentions_media
-from .rows import NotAListing, Options, Reading, Rows
+from .files import MEDIA_SUFFIXES, is_media, mentions_media, suffix_pattern
+from .rows import NotAListing, Options, Reading, Rows, Where, batched
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
@@ -95,9 +97,9 @@ class _Table:
                 cut = _last_open_record(block, self.delimiter)
                 block, held = block[:cut], block[cut:]
                 if not (held and self._add_strict(block, line, rows)):
-                    self.columns.add_rows(rows, self._rows(block, line, rows))
+                    self._add_untidy(block, line, rows)
                 line += block.count("\n")
-        self.columns.add_rows(rows, self._rows(held, line, rows))
+        self._add_untidy(held, line, rows)
 
     def _add_strict(self, block: str, line: int, rows: Rows) -> bool:
         """Add the block if Arrow can read it, and say whether it could."""
@@ -119,8 +121,27 @@ class _Table:
         if pc.any(pc.equal(pc.utf8_trim_whitespace(values["file"]), self.columns.roles["file"])).as_py():
             return False  # The header again.
         places = cache(lambda: [place for place, *_ in self._rows(block, line, rows)])
-        self.columns.add(rows, values, lambda index: places()[index])
+        self._add(rows, values, lambda index: places()[index])
         return True
+
+    def _add_untidy(self, block: str, line: int, rows: Rows) -> None:
+        for where, values in batched(self._rows(block, line, rows)):
+            self._add(rows, dict(zip(self.columns.roles, values, strict=True)), where)
+
+    def _add(self, rows: Rows, values: Mapping[str, pa.Array], where: Where) -> None:
+        """Two stray quotes make sound CSV, in which one caption holds all the rows between them."""
+        captions, separator = values["caption"], re.escape(self.delimiter)
+        if self.columns.file_is_id:  # a line with as many cells as the header, or as precede the caption
+            before = self.header.index(self.columns.roles["caption"]) or len(self.header) - 1
+            row = rf"\n[^\s{separator}]+{separator}\S" + rf"[^\n]*{separator}" * (before - 1)
+        else:
+            row = rf"\n[^\n]*{suffix_pattern(MEDIA_SUFFIXES)} *{separator}"
+            row += rf"|\n[^\n]*{separator}[^\n{separator}]*{suffix_pattern(MEDIA_SUFFIXES)} *(\n|$)"
+            row += rf"|{separator}[^\n{separator}]*{suffix_pattern(MEDIA_SUFFIXES)} *\n"
+        if len(found := np.flatnonzero(matches(captions, row))):
+            what = "Captions that seem to hold other rows, which a stray double quote has swallowed"
+            rows.warn(what, where(int(found[0])), len(found))
+        self.columns.add(rows, values, where)
 
     def _rows(self, block: str, line: int, rows: Rows) -> Iterator[list[str]]:
         """Each data row's place, then its cell for each role."""
