@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ..utils.errors import RunError, UserError
 from ..utils.files import no_space_cause
 from ..utils.logs import console_logging
 from ..utils.storage.urls import is_url, without_secrets
+from .prepare.thresholds import Thresholds, flag
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -155,6 +157,10 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
             "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="config overrides, parsed as YAML"
         )
 
+    _add_prepare(
+        command("prepare", "make a training set of captioned shots from raw footage", takes_run=False)
+    )
+
     report = command("report", "write one HTML page on a run, or on several side by side", takes_run=False)
     report.add_argument("runs", type=_local, nargs="+", metavar="RUN", help="a run folder")
     report.add_argument(
@@ -167,6 +173,24 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     if not argv or argv[0] not in commands.choices:
         parser.parse_args(argv)  # prints the help, the version or the mistake, and exits
     return argv[0], vars(commands.choices[argv[0]].parse_intermixed_args(argv[1:]))
+
+
+def _add_prepare(prepare: argparse.ArgumentParser) -> None:
+    prepare.add_argument("raw", type=_local, nargs="+", metavar="RAW", help="a folder of videos, or a video")
+    prepare.add_argument("--out", type=_local, required=True, metavar="DIR")
+    prepare.add_argument(
+        "--captioner", metavar="NAME", help="the hub name or the folder of a video-language model, or none"
+    )
+    prepare.add_argument("--prompt", metavar="TEXT", help="what the captioner is asked")
+    prepare.add_argument("--frames", type=int, metavar="N", help="how many of each shot it sees")
+    prepare.add_argument(
+        "--export", action="store_true", help="also encode each kept shot as a file of its own, in DIR/clips"
+    )
+    prepare.add_argument("--workers", type=int, metavar="N", help="decoder processes (default: one per core)")
+    group = prepare.add_argument_group("thresholds", "They can be changed without decoding again.")
+    for known in fields(Thresholds):
+        meaning = f"{known.metadata['help']} (default: %(default)g)"
+        group.add_argument(flag(known.name), type=float, default=known.default, metavar="X", help=meaning)
 
 
 def _local(text: str) -> Path:

@@ -1,11 +1,13 @@
 """Decides how the ranks come about: inline, spawned here, or started by torchrun."""
 
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from ...utils.config import Config
+from ...utils.config.schema import Recipe
 from ...utils.errors import UserError
 from ...utils.logs import outliving_the_terminal
 from ..distributed.world import choose_device
@@ -36,6 +38,15 @@ def launch(job: Job, cfg: Config) -> None:
             run_rank(job, cfg, Placement(first_rank, size, 0, 1))
         else:
             supervise(job, cfg, [Placement(first_rank + i, size, i, local_size) for i in range(local_size)])
+
+
+def launch_without_recipe(job: Job, folder: Path, device: str) -> None:
+    """`launch` for a job that trains nothing, and writes into `folder`. Its ranks come about as a run's do."""
+    untrained = {"train": {"steps": 1, "precision": "fp32"}, "data": {"num_workers": 0}}
+    launch(
+        job,
+        Config(Recipe.model_validate({"run_dir": str(folder), "device": device, **untrained}).model_dump()),
+    )
 
 
 def planned_layout(cfg: Config) -> Layout:

@@ -1,0 +1,62 @@
+"""Finds the black bars around a picture."""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from ...utils.media.picture import Pixels
+from ...utils.media.types import Box
+
+_BRIGHTEST_BAR = 24  # of 255. Bars that went through a wrong range or a tape are dark grey.
+_LIT = 5  # levels above the bar
+_DARK_SHARE, _LIT_SHARE = 0.02, 0.25  # of a line's pixels
+_EDGE_LINES = 8  # Compression and scaling smear a bar's edge over this many.
+
+
+def measure_sides(grey: Pixels) -> list[int]:
+    """For the left, top, right and bottom: how many lines are dark, then how many of them are a bar.
+
+    A bar ends in a straight, sharp edge, which the dark parts of a night scene lack.
+    """
+    rims = grey[:, 0], grey[0], grey[:, -1], grey[-1]
+    if (level := min(float(rim.mean()) for rim in rims)) > _BRIGHTEST_BAR:
+        return [0] * 8
+    lit = cv2.threshold(grey, level + _LIT, 1, cv2.THRESH_BINARY)[1]
+    down, across = (cv2.reduce(lit, axis, cv2.REDUCE_SUM, dtype=cv2.CV_32S).ravel() for axis in (0, 1))
+    down, across = down / grey.shape[0], across / grey.shape[1]
+    sides = (grey.T, down), (grey, across), (grey.T[::-1], down[::-1]), (grey[::-1], across[::-1])
+    dark, bars = zip(*(_side(lines, shares, level) for lines, shares in sides), strict=True)
+    return [*dark, *bars]
+
+
+def _side(lines: Pixels, shares: NDArray[np.floating], level: float) -> tuple[int, int]:
+    dark = int(np.argmax(shares > _DARK_SHARE))
+    if shares[dark] <= _DARK_SHARE:
+        return len(lines), 0
+    rise = lines[dark : dark + _EDGE_LINES].mean(axis=1) - level
+    edge = dark + int(np.argmax(rise >= 0.75 * rise.max()))
+    before = max(0, dark - _EDGE_LINES // 2)
+    is_sharp = shares[edge] >= _LIT_SHARE and rise.max() > 4 * (lines[before].mean() - level) + _LIT / 2
+    return dark, edge if dark and is_sharp else 0
+
+
+def picture_box(sides: NDArray[np.integer], width: int, height: int) -> Box:
+    """What lies within the bars, from `measure_sides` of some frames of a shot: [frames, 8]."""
+    if not len(sides):
+        return Box(0, 0, width, height)
+    dark, seen = np.quantile(sides[:, :4], 0.1, axis=0, method="higher"), np.sort(sides[:, 4:], axis=0)
+    bars = np.zeros(4, int)
+    for side, edges in enumerate(seen.T):
+        if 2 * np.count_nonzero(edges) >= len(edges):
+            edge = int(np.median(edges[edges > 0]))
+            bars[side] = edge if dark[side] >= edge - _EDGE_LINES else 0
+    # Bars come in pairs. Where the picture is dark beside one, its twin tells where it ends.
+    twins = np.roll(bars, 2)
+    bars = np.where((bars == 0) & (dark >= twins - _EDGE_LINES), twins, bars)
+    # A wide dark part on one side only, such as a night sky above a lit field, belongs to the picture.
+    lengths = np.array([width, height] * 2)
+    bars[(bars > lengths / 10) & (np.roll(dark, 2) < bars / 4)] = 0
+    left, top, right, bottom = bars.tolist()
+    if left + right > 0.8 * width or top + bottom > 0.8 * height:
+        return Box(0, 0, width, height)
+    return Box(left, top, width - left - right, height - top - bottom)

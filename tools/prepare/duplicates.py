@@ -1,0 +1,131 @@
+"""Finds shots that repeat another, also at another size, frame rate, quality, brightness or length.
+
+A shot's print is its picture without bars, tiny and grey, at a fixed rate. Hashes of the prints name a few
+suspects for each shot, so the work grows with the footage and not with its square. A suspect is a repeat
+only if it also moves in the same way, which another take from the same camera does not.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from ...utils.media.picture import Pixels
+from ...utils.progress import note_progress
+
+PRINT_SIDE, PRINT_RATE = 16, 24
+
+Floats = NDArray[np.float32]
+
+_COVERED = 0.7  # of a shot must be found in others
+_KEY_BITS, _KEYS = 20, 6  # of each of a frame's two hashes
+_PER_KEY, _SUSPECTS = 16, 6
+_LEAST_OVERLAP = PRINT_RATE * 3 // 4
+_SAME_PICTURE = 0.9
+
+
+def _cosines() -> Floats:
+    """The 63 lowest frequencies of a print's DCT but for the mean, as in a perceptual hash: [pixels, 63]."""
+    waves = np.cos(np.pi * np.outer(np.arange(PRINT_SIDE) + 0.5, np.arange(8)) / PRINT_SIDE)
+    return np.asarray(np.kron(waves, waves)[:, 1:], np.float32)
+
+
+_COSINES = _cosines()
+_PICKS = (np.arange(_KEYS)[:, None] * 11 + np.arange(_KEY_BITS) * np.array([[1, 2, 4, 5, 8, 10]]).T) % 63
+
+
+class Repeat(NamedTuple):
+    shot: int
+    original: int
+    similarity: float
+
+
+def make_print(luma: Floats, times: NDArray[np.floating], box: tuple[float, float, float, float]) -> Pixels:
+    """From thumbnails at these `times`, and the picture's x, y, width and height in them."""
+    moments = np.arange(times[0], times[-1] + 1e-6, 1 / PRINT_RATE)
+    # The rim is left out, where bars have bled in and where copies are cropped a little.
+    x, y, width, height = box
+    fine = 2 * PRINT_SIDE
+    steps = (0.06 + 0.88 * (np.arange(fine) + 0.5) / fine).astype(np.float32)
+    across, down = np.meshgrid(x + width * steps - 0.5, y + height * steps - 0.5)
+    shown = luma[np.searchsorted(times, moments + 1e-6) - 1]
+    frames = np.stack([cv2.remap(frame, across, down, cv2.INTER_LINEAR) for frame in shown])
+    frames = frames.reshape(-1, PRINT_SIDE, 2, PRINT_SIDE, 2).mean(axis=(2, 4))
+    return np.asarray(frames.round().reshape(len(frames), -1), np.uint8)
+
+
+def find_repeats(count: int, print_of: Callable[[int], Pixels], least: float) -> Iterator[Repeat]:
+    """Of shots that repeat each other the first stays, unless it is a short excerpt of a later one."""
+    index, gone = _Index(count, print_of), np.zeros(count, bool)
+    for shot in range(count):
+        note_progress()
+        own, matches = _normalised(print_of(shot)), []
+        covered = np.zeros(len(own), bool)
+        for other in index.suspects(own, shot, gone):
+            theirs = _normalised(print_of(other))
+            overlap, similarity = _compare(own, theirs)
+            if similarity >= least:
+                covered[overlap] = True
+                matches.append((other, similarity, (overlap.stop - overlap.start) / len(theirs)))
+            if covered.mean() >= _COVERED:
+                gone[shot] = True
+                yield Repeat(shot, *matches[0][:2])
+                break
+        for other, similarity, share in () if gone[shot] else matches:
+            if share >= _COVERED:
+                gone[other] = True
+                yield Repeat(other, shot, similarity)
+
+
+class _Index:
+    def __init__(self, count: int, print_of: Callable[[int], Pixels]) -> None:
+        entries = [np.zeros(0, np.uint64)]
+        for shot in range(count):
+            note_progress()
+            keys = _keys(_normalised(print_of(shot)))
+            step = min(PRINT_RATE // 2, max(1, len(keys) // 6))
+            entries.append(np.unique(keys[step // 2 :: step]) << np.uint64(32) | np.uint64(shot))
+        self._entries = np.concatenate(entries)
+        self._entries.sort()
+
+    def suspects(self, own: Floats, shot: int, gone: NDArray[np.bool_]) -> Sequence[int]:
+        """The earlier shots that share the most keys with this one. A key that few have counts for more."""
+        keys = np.unique(_keys(own)) << np.uint64(32)
+        first, end = (np.searchsorted(self._entries, keys | np.uint64(last)) for last in (0, shot))
+        key, place = np.nonzero(np.arange(_PER_KEY) < (end - first)[:, None])
+        shots = (self._entries[first[key] + place] & np.uint64(2**32 - 1)).astype(np.int64)
+        stays = ~gone[shots]
+        found, which = np.unique(shots[stays], return_inverse=True)
+        votes = np.bincount(which, 1 / np.sqrt(end - first)[key[stays]])
+        return [int(other) for other in found[np.argsort(-votes, kind="stable")[:_SUSPECTS]]]
+
+
+def _normalised(pixels: Pixels) -> Floats:
+    """Each frame with a mean of 0 and a length of 1."""
+    frames = pixels - pixels.mean(axis=1, keepdims=True, dtype=np.float32)
+    return np.asarray(frames / np.maximum(np.linalg.norm(frames, axis=1, keepdims=True), 1), np.float32)
+
+
+def _keys(frames: Floats) -> NDArray[np.uint64]:
+    """Bits from the hashes of each frame and of its change in the next half second: [frames, keys]."""
+    waves = frames @ _COSINES
+    later = waves[np.minimum(np.arange(len(waves)) + PRINT_RATE // 2, len(waves) - 1)]
+    bits = np.concatenate([waves[:, _PICKS] > 0, (later - waves)[:, _PICKS] > 0], axis=1)
+    return np.asarray(bits @ (1 << np.arange(_KEY_BITS)) + (np.arange(2 * _KEYS) << _KEY_BITS), np.uint64)
+
+
+def _compare(own: Floats, theirs: Floats) -> tuple[slice, float]:
+    """The frames of `own` that lie on `theirs` where the two fit best, and how alike their changes are."""
+    diagonal = (np.arange(len(theirs)) - np.arange(len(own))[:, None] + len(own) - 1).ravel()
+    lengths = np.bincount(diagonal)
+    fit = np.bincount(diagonal, (own @ theirs.T).ravel()) / lengths
+    fit[lengths < min(_LEAST_OVERLAP, lengths.max())] = -1
+    shift = int(np.argmax(fit)) - len(own) + 1
+    overlap = slice(max(0, -shift), min(len(own), len(theirs) - shift))
+    if fit.max() < _SAME_PICTURE:
+        return overlap, 0.0
+    ours, others = own[overlap], theirs[overlap.start + shift : overlap.stop + shift]
+    ours, others = ours - ours.mean(axis=0), others - others.mean(axis=0)
+    return overlap, float(np.vdot(ours, others) / max(np.linalg.norm(ours) * np.linalg.norm(others), 1e-9))
