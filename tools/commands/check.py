@@ -18,6 +18,7 @@ from ...utils.config import Config, load_config, resolve_config
 from ...utils.config.merge import override
 from ...utils.config.parse import parse_yaml
 from ...utils.config.schema import Source, as_sources
+from ...utils.cores import usable_cores
 from ...utils.errors import UserError
 from ...utils.files import make_folder
 from ...utils.logs import progress_bar
@@ -53,7 +54,9 @@ def check(
     with closing(Clips(rows, data, data.dataset.crop, data.dataset.flip)) as clips:
         summary, remarks = Summary(clips, data.batch_sizes), Remarks(clips)
         writers = {part.listing.path: FindingsWriter(part.listing.path) for part in rows.parts}
-        verdicts = judge_all(clips, min(workers or _cores(), len(rows)), data.dataset.type == "MediaDataset")
+        verdicts = judge_all(
+            clips, min(workers or usable_cores(), len(rows)), data.dataset.type == "MediaDataset"
+        )
         with closing(verdicts), progress_bar("check", len(rows), "row") as bar:
             for verdict in verdicts:
                 summary.add(verdict)
@@ -92,10 +95,6 @@ def _log_listings(rows: Rows) -> None:
                 log.log(level, "%s: %s", listing.path, _printable(line))
     for stray in stray_masks(rows.parts).items():
         log.warning("Left out %s: %s", *stray)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _json_line(clips: Clips, verdict: Verdict) -> str:
