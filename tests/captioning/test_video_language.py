@@ -74,6 +74,28 @@ def test_each_family_sees_videos_and_photos_and_answers_alike_in_any_company(kin
     assert tuple(captioner.captions(given[::-1])) == captions[::-1]
 
 
+@pytest.mark.parametrize(
+    ("device", "has_bf16", "dtype"),
+    [
+        ("cuda", True, "bfloat16"),
+        ("cuda", False, "float16"),
+        ("cpu", True, "bfloat16"),
+        ("cpu", False, "float32"),
+    ],
+)
+def test_it_computes_in_the_half_precision_that_the_hardware_has(
+    device, has_bf16, dtype, model, footage, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    chosen = video_language._dtype(torch.device(device))
+    monkeypatch.setattr(video_language, "_dtype", lambda device: chosen)
+    captioner = VideoCaptioner(model)
+    assert all(captioner.captions(files(footage, "red.mkv"))) and captioner.model.dtype == getattr(
+        torch, dtype
+    )
+
+
 def test_frames_are_spread_over_the_excerpt_and_not_split(model, tmp_path):
     clip = MediaFile(str(write_clip(tmp_path / "a.mp4", 40)))
     with Decoder() as decoder:
@@ -140,9 +162,7 @@ def test_an_answer_becomes_a_caption(answer, is_cut, caption):
     assert caption_from(answer, is_cut) == caption
 
 
-def test_a_hub_name_is_checked_without_its_weights_and_then_works_offline(
-    model, footage, tmp_path, monkeypatch
-):
+def test_a_hub_name_is_checked_without_its_weights_and_then_works_offline(model, footage, tmp_path):
     given = files(footage, "red.mkv")
     with hub.serving(tmp_path) as server:
         name = f"{server.NAME}@{server.push(Path(model))}"
@@ -150,9 +170,9 @@ def test_a_hub_name_is_checked_without_its_weights_and_then_works_offline(
         assert server.sent and not any("safetensors" in path for path in server.sent)
         expected = list(VideoCaptioner(model).captions(given))
         assert list(VideoCaptioner(name).captions(given)) == expected
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        server.refusals[""] = 503, None
+        shutil.rmtree(next(tmp_path.glob("*/.no_exist")))  # as in a cache that another program has filled
         assert cineloom.load(name).predict(footage / "red.mkv") == expected
-        monkeypatch.undo()
 
 
 def test_a_name_that_cannot_be_had_is_refused_with_the_cause(tmp_path):

@@ -19,7 +19,9 @@ from .answers import caption_from
 from .chat import Chat
 
 DEFAULT_CAPTIONER = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-DEFAULT_PROMPT = "Describe this video in one sentence."
+DEFAULT_PROMPT = (
+    "Write a one-sentence caption for this video: the main subject, what it is doing, and the setting."
+)
 DEFAULT_FRAMES = 4
 
 _KEY = "--captioner"
@@ -138,8 +140,10 @@ def _model_class(source: Published) -> Any:
 
 
 def _dtype(device: torch.device) -> torch.dtype:
+    """Half precision wherever the hardware multiplies in it. Emulated, it would be slower than float32."""
     if device.type == "cpu":
-        return torch.float32
+        is_native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+        return torch.bfloat16 if is_native else torch.float32
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bf16 else torch.float16
 
