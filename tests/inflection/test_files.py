@@ -21,6 +21,10 @@ SAVED_AS = {
     "quotes": lambda text: text.replace("V;PST", '"V;PST"').encode(),
     "title and header": lambda text: f"German verbs\n Lemma\tFORM\tTags\n{text}".encode(),
     "a header with another word": lambda text: f"infinitive\tform\ttags\n{text}".encode(),
+    "commas": lambda text: ("lemma,form,tags\n" + text.replace("\t", ",")).encode(),
+    "semicolons": lambda _: "".join(
+        ["lemma;form;tags\n", *(f'{a};{b};"{";".join(t)}"\n' for a, b, t in EXPECTED)]
+    ).encode(),
     "tags first": lambda _: "".join(f"{';'.join(t)}\t{a}\t{b}\n" for a, b, t in EXPECTED).encode(),
     "tags second": lambda _: "".join(f"{a}\t{';'.join(t)}\t{b}\n" for a, b, t in EXPECTED).encode(),
 }
@@ -117,6 +121,12 @@ def test_further_columns_are_named_and_not_read(tmp_path, caplog, header, line, 
 def test_four_columns_whose_roles_are_unclear_are_refused(tmp_path, header, cause):
     (tmp_path / "table").write_text(header + "eng\tgo\twent\tV;PST\n")
     with pytest.raises(UserError, match=cause):
+        read_examples(tmp_path / "table")
+
+
+def test_a_column_of_numbers_does_not_stand_in_for_the_forms(tmp_path):
+    (tmp_path / "table").write_text("lemma\ttags\tfrequency\ngo\tV;PST\t12\n")
+    with pytest.raises(UserError, match="no column 'form'"):
         read_examples(tmp_path / "table")
 
 

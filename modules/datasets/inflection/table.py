@@ -1,5 +1,6 @@
 """Tables of lemma, form and tags, as SIGMORPHON and UniMorph publish them."""
 
+import csv
 import logging
 import re
 from collections import Counter
@@ -23,16 +24,17 @@ _TAG_LIKE = re.compile(r".*[;=].*|[A-Z0-9.+]+")
 
 
 def table_rows(lines: list[Line], needs_form: bool) -> Iterator[Row]:
-    columns, lines = _columns(lines)
+    columns, lines = _columns(_with_tabs(lines))
     used = [name for name in columns if name in _ROLES]
+    if needs_form and "form" not in used:
+        raise UserError(f"{lines[0].place}: the header above has no column 'form'. Give one that name")
     if unused := [name for name in columns if name not in _ROLES]:
         log.warning("%s: only %s are read, and not %s", lines[0].place, ", ".join(used), ", ".join(unused))
     for line in lines:
         cells = _cells(line.text)
         names = [c for c in used if c != "form"] if len(cells) == 2 and not needs_form else columns
         # Unused cells at a line's end may be absent.
-        fits = len(cells) <= len(names) and set(names[len(cells) :]).isdisjoint(_ROLES)
-        if not fits or (needs_form and "form" not in names):
+        if len(cells) > len(names) or not set(names[len(cells) :]).isdisjoint(_ROLES):
             wanted = "<TAB>".join(columns if "form" in columns else _ROLES)
             raise UserError(
                 f"{line.place}: expected {'' if needs_form else 'lemma<TAB>tags or '}{wanted}, "
@@ -50,10 +52,28 @@ def table_rows(lines: list[Line], needs_form: bool) -> Iterator[Row]:
         yield checked_row(line, Example((Form(tags, tuple(row["lemma"])),), target))
 
 
+def _with_tabs(lines: list[Line]) -> list[Line]:
+    """Tags hold commas and semicolons, so those part the cells only where a header shows it."""
+    start = [line.text for line in lines[:HEADER_LINES]]
+    for delimiter in "" if any("\t" in text for text in start) else ",;":
+        headers = ({_COLUMNS.get(cell.strip(' "').lower()) for cell in t.split(delimiter)} for t in start)
+        if any({"lemma", "tags"} <= header for header in headers):
+            return [line._replace(text="\t".join(_csv_cells(line, delimiter))) for line in lines]
+    return lines
+
+
+def _csv_cells(line: Line, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error as error:
+        raise UserError(f"{line.place}: {error}") from None
+
+
 def _columns(lines: list[Line]) -> tuple[list[str], list[Line]]:
     """Each column's role, or else a label for messages, and the lines without any header and title."""
     for index, line in enumerate(lines[:HEADER_LINES]):
-        if names := _header(_cells(line.text), line.place):
+        below = [_cells(other.text) for other in lines[index + 1 : index + 200]]
+        if names := _header(_cells(line.text), line.place, below):
             if index + 1 == len(lines):
                 raise UserError(f"{line.place}: there is nothing below this header")
             above = [other for other in lines[:index] if len(_cells(other.text)) > 1]
@@ -74,18 +94,20 @@ def _guessed(rows: list[list[str]]) -> list[str]:
     return [roles.get(column, f"column {column + 1}") for column in range(width)]
 
 
-def _header(cells: list[str], place: str) -> list[str] | None:
-    """Of three columns, two known names settle the third."""
+def _header(cells: list[str], place: str, below: list[list[str]]) -> list[str] | None:
+    """Of three columns, two known names settle the third, unless it holds numbers."""
     words = [cell.lower().replace("_", " ") for cell in cells]
     # `source` beside `lemma` is where the line came from.
     names = [word if word in _ROLES else _COLUMNS.get(word, "") for word in words]
     names = ["" if name != word and name in words else name for name, word in zip(names, words, strict=True)]
     unnamed = set(_ROLES) - set(names)
     if len(cells) == 3 and len(unnamed) == names.count("") == 1:
-        if _TAG_LIKE.fullmatch(cells[names.index("")]):
+        third = names.index("")
+        if _TAG_LIKE.fullmatch(cells[third]):
             return None
-        names[names.index("")] = unnamed.pop()
-    if len(cells) > 3 and len(unnamed) == 1 and not any(re.search("[;=]", cell) for cell in cells):
+        if not below or not all(_NUMBER.fullmatch(row[third]) for row in below if len(row) > third):
+            names[third] = unnamed.pop()
+    if len(cells) > 2 and len(unnamed) == 1 and not any(re.search("[;=]", cell) for cell in cells):
         if unnamed != {"form"}:
             raise UserError(f"{place}: this header has no column '{unnamed.pop()}'. Give one that name")
     elif unnamed - {"form"} or (unnamed and len(cells) > 2):

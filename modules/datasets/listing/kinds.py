@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ....utils.media import animation
+from ....utils.media.types import MediaFile
 from .files import DEFAULT_FRAME_RATE, MEDIA_SUFFIXES, suffix_pattern
 from .listing import Listing
 
@@ -29,7 +31,7 @@ def _with_animations(listing: Listing) -> Listing:
     for suffix in sorted(animation.SUFFIXES) if listing.is_image.any() else ():
         rows = _ending(listing.names, [suffix])
         rows = rows[listing.is_image[rows]]
-        found = animation.animated_among(len(rows), lambda n, rows=rows: listing.file(int(rows[n])).whole())
+        found = animation.animated_among(len(rows), partial(_file, listing, rows))
         is_animated[rows[found]] = True
     if not is_animated.any():
         return listing
@@ -41,6 +43,10 @@ def _with_animations(listing: Listing) -> Listing:
         notes=[*listing.notes, f"Animated images, read as clips: {is_animated.sum():,}."],
         differences=[*listing.differences, "animated images are clips, not stills"],
     )
+
+
+def _file(listing: Listing, rows: NDArray[np.intp], number: int) -> MediaFile:
+    return listing.file(int(rows[number])).whole()
 
 
 def _with_rate(listing: Listing, frame_rate: float | None) -> Listing:
