@@ -6,6 +6,7 @@ from easydict import EasyDict
 from hypothesis import given
 from hypothesis import strategies as st
 from support import runs
+from support.data import opened
 
 from cineloom.engine.data.order import SampleOrder, Slots
 from cineloom.engine.data.shuffle import Dealer, Permutation
@@ -81,3 +82,18 @@ def test_epochs_set_the_length_and_the_intervals(tmp_path, clips):
     runs.train(tmp_path, clips, "train.epochs=2.5", "checkpoint={every: epoch, keep: 0}", "log.every=epoch")
     # Batches of 3 and 2 take turns, so 12, 24 and 30 samples are reached at these steps.
     assert runs.saved_steps(tmp_path) == [line["step"] for line in runs.metrics(tmp_path)] == [5, 10, 12]
+
+
+def test_repeats_count_in_training_and_its_epoch_and_not_in_validation(tmp_path):
+    for folder, count in (("10_zxq robot", 12), ("1_robot", 12)):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+        for number in range(count):
+            (tmp_path / "data" / folder / f"{number}.jpg").touch()
+    settings = "data={frame_lens: [1], sample_fps: [8], batch_sizes: 1, val_fraction: 0.3}"
+    with opened(tmp_path, tmp_path / "data", settings) as (splits, batches):
+        train, val = splits["train"], splits["val"]
+        epoch = range(len(train) + train.repeated_draws())
+        drawn = Counter(train.name(batches.order.draws(g)[0].row) for g in epoch)
+        held = [val.name(row) for row in val.pools(val.slots[0])[0].rows]
+    assert drawn == {name: 10 if "10_zxq" in name else 1 for name in map(train.name, range(len(train)))}
+    assert len({*held, *drawn}) == len(held) + len(drawn) == 24 and any("10_zxq" in name for name in held)

@@ -63,7 +63,15 @@ def test_each_span_is_a_row_and_only_equal_ones_merge(tmp_path, kind, start, end
     ("cell", "seconds"),
     [
         *[("1:02:03.250", 3723.25), ("00:00:01,500", 1.5), ("2:05", 125), (" 2,25 ", 2.25), ("1e1", 10)],
-        *[("1.234,5", 1234.5), ("1,234.5", 1234.5), ("1 234,5", 1234.5), ("7 s", 7), ("NaN", 0), (".5", 0.5)],
+        *[
+            ("1.234,5", 1234.5),
+            ("1,234.5", 1234.5),
+            ("1 234,5", 1234.5),
+            ("7 s", 7),
+            ("\uff11\uff12", 12),
+            ("NaN", 0),
+            (".5", 0.5),
+        ],
     ],
 )
 def test_a_time_is_seconds_or_a_clock(tmp_path, cell, seconds):
@@ -206,3 +214,17 @@ def test_a_caption_that_swallowed_rows_is_warned_of(tmp_path, tail):
     )
     (warning,) = listing.warnings
     assert "other rows" in warning and ": 1, such as" in warning and "line 4" in warning
+
+
+def test_no_break_spaces_may_part_the_items_of_a_list(tmp_path):
+    text = """path;timestamp;caption;crop\na.mp4;[[0, 1], [1, 2]];['x', 'y'];[0, 0, 8, 8]\n""".replace(
+        " ", "\xa0"
+    )
+    box = Box(0, 0, 8, 8)
+    assert rows_of(read(tmp_path, text)) == [(Excerpt(0, 1, box), "x"), (Excerpt(1, 2, box), "y")]
+
+
+def test_one_text_for_several_spans_is_warned_of(tmp_path):
+    listing = read(tmp_path, "path;timestamp;caption\na.mp4;[(0, 1), (1, 2)];x\n")
+    assert rows_of(listing) == [(Excerpt(0, 1), "x"), (Excerpt(1, 2), "x")]
+    assert "share a caption" in listing.warnings[0]

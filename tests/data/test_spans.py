@@ -165,3 +165,14 @@ def test_check_gives_start_and_end_in_seconds(thirds, long):
         for line in map(json.loads, out.splitlines())
     ]
     assert found == [(long, 0, 2, True), (long, 2, 4, True), (long, 4, None, True)]
+
+
+def test_spans_read_the_same_from_a_url(tmp_path, long, s3):
+    (folder := tmp_path / "data").mkdir()
+    shutil.copy(long, folder)
+    listed(folder, [{"path": "long.mp4", "start": 4, "end": 4.5, "crop": [0, 0, 32, 48]}])
+    videos = []
+    for path in (folder, s3.bucket(folder)):
+        with opened(tmp_path, path, CLIPS, f"data.download_dir={tmp_path / 'downloads'}") as (_, batches):
+            videos.append(batches[0].batch["video"])
+    assert torch.equal(*videos)

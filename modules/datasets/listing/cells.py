@@ -23,6 +23,8 @@ def matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
 def trimmed(cells: pa.Array) -> pa.Array:
     """Without padding, and empty where a cell stands for nothing."""
     cells = pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null(""))
+    if not pc.all(pc.string_is_ascii(cells)).as_py():
+        cells = pc.utf8_normalize(cells, "NFKC")  # no-break spaces, full-width digits
     return pc.if_else(matches(cells, _BLANK), "", cells)
 
 

@@ -121,7 +121,8 @@ class _Table:
         if pc.any(pc.equal(pc.utf8_trim_whitespace(values["file"]), self.columns.roles["file"])).as_py():
             return False  # The header again.
         places = cache(lambda: [place for place, *_ in self._rows(block, line, rows)])
-        self._add(rows, values, lambda index: places()[index])
+        add = self._add if found.num_rows < block.count("\n") else self.columns.add  # a row of several lines
+        add(rows, values, lambda index: places()[index])
         return True
 
     def _add_untidy(self, block: str, line: int, rows: Rows) -> None:

@@ -1,6 +1,7 @@
 """Panda-70M's rows, whose `timestamp` and `caption` cells hold a Python list each."""
 
 import ast
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ import pyarrow as pa
 
 from .json_stream import as_text
 
+_BETWEEN_ITEMS = re.compile(r"""(?<=['"],)\s+(?=['"])""")  # Python takes no no-break space there
+
 
 class ListedSpan(NamedTuple):
     row: int
@@ -16,6 +19,7 @@ class ListedSpan(NamedTuple):
     end: str | None
     captions: list[str]
     problem: str | None = None
+    is_shared: bool = False  # its row has one text for several spans
 
 
 def listed_spans(timestamps: Mapping[int, str], captions: pa.Array) -> Iterator[ListedSpan]:
@@ -40,7 +44,8 @@ def _spans_of(row: int, cell: str, captions: list[str]) -> list[ListedSpan]:
     elif len(captions) == 1 and captions[0].lstrip().startswith(("['", '["')):
         return [ListedSpan(row, None, None, captions, "its list of captions is cut off or badly quoted")]
     elif len(captions) == 1:
-        captions *= len(spans)
+        is_shared = len(spans) > 1 and bool(captions[0].strip())
+        return [ListedSpan(row, str(start), str(end), captions, None, is_shared) for start, end in spans]
     if len(spans) > 1 and len(captions) != len(spans):
         return [
             ListedSpan(row, None, None, captions, f"it has {len(spans)} spans and {len(captions)} captions")
@@ -60,6 +65,6 @@ def _literal(text: str) -> Any:
         return None
     try:
         with warnings.catch_warnings(action="ignore"):  # of a backslash that escapes nothing
-            return ast.literal_eval(text)
+            return ast.literal_eval(_BETWEEN_ITEMS.sub(" ", text))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return None

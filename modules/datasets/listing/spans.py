@@ -62,13 +62,18 @@ class _Batch:
                 strict=True,
             )
         )
-        owners, starts, ends, captions, problems = zip(*listed_spans(cells, values["caption"]), strict=True)
+        owners, starts, ends, captions, problems, shared = zip(
+            *listed_spans(cells, values["caption"]), strict=True
+        )
         self.rows.differs("a list in 'timestamp' gives a row for each span, with its own caption")
         self.values = {role: cells.take(pa.array(owners)) for role, cells in values.items()}
         self.values["caption"] = pa.array(captions, pa.list_(pa.string()))
         for role, own in (("start", starts), ("end", ends)):
             self.values[role] = trimmed(pc.coalesce(pa.array(own, pa.string()), self.values[role]))
         self.where = lambda row: where(owners[row])
+        if any(shared) and self.rows.options.spans is not False:
+            what = "Spans that share a caption, since their row has one text and not a list"
+            self.rows.warn(what, self.where(shared.index(True)), sum(shared))
         for row, problem in enumerate(problems):
             if problem and self.rows.options.spans is not False:
                 self._refuse(row, "span", problem)
@@ -127,12 +132,19 @@ class _Batch:
                 self._refuse(
                     row, "span", f"the {role} {shown(cells, row)} is neither seconds nor H:MM:SS.mmm"
                 )
-            if len(unclear := np.flatnonzero(matches(cells, _THOUSANDS))):
-                what = "Times whose comma is read as a decimal point, though it might mark thousands"
-                self.rows.warn(what, shown(cells, int(unclear[0])), len(unclear))
+        self._warn_of_commas(pa.concat_arrays([self.values[role] for role in roles]))
         start, end, duration = times.values()
         self.rows.count("Spans that end at 'start' plus 'duration'", int((~np.isnan(start + duration)).sum()))
         return start, np.where(np.isnan(end), np.round(start + duration, 9), end)
+
+    def _warn_of_commas(self, cells: pa.Array) -> None:
+        """Unless other times, such as `2,5`, show that the comma is a decimal point."""
+        cells = cells.filter(pc.match_substring(cells, ","))
+        if (unclear := matches(cells, _THOUSANDS)).any() and not matches(
+            cells.filter(~unclear), r",\d+$"
+        ).any():
+            what = "Times whose comma is read as a decimal point, though it might mark thousands"
+            self.rows.warn(what, shown(cells, int(unclear.argmax())), int(unclear.sum()))
 
     def _is_about_something_else(
         self, role: str, filled: NDArray[np.bool_], likely: NDArray[np.bool_]
