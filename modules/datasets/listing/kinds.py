@@ -20,19 +20,20 @@ _ROWS_TO_TRY = 100
 
 def with_kinds(listing: Listing, frame_rate: float | None) -> Listing:
     """`frame_rate` is the source's key."""
-    if len(_ending(listing.names, _LATER_SUFFIXES)):
+    # One pass over all names leaves the few that need a closer look.
+    rows = np.flatnonzero(~_ends(listing.names, MEDIA_SUFFIXES - {*_LATER_SUFFIXES, *animation.SUFFIXES}))
+    names = listing.names if len(rows) == len(listing) else listing.names.take(rows)
+    if _ends(names, _LATER_SUFFIXES).any():
         how = "HEIC files are photos and .apng files are clips"
         listing = replace(listing, differences=[*listing.differences, how])
-    return _with_rate(_with_animations(listing), frame_rate)
+    listing = _with_animations(listing, [rows[_ends(names, [suffix])] for suffix in animation.SUFFIXES])
+    return _with_rate(listing, rows[~_ends(names, MEDIA_SUFFIXES)], frame_rate)
 
 
-def _with_animations(listing: Listing) -> Listing:
+def _with_animations(listing: Listing, by_suffix: list[NDArray[np.intp]]) -> Listing:
     is_animated = np.zeros(len(listing), bool)
-    for suffix in sorted(animation.SUFFIXES) if listing.is_image.any() else ():
-        rows = _ending(listing.names, [suffix])
-        rows = rows[listing.is_image[rows]]
-        found = animation.animated_among(len(rows), partial(_file, listing, rows))
-        is_animated[rows[found]] = True
+    for rows in (rows[listing.is_image[rows]] for rows in by_suffix):
+        is_animated[rows[animation.animated_among(len(rows), partial(_file, listing, rows))]] = True
     if not is_animated.any():
         return listing
     before = listing.extras.get("is_image", pa.nulls(len(listing), pa.bool_()))
@@ -49,10 +50,9 @@ def _file(listing: Listing, rows: NDArray[np.intp], number: int) -> MediaFile:
     return listing.file(int(rows[number])).whole()
 
 
-def _with_rate(listing: Listing, frame_rate: float | None) -> Listing:
+def _with_rate(listing: Listing, without_suffix: NDArray[np.intp], frame_rate: float | None) -> Listing:
     """Say at what rate frame folders play, or that the key does nothing."""
-    may_be_folder = ~np.asarray(pc.match_substring_regex(listing.names, suffix_pattern(MEDIA_SUFFIXES) + "$"))
-    rows = np.flatnonzero(may_be_folder)[:_ROWS_TO_TRY].tolist()
+    rows = without_suffix[:_ROWS_TO_TRY].tolist()
     if listing.layout == "frame_folders" or any(listing.file(row).frame_rate for row in rows):
         origin = "as 'frame_rate' says" if frame_rate else "the default of the source key 'frame_rate'"
         note = f"Frame folders play at {frame_rate or DEFAULT_FRAME_RATE:g} fps, {origin}."
@@ -63,5 +63,5 @@ def _with_rate(listing: Listing, frame_rate: float | None) -> Listing:
     return listing
 
 
-def _ending(names: pa.Array, suffixes: Iterable[str]) -> NDArray[np.intp]:
-    return np.flatnonzero(np.asarray(pc.match_substring_regex(names, suffix_pattern(suffixes) + "$")))
+def _ends(names: pa.Array, suffixes: Iterable[str]) -> NDArray[np.bool_]:
+    return np.asarray(pc.match_substring_regex(names, suffix_pattern(suffixes) + "$"), bool)

@@ -1,5 +1,6 @@
 """The rows of folders without a listing: media files and frame folders, captioned by their sidecars."""
 
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,10 +11,10 @@ from ....utils.storage.paths import Location, read_each
 from .files import is_media, media_file, printable, split_suffix
 from .frame_folders import Clip
 from .kohya import Concept, find_concepts
-from .labels import sort_media
+from .labels import MASK_LABEL, sort_media
 from .leftovers import Leftovers
 from .rows import Found, Rows
-from .sidecars import Caption, CaptionTally, Content, Sidecars, content, contents, read_caption
+from .sidecars import Caption, CaptionTally, Content, Sidecars, content, contents, fold_name, read_caption
 from .walk import Folder
 
 
@@ -39,10 +40,11 @@ def read_loose(folders: list[Folder], clips: dict[str, Clip], rows: Rows) -> tup
 
 
 def read_file(folder: Folder, name: str, rows: Rows) -> list[MediaFile]:
-    """Add one media file of `folder`. Returns the masks that may be its own."""
+    """Add one media file of `folder`. Returns its labelled masks."""
     sidecars = [folder.path / sidecar for sidecar in Sidecars(folder.files, rows.options).of(name)]
     _add(iter([_Sample(folder, name, sidecars)]), folder, {}, rows)
-    masks = [mask for mask in sort_media(folder.files)[1] if mask != name]
+    stems = fold_name(name), fold_name(split_suffix(name)[0])
+    masks = [mask for mask in sort_media(folder.files)[1] if fold_name(re.sub(MASK_LABEL, "", mask)) in stems]
     return [media_file(rows.options.storage, str((folder.path / mask).absolute())) for mask in masks]
 
 

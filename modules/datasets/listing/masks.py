@@ -45,9 +45,9 @@ def with_masks(listing: Listing, labelled: list[MediaFile], options: Options) ->
     if options.masks is False:
         notes = [f"Masks not used, since 'masks' is false: {len(labelled):,}."] * bool(labelled)
         return replace(listing, notes=listing.notes + notes)
-    listing, in_folder = (
-        _from_folder(listing, options.masks, labelled, options.storage) if options.masks else (listing, {})
-    )
+    in_folder: dict[str, MediaFile] = {}
+    if options.masks:
+        listing, in_folder = _from_folder(listing, options.masks, labelled, options.storage)
     if not len(listing):
         raise UserError(f"{listing.path} has no samples: all of its files are masks.")
     listing = _paired(listing, in_folder, labelled, options)
@@ -117,9 +117,8 @@ def _paired(
             names[row] = f"/{file.member}"
             spans[row] = shards.setdefault(file.path, len(shards)), file.offset, file.size
     members = ShardFiles(storage, list(shards), [""] * len(shards), spans) if shards else None
-    # A listing or a single file may leave out the samples of the masks around it.
-    is_whole = listing.layout in FOUND_LAYOUTS and not is_media(listing.path.name)
-    candidates = [*in_folder.values(), *(labelled if is_whole else ())]
+    # A listing may leave out the samples of the masks around it.
+    candidates = [*in_folder.values(), *(labelled if listing.layout in FOUND_LAYOUTS else ())]
     strays = {_real(file): str(file) for file in candidates if _real(file) not in used}
     masks = MaskFiles(pa.array(names, pa.large_string()), loose, members) if any(names) or in_folder else None
     return replace(listing, masks=masks, stray_masks=[*strays.values()])

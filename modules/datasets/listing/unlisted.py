@@ -75,6 +75,6 @@ def _folders(
     found = []
     for path in sorted(paths, key=lambda path: path.parts):
         # A folder may give its files by name and still refuse to list them.
-        if path.is_dir() and (not isinstance(path, Path) or os.access(path, os.R_OK)):
+        if storage.is_dir(str(path)) and (not isinstance(path, Path) or os.access(path, os.R_OK)):
             found.append(scan(path))
     return [folder for folder in found if not (folder.is_run or folder.is_prepared)]
