@@ -51,8 +51,8 @@ def test_the_summary_leads_to_every_shot_without_scripts(browser, tmp_path, monk
     monkeypatch.setattr(review, "SHOTS_PER_PAGE", 10)
     dropped = [shot(n, reason=("too short", "black", "black")[n % 3], detail=f"why {n}") for n in range(18)]
     dropped.append({"path": "/raw/bad.mp4", "start": None, "reason": "unreadable", "detail": "It is empty."})
-    write_review(tmp_path, [shot(n) for n in range(25)], dropped, lambda row: STILLS * ("width" in row))
-    page = browser.new_page(java_script_enabled=False)
+    write_review(tmp_path, [shot(n) for n in range(25)], dropped, lambda row: [])
+    page = browser.new_page(java_script_enabled=False, viewport={"width": 360, "height": 400})
     page.goto((tmp_path / "review.html").as_uri())
 
     def texts(selector):

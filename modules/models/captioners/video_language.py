@@ -128,8 +128,9 @@ def read_spread(decoder: Decoder, file: MediaFile, frames: int) -> tuple[Pixels,
     scale = min(1.0, math.sqrt(_MAX_PIXELS / (info.width * info.height)))
     size = max(1, round(info.width * scale)), max(1, round(info.height * scale))
     count = max(1, min(frames, round(info.duration * info.fps)))
-    rate = count / info.duration if count > 1 else 0.0
-    return decoder.read(file, count, rate, info.duration / count / 2, size), info.duration
+    # One read of them all would decode the whole of a long shot, where each of these seeks.
+    read = [decoder.read(file, 1, 0, info.duration * (part + 0.5) / count, size) for part in range(count)]
+    return np.concatenate(read), info.duration
 
 
 def _model_class(source: Published) -> Any:
