@@ -143,10 +143,12 @@ def test_panda_has_a_caption_for_each_span(tmp_path, kind):
     records = [
         {"videoID": "long", "url": "none", "timestamp": spans, "caption": ["it's red", 'a "green", wall']},
         {"videoID": "odd", "url": "none", "timestamp": spans, "caption": ["1", "2", "3"]},
+        {"videoID": "bare", "url": "none", "timestamp": [], "caption": []},
     ]
     listing = read_listing(path := write(tmp_path, kind, records))
     assert rows_of(listing)[:2] == [(Excerpt(0, 2), "it's red"), (Excerpt(2, 64.5), 'a "green", wall')]
     assert listing.name(0) == "long.mp4" and "2 spans and 3 captions" in listing.fault(2).detail
+    assert rows_of(listing)[3] == (None,)
     assert rows_of(read_listing(path, spans=False))[0] == (None, "it's red", 'a "green", wall')
 
 

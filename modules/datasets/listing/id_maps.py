@@ -29,7 +29,7 @@ def _id_map_rows(path: Location, rows: Rows) -> Iterator[tuple[Any, ...]]:
                 known[keys] = caption, span_roles([name for name in keys if name != caption])
                 note_columns(rows, keys, [caption or "", *known[keys][1].values()])
             caption, spans = known[keys]
-            value, part = value.get(caption), part_of(value, spans, place)
+            part, value = part_of(value, spans, place), value.get(caption)
         yield place, key, as_captions(value, place), part
     stream.finish()
 

@@ -23,13 +23,14 @@ class ListedSpan(NamedTuple):
 
 
 def listed_spans(timestamps: Mapping[int, str], captions: pa.Array) -> Iterator[ListedSpan]:
-    """The spans of the rows that have a `timestamps` entry, and every other row as it is."""
+    """The spans of the rows that have a `timestamps` entry, and every other row whole."""
     for row, cell in enumerate(captions.to_pylist()):
         own = [text or "" for text in (cell if isinstance(cell, list) else [cell])]
         if row in timestamps:
             yield from _spans_of(row, timestamps[row], own)
         else:
-            yield ListedSpan(row, None, None, own)
+            listed = _listed_captions(own)
+            yield ListedSpan(row, None, None, own if listed is None else listed)
 
 
 def _spans_of(row: int, cell: str, captions: list[str]) -> list[ListedSpan]:
@@ -38,9 +39,8 @@ def _spans_of(row: int, cell: str, captions: list[str]) -> list[ListedSpan]:
         spans = [spans]
     if not (isinstance(spans, list | tuple) and spans and all(map(_is_pair, spans))):
         return [ListedSpan(row, None, None, captions, f"'{cell[:60]}' is not a list of [start, end] pairs")]
-    listed = _literal(captions[0].strip()) if len(captions) == 1 else None
-    if isinstance(listed, list) and all(isinstance(text, str | None) for text in listed):
-        captions = [as_text(text, "a caption", "") for text in listed]
+    if (listed := _listed_captions(captions)) is not None:
+        captions = listed
     elif len(captions) == 1 and captions[0].lstrip().startswith(("['", '["')):
         return [ListedSpan(row, None, None, captions, "its list of captions is cut off or badly quoted")]
     elif len(captions) == 1:
@@ -52,6 +52,14 @@ def _spans_of(row: int, cell: str, captions: list[str]) -> list[ListedSpan]:
         ]
     each = [captions] if len(spans) == 1 else [[caption] for caption in captions]
     return [ListedSpan(row, str(start), str(end), own) for (start, end), own in zip(spans, each, strict=True)]
+
+
+def _listed_captions(captions: list[str]) -> list[str] | None:
+    """The items of a single text that is a Python list of texts."""
+    listed = _literal(captions[0].strip()) if len(captions) == 1 else None
+    if isinstance(listed, list) and all(isinstance(text, str | None) for text in listed):
+        return [as_text(text, "a caption", "") for text in listed]
+    return None
 
 
 def _is_pair(value: Any) -> bool:

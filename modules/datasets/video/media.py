@@ -77,7 +77,7 @@ class MediaDataset(Clips):
         super().__init__(rows, self._data, crop, flip)
         self._size_index: np.ndarray | None = None
         self._durations: np.ndarray | None = None
-        self._repeats: np.ndarray | None = None  # held-out rows count once
+        self._repeats = None  # held-out rows count once
         self._pools: dict[Bucket | bool, list[Pool]] = {}
 
     def held_out(self, split: Literal["val", "test"]) -> "MediaDataset | None":
