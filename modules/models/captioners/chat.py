@@ -35,14 +35,14 @@ class Chat:
         options: dict[str, Any]
         if len(frames) > 1 and self._takes_video:
             shown = ["video"]
-            settings = {"do_sample_frames": False, "video_metadata": [_times(frames, duration)]}
+            options = {"videos": [[frames]], "video_metadata": [_times(frames, duration)]}
+            options["do_sample_frames"] = False
             if hasattr(processor.video_processor, "cap_pixels_per_frame"):  # Qwen's warn until it is set
-                settings["cap_pixels_per_frame"] = True
-            options = {"videos": [frames], "videos_kwargs": settings}
+                options["cap_pixels_per_frame"] = True
         else:
             shown = ["image"] * len(frames)
             whole = {name: False for name in _SPLITTING if hasattr(processor.image_processor, name)}
-            options = {"images": [[*map(Image.fromarray, frames)]], "images_kwargs": whole}
+            options = {"images": [[*map(Image.fromarray, frames)]]} | whole
         text, opening = self._text(shown, prompt), self.tokenizer.bos_token
         options["add_special_tokens"] = not (opening and text.startswith(opening))
         try:
