@@ -97,7 +97,7 @@ def test_bad_files_are_named_even_if_one_is_the_only_long_clip(tmp_path, mixed):
     (data / "empty.mp4").touch()
     with opened(tmp_path, data, *SLOT) as (_, batches):
         assert set(drawn(batches, 8)) == {("4.mp4", 3), ("a.png", 1)}
-        rejected = {rejection for g in range(8) for rejection in batches[g].rejected}
+        rejected = {rejection[:2] for g in range(8) for rejection in batches[g].rejected}
     assert rejected == {(str(data / "9.mp4"), "no caption"), (str(data / "empty.mp4"), "empty")}
 
 
