@@ -24,7 +24,8 @@ if TYPE_CHECKING:  # reading a config needs no fsspec
 CHUNK_BYTES = 1 << 20
 MAX_LINE_LENGTH = 1 << 26
 UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-CODE_PAGES = ("cp1252", "cp1250", "cp1251", "koi8-r", "cp866", "gb18030", "cp932", "cp949")
+_CYRILLIC = ("cp1251", "koi8-r", "cp866")
+CODE_PAGES = ("cp1252", "cp1250", "gb18030", "cp932", "cp949", *_CYRILLIC)
 
 _PLAIN = bytes(range(32, 127)) + b"\t\n\r"
 _PLAIN_STRETCH = re.compile(rb"(?<=[\n\r -~]{8})(?:[\n\r -~]{8})+(?=[\n\r -~]{8})")
@@ -127,7 +128,9 @@ def _decode(file: BinaryIO, path: Location) -> Iterator[str]:
 
 def _encoding(data: bytes, path: Location) -> str:
     sample = _PLAIN_STRETCH.sub(b"", data)  # chardet weighs only the start of its input
-    found = chardet.detect(sample, include_encodings=UNICODE + CODE_PAGES, compat_names=False)
+    # A lone French "à" would pass for a Russian word, so Cyrillic is on offer only for longer ones.
+    pages = CODE_PAGES if re.search(rb"[\x80-\xff]{3}", data) else CODE_PAGES[: -len(_CYRILLIC)]
+    found = chardet.detect(sample, include_encodings=UNICODE + pages, compat_names=False)
     if found["encoding"] is None:
         raise _binary(path)
     return found["encoding"]

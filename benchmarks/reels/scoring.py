@@ -69,7 +69,14 @@ def _score_cuts(reel: Reel, spans: list[tuple[int, int, dict]], into: Score) -> 
 def _score_shots(reel: Reel, spans: list[tuple[int, int, dict]], into: Score) -> None:
     for segment in reel.segments:
         first, end, row = max(spans, key=lambda span: _shared(segment, *span[:2]))
-        place = segment.first, segment.end, segment.take and segment.take.source.name, first, end, row.get("detail")
+        place = (
+            segment.first,
+            segment.end,
+            segment.take and segment.take.source.name,
+            first,
+            end,
+            row.get("detail"),
+        )
         if segment.kind in JUNK:
             kept = sum(_shared(segment, first, end) for first, end, row in spans if "reason" not in row)
             into.note(segment.kind, kept <= _STRAY_FRAMES, reel, place)

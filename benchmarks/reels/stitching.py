@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 Size = tuple[int, int]
 
 _ALSO = ("flipping_a_pancake.mkv", "realshort.mp4")  # of formats/: real, and a single shot each
+_OWN_BARS = {"v_PlayingGuitar_g07_c01.avi": slice(31, -31)}
 _KINDS = {"good": 0.66, "black": 0.06, "still": 0.08, "repeat": 0.14, "short": 0.06}
 _JOINS = {"cut": 0.8, "black": 0.1, "white": 0.03, "dissolve": 0.07}
 
@@ -25,6 +27,8 @@ class Take(NamedTuple):
     source: Path
     start: float
     end: float
+    view: int = 0
+    """0 is the whole picture. Others are parts of it, turned and mirrored, which pass for other footage."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,12 @@ class Reel:
     segments: list[Segment]
 
 
-def stitch(clips: Path, folder: Path, seed: int, formats: list[tuple[Size, int]]) -> list[Reel]:
+def stitch(
+    clips: Path, folder: Path, seed: int, formats: list[tuple[Size, int]], view: int = 0
+) -> list[Reel]:
     """One reel for each size and frame rate. Among them, each stretch of a clip is a good shot only once."""
     rng, shown = np.random.default_rng(seed), []
-    takes = _takes(clips, rng)
+    takes = [take._replace(view=view) for take in _takes(clips, rng)]
     folder.mkdir(parents=True, exist_ok=True)
     reels = []
     for number, (size, fps) in enumerate(formats):
@@ -60,11 +66,13 @@ def stitch(clips: Path, folder: Path, seed: int, formats: list[tuple[Size, int]]
 
 
 def encode(file: Path | io.BytesIO, frames: Iterator[np.ndarray], size: Size, fps: int, crf: int) -> None:
+    options = {"crf": str(crf), "preset": "veryfast", "x264-params": "stitchable=1"}
     with av.open(file, "w", "mp4") as out:
-        stream = out.add_stream("libx264", fps, {"crf": str(crf), "preset": "veryfast"})
+        stream = out.add_stream("libx264", fps, options)
         (stream.width, stream.height), stream.pix_fmt = size, "yuv420p"
         for frame in frames:
-            out.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+            planes = cv2.cvtColor(frame, cv2.COLOR_RGB2YUV_I420)
+            out.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")))
         out.mux(stream.encode(None))
 
 
@@ -79,7 +87,7 @@ def _takes(clips: Path, rng: np.random.Generator) -> list[Take]:
     for source in sources:
         frames, fps = _decoded(source)
         edges = np.linspace(0, len(frames) / fps, max(1, int(len(frames) / fps / rng.uniform(2.4, 4))) + 1)
-        takes += [Take(source, start, end) for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+        takes += [Take(source, start, end) for start, end in pairwise(edges)]
     return [takes[index] for index in rng.permutation(len(takes))]
 
 
@@ -166,7 +174,8 @@ def _fade(
 def _decoded(source: Path) -> tuple[list[np.ndarray], float]:
     with av.open(str(source), metadata_errors="ignore") as container:
         stream = container.streams.video[0]
-        return [frame.to_ndarray(format="rgb24") for frame in container.decode(stream)], float(
+        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(stream)]
+        return [frame[_OWN_BARS.get(source.name, slice(None))] for frame in frames], float(
             stream.average_rate
         )
 
@@ -174,7 +183,14 @@ def _decoded(source: Path) -> tuple[list[np.ndarray], float]:
 def _played(take: Take, fps: int) -> list[np.ndarray]:
     """At the clip's own speed, so that a slower one repeats frames."""
     frames, own = _decoded(take.source)
-    return [frames[int(time * own + 1e-6)] for time in np.arange(take.start, take.end - 1e-3, 1 / fps)]
+    times = np.arange(take.start, take.end - 1e-3, 1 / fps)
+    return [_viewed(frames[int(time * own + 1e-6)], take.view) for time in times]
+
+
+def _viewed(frame: np.ndarray, view: int) -> np.ndarray:
+    if view >= 8:
+        frame = frame[len(frame) // 4 :, frame.shape[1] // 4 :]
+    return np.ascontiguousarray(np.rot90(frame, view % 4)[:, :: -1 if view & 4 else 1])
 
 
 def _still(frame: np.ndarray, count: int, rng: np.random.Generator) -> list[np.ndarray]:

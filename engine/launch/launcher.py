@@ -41,7 +41,7 @@ def launch(job: Job, cfg: Config) -> None:
 
 
 def launch_without_recipe(job: Job, folder: Path, device: str) -> None:
-    """`launch` for a job that trains nothing, and writes into `folder`. Its ranks come about as a run's do."""
+    """`launch` for a job that trains nothing and writes into `folder`."""
     untrained = {"train": {"steps": 1, "precision": "fp32"}, "data": {"num_workers": 0}}
     launch(
         job,

@@ -28,6 +28,7 @@ def test_utf16_without_a_mark_is_read_in_other_scripts(write, clean):
         ("gbk", "一个男人在海边跑步"),
         ("shift_jis", "猫がソファで寝ている"),
         ("euc-kr", "고양이가 소파에서 자고 있다"),
+        ("cp1252", "Un homme marche à la plage"),
         ("cp1252", "un garçon élégant près de la fenêtre"),
         ("cp1250", "mężczyzna idzie plażą z psem"),
         ("cp1251", "кошка спит на диване"),

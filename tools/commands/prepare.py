@@ -13,11 +13,12 @@ from filelock import FileLock, Timeout
 
 from ...engine.distributed.world import World
 from ...engine.launch.launcher import launch_without_recipe
+from ...engine.profiling.out_of_memory import advising_on_memory
 from ...modules.models.captioners import video_language
 from ...utils.config import Config
 from ...utils.cores import usable_cores
-from ...utils.errors import Unusable, UserError
-from ...utils.files import make_folder, write_text
+from ...utils.errors import RunError, Unusable, UserError
+from ...utils.files import make_folder, no_space_cause, write_text
 from ...utils.media.types import MediaFile
 from ..prepare.captions import Asking, Captions
 from ..prepare.clips import update_clips
@@ -71,7 +72,7 @@ def _job(request: _Request, cfg: Config, world: World) -> None:
     captioner = asking and video_language.VideoCaptioner(*asking, device=world.device)
     library, captions = Library(out / WORK, videos, thresholds.splitting), Captions(out / WORK, asking)
     workers = workers or max(1, usable_cores() // world.local_size)
-    with _holding(out, world), closing(Crew(world, workers)) as crew:
+    with _explaining_full_disk(out), _holding(out, world), closing(Crew(world, workers)) as crew:
         output = Output(out, videos, library, captions) if world.is_main else None
         log.info("%s videos, of which %s were decoded now", f"{len(videos):,}", f"{library.update(crew):,}")
         crew.close()  # the memory is the captioner's now
@@ -79,8 +80,10 @@ def _job(request: _Request, cfg: Config, world: World) -> None:
             output.select(thresholds)
             output.write()
         if captioner and (shots := world.on_main(lambda: output and _uncaptioned(output, captions))):
-            captions.make(captioner, shots, world)
-            world.on_main(lambda: output and output.write())
+            with advising_on_memory("Name a smaller --captioner, or fewer --frames"):
+                captions.make(captioner, shots, world)
+            if output:
+                output.write()
         if export:
             record = out / WORK / "exported.jsonl"
             jobs = world.on_main(lambda: output and update_clips(out / _CLIPS, record, output.kept)) or []
@@ -122,6 +125,18 @@ def _require_apart(raw: Sequence[Path], out: Path) -> None:
             )
         if any(source.is_relative_to(real / name) for name in (WORK, PAGES, _CLIPS)):
             raise UserError(f"RAW: {path} is where --out keeps its own files. Give another --out")
+
+
+@contextmanager
+def _explaining_full_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if (cause := no_space_cause(error)) is None:
+            raise
+        raise RunError(
+            f"cannot write to {out}: {cause}. Free some space, and the same command continues"
+        ) from error
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from ...utils.media.picture import Pixels
 from ...utils.media.types import Box
 
 _BRIGHTEST_BAR = 24  # of 255. Bars that went through a wrong range or a tape are dark grey.
-_LIT = 5  # levels above the bar
-_DARK_SHARE, _LIT_SHARE = 0.02, 0.25  # of a line's pixels
+_DARK, _LIT = 2.5, 5  # levels above the bar: of a line's mean, and of a pixel
+_LIT_SHARE = 0.25  # of the first line of the picture
 _EDGE_LINES = 8  # Compression and scaling smear a bar's edge over this many.
 
 
@@ -21,23 +21,22 @@ def measure_sides(grey: Pixels) -> list[int]:
     rims = grey[:, 0], grey[0], grey[:, -1], grey[-1]
     if (level := min(float(rim.mean()) for rim in rims)) > _BRIGHTEST_BAR:
         return [0] * 8
-    lit = cv2.threshold(grey, level + _LIT, 1, cv2.THRESH_BINARY)[1]
-    down, across = (cv2.reduce(lit, axis, cv2.REDUCE_SUM, dtype=cv2.CV_32S).ravel() for axis in (0, 1))
-    down, across = down / grey.shape[0], across / grey.shape[1]
+    down, across = (cv2.reduce(grey, axis, cv2.REDUCE_AVG, dtype=cv2.CV_32F).ravel() for axis in (0, 1))
     sides = (grey.T, down), (grey, across), (grey.T[::-1], down[::-1]), (grey[::-1], across[::-1])
-    dark, bars = zip(*(_side(lines, shares, level) for lines, shares in sides), strict=True)
+    dark, bars = zip(*(_side(lines, means - level, level) for lines, means in sides), strict=True)
     return [*dark, *bars]
 
 
-def _side(lines: Pixels, shares: NDArray[np.floating], level: float) -> tuple[int, int]:
-    dark = int(np.argmax(shares > _DARK_SHARE))
-    if shares[dark] <= _DARK_SHARE:
+def _side(lines: Pixels, rises: NDArray[np.floating], level: float) -> tuple[int, int]:
+    """`rises` is each line's mean above the bar's `level`."""
+    dark = int(np.argmax(rises > _DARK))
+    if rises[dark] <= _DARK:
         return len(lines), 0
-    rise = lines[dark : dark + _EDGE_LINES].mean(axis=1) - level
+    rise = rises[dark : dark + _EDGE_LINES]
     edge = dark + int(np.argmax(rise >= 0.75 * rise.max()))
-    before = max(0, dark - _EDGE_LINES // 2)
-    is_sharp = shares[edge] >= _LIT_SHARE and rise.max() > 4 * (lines[before].mean() - level) + _LIT / 2
-    return dark, edge if dark and is_sharp else 0
+    is_straight = (lines[edge] > level + _LIT).mean() >= _LIT_SHARE
+    is_sharp = rise.max() > 4 * rises[max(0, dark - _EDGE_LINES // 2)] + _DARK
+    return dark, edge if dark and is_straight and is_sharp else 0
 
 
 def picture_box(sides: NDArray[np.integer], width: int, height: int) -> Box:

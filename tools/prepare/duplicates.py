@@ -14,16 +14,15 @@ from numpy.typing import NDArray
 
 from ...utils.media.picture import Pixels
 from ...utils.progress import note_progress
+from .steady import Floats
 
 PRINT_SIDE, PRINT_RATE = 16, 24
 
-Floats = NDArray[np.float32]
-
-_COVERED = 0.7  # of a shot must be found in others
+_COVERED = 0.6  # of a shot must be found in others
 _KEY_BITS, _KEYS = 20, 6  # of each of a frame's two hashes
 _PER_KEY, _SUSPECTS = 16, 6
 _LEAST_OVERLAP = PRINT_RATE * 3 // 4
-_SAME_PICTURE = 0.9
+_ALIKE, _BEYOND_DOUBT = 0.84, 0.96  # correlations
 
 
 def _cosines() -> Floats:
@@ -74,7 +73,7 @@ def find_repeats(count: int, print_of: Callable[[int], Pixels], least: float) ->
                 yield Repeat(shot, *matches[0][:2])
                 break
         for other, similarity, share in () if gone[shot] else matches:
-            if share >= _COVERED:
+            if share > 0.8:
                 gone[other] = True
                 yield Repeat(other, shot, similarity)
 
@@ -124,8 +123,26 @@ def _compare(own: Floats, theirs: Floats) -> tuple[slice, float]:
     fit[lengths < min(_LEAST_OVERLAP, lengths.max())] = -1
     shift = int(np.argmax(fit)) - len(own) + 1
     overlap = slice(max(0, -shift), min(len(own), len(theirs) - shift))
-    if fit.max() < _SAME_PICTURE:
+    if fit.max() < _ALIKE:
         return overlap, 0.0
-    ours, others = own[overlap], theirs[overlap.start + shift : overlap.stop + shift]
-    ours, others = ours - ours.mean(axis=0), others - others.mean(axis=0)
-    return overlap, float(np.vdot(ours, others) / max(np.linalg.norm(ours) * np.linalg.norm(others), 1e-9))
+    pair = own[overlap], theirs[overlap.start + shift : overlap.stop + shift]
+    similarity = _correlation(*map(_changes, pair))
+    # Another person may make the same gesture. A copy that is cropped a little has other edges too.
+    return overlap, similarity if similarity > _BEYOND_DOUBT or _correlation(
+        *map(_edges, pair)
+    ) > _ALIKE else 0.0
+
+
+def _changes(frames: Floats) -> Floats:
+    """Smoothed in time, since a copy at another frame rate is up to a frame early or late."""
+    changes = frames - frames.mean(axis=0)
+    return np.asarray(changes[2:] + changes[1:-1] + changes[:-2])
+
+
+def _edges(frames: Floats) -> Floats:
+    pictures = frames.reshape(-1, PRINT_SIDE, PRINT_SIDE)
+    return np.concatenate([np.diff(pictures, axis=axis).ravel() for axis in (1, 2)])
+
+
+def _correlation(ours: Floats, others: Floats) -> float:
+    return float(np.vdot(ours, others) / max(float(np.linalg.norm(ours) * np.linalg.norm(others)), 1e-9))

@@ -19,6 +19,7 @@ from ...utils.progress import note_progress
 
 log = logging.getLogger(__name__)
 
+_SUFFIXES = VIDEO_SUFFIXES - {".apng"}  # FFmpeg does not get animated images
 _SAMPLE_BYTES = 1 << 16
 _UNLISTABLE = re.compile(r"[\\\n\ud800-\udfff]")
 
@@ -67,12 +68,12 @@ def _folders(raw: Sequence[Path]) -> Iterator[tuple[Folder, list[str], bool]]:
         if path.is_dir():
             skipped: list[Folder] = []
             for folder in walk(scan(path), skipped):
-                yield folder, [name for name in folder.files if split_suffix(name)[1] in VIDEO_SUFFIXES], True
+                yield folder, [name for name in folder.files if split_suffix(name)[1] in _SUFFIXES], True
             for folder in skipped:
                 log.warning("Skipped %s, which Cineloom wrote", printable(str(folder.path)))
         elif not path.exists():
             raise UserError(f"RAW: {given} does not exist")
-        elif split_suffix(path.name)[1] not in VIDEO_SUFFIXES:
+        elif split_suffix(path.name)[1] not in _SUFFIXES:
             raise UserError(f"RAW: {given} is neither a folder nor a video")
         else:
             yield scan(path.parent), [path.name], False

@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from .edits import Edits, key_of
 from .footage import Video
 from .json_lines import write_rows
 from .library import Library
-from .listings import SIDECAR, Entry, entries, unreadable
+from .listings import SIDECAR, USER, Entry, entries, unreadable
 from .review import INDEX, write_review
 from .selection import Judged, select
 from .thresholds import Thresholds
@@ -59,19 +59,16 @@ class Output:
     def warn(self) -> None:
         """Of whatever the user gave that has no place in the listing."""
         faults = [entry.row for entry in self.dropped if entry.row["reason"] == "unreadable"]
-        used = {
-            entry.row["path"]
-            for entry in self.kept + self.dropped
-            if entry.row.get("captioned_by") == SIDECAR
-        }
+        videos = {entry.video for entry in self.kept if entry.video and entry.video.sidecar}
+        videos -= {entry.video for entry in self.kept if entry.row["captioned_by"] in (SIDECAR, USER)}
         placed = {id(entry.edit) for entry in self.kept}
         unused = {
             "Files that are unreadable, wholly or in part": [
                 f"{row['path']}: {row['detail']}" for row in faults
             ],
-            "Caption files not used, since their videos are not one shot each": [
-                str(video.path) for video in self._videos if video.sidecar and str(video.path) not in used
-            ],
+            "Caption files not used, since each of their videos has several shots": sorted(
+                str(video.path) for video in videos
+            ),
             "Edited captions that are on no kept shot now, and return when their shots do": [
                 repr(edit.fields["caption"])
                 for edit in self._edits
@@ -92,9 +89,9 @@ class Output:
         groups: dict[str, list[Entry]] = defaultdict(list, kept=self.kept)
         for entry in self.dropped:
             groups[f"dropped: {entry.row['reason']}"].append(entry)
-        for name, count in Counter({name: len(group) for name, group in groups.items()}).items():
-            seconds = sum((entry.row["end"] or 0) - (entry.row["start"] or 0) for entry in groups[name])
-            yield f"{name:<24}{count:>9,} {seconds / 60:>10,.1f} min"
+        for name, group in groups.items():
+            seconds = sum((entry.row["end"] or 0) - (entry.row["start"] or 0) for entry in group)
+            yield f"{name:<24}{len(group):>9,} {seconds / 60:>10,.1f} min"
         yield printable(f"Review: {self._out / INDEX}")
         if self.kept:
             yield printable(f"Train:  cineloom train --cfg t2v {shlex.quote(f'data.path={self._out}')}")

@@ -5,14 +5,14 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .cuts import find_cuts
 from .fades import find_fades
-from .steady import Mask, Steady, runs
+from .steady import Floats, Mask, Steady, runs
 from .thresholds import Splitting
+from .traces import BLACK, WHITE
 
-_BLACK, _RANGE = 16, 219 / 255  # of a thumbnail's luma
+_RANGE = (WHITE - BLACK) / 255
 _FLAT = 4  # levels between the darkest and the brightest part of a blank frame
 _FROZEN_SECONDS = 1.5  # A shot may hold still for less.
 _REMNANT_SECONDS = 0.4
@@ -30,7 +30,7 @@ class Segment(NamedTuple):
 def segments(steady: Steady, splitting: Splitting) -> Iterator[Segment]:
     """In order. Each frame is in exactly one."""
     darkest, brightest = steady.measure(_extremes).T
-    black = brightest <= _BLACK + splitting.black_level * _RANGE
+    black = brightest <= BLACK + splitting.black_level * _RANGE
     blank = black | (brightest - darkest < _FLAT)
     cuts = find_cuts(steady, splitting.cut_threshold)
     dead = blank | find_fades(steady, cuts)
@@ -80,11 +80,11 @@ def _parts(steady: Steady, first: int, end: int, longest: float) -> Iterator[tup
     return pairwise(np.unique([*starts, end]).tolist())
 
 
-def _extremes(luma: NDArray[np.float32]) -> NDArray[np.float32]:
+def _extremes(luma: Floats) -> Floats:
     return np.sort(luma.reshape(len(luma), -1), axis=1)[:, [_SPECKS, -1 - _SPECKS]]
 
 
-def _moved(change: NDArray[np.float32], level: float) -> Mask:
+def _moved(change: Floats, level: float) -> Mask:
     return np.asarray(np.count_nonzero(np.abs(change) >= level, axis=(1, 2)) > _SPECKS)
 
 

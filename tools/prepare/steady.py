@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +11,7 @@ from ...utils.media.picture import Pixels
 from ...utils.media.types import Progress
 from .traces import Trace
 
+Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
 _BLOCK_FRAMES = 2048
@@ -35,16 +37,14 @@ class Steady:
     def frames(self, seconds: float, least: int = 1) -> int:
         return max(least, round(seconds * self.fps))
 
-    def luma(self, first: int, end: int) -> NDArray[np.float32]:
+    def luma(self, first: int, end: int) -> Floats:
         shown = self.shown[first:end]
-        return self.trace.luma(shown[0], shown[-1] + 1)[shown - shown[0]].astype(np.float32)
+        return np.asarray(self.trace.luma(shown[0], shown[-1] + 1)[shown - shown[0]], np.float32)
 
     def picture(self, frame: int) -> Pixels:
         return self.trace.picture(self.shown[frame])
 
-    def measure(
-        self, function: Callable[[NDArray[np.float32]], NDArray[Any]], reach: int = 0
-    ) -> NDArray[Any]:
+    def measure(self, function: Callable[[Floats], NDArray[Any]], reach: int = 0) -> NDArray[Any]:
         """`function` turns n + `reach` frames of luma into n values. Past the end, the last frame stays."""
         parts = []
         for first in range(0, len(self), _BLOCK_FRAMES):
@@ -59,13 +59,19 @@ class Steady:
     def _flashes(self) -> Iterator[tuple[int, int]]:
         """Light is added for a moment: the picture brightens at once, darkens nowhere, and comes back."""
         means, end = self.measure(lambda luma: luma.mean(axis=(1, 2))), 0
-        for first in (np.flatnonzero(np.diff(means) > _FLASH_RISE) + 1).tolist():
-            added = means[first : first + self.frames(_FLASH_SECONDS) + 1] - means[first - 1]
+        rises = np.diff(means, prepend=means[0])
+        for first in np.flatnonzero(rises > _FLASH_RISE).tolist():
+            added = means[first : first + self.frames(_FLASH_SECONDS, least=3) + 1] - means[first - 1]
             back = np.flatnonzero(added < np.maximum(2, 0.12 * np.maximum.accumulate(added)))
             if first <= end or not len(back):
                 continue
+            # A fade through white comes back too, but it rises by even steps.
+            peak = added[: back[0]].max()
+            if added[:2].max() < 0.7 * peak or rises[max(0, first - 2) : first].sum() > peak / 3:
+                continue
             luma = self.luma(first - 1, first + back[0] + 1)
-            darker = luma[1:-1] < np.minimum(luma[0], luma[-1]) - 12
+            darkest = cv2.erode(np.minimum(luma[0], luma[-1]), np.ones((3, 3), np.uint8))  # it may have moved
+            darker = luma[1:-1] < darkest - 12
             if darker.mean() < 0.03 and np.ptp(luma[0]) > _FLASH_RISE:
                 yield first, (end := first + int(back[0]))
 

@@ -23,6 +23,9 @@ from ...utils.media.picture import Pixels
 THUMBNAIL = 32
 """Its width and height, whatever the picture's shape."""
 
+BLACK, WHITE = 16, 235
+"""In a thumbnail's luma."""
+
 _BLOCK_FRAMES = 512
 _PLANES = THUMBNAIL * 3 // 2, THUMBNAIL  # I420: the luma, above both planes of chroma
 _SCORES = ("sharpness", "exposure", "motion")
@@ -86,7 +89,7 @@ class Trace:
         return len(self.times)
 
     def luma(self, first: int, end: int) -> Pixels:
-        """[frames, THUMBNAIL, THUMBNAIL], from 16 for black to 235 for white."""
+        """[frames, THUMBNAIL, THUMBNAIL]."""
         return self._column("thumbnail", first, end)[:, :THUMBNAIL]
 
     def picture(self, frame: int) -> Pixels:
