@@ -120,10 +120,11 @@ def _compare(own: Floats, theirs: Floats) -> tuple[slice, float]:
     diagonal = (np.arange(len(theirs)) - np.arange(len(own))[:, None] + len(own) - 1).ravel()
     lengths = np.bincount(diagonal)
     fit = np.bincount(diagonal, (own @ theirs.T).ravel()) / lengths
-    fit[lengths < min(_LEAST_OVERLAP, lengths.max())] = -1
-    shift = int(np.argmax(fit)) - len(own) + 1
+    # Where a movement repeats, a short overlap may fit a little better than the true one.
+    misfit = np.where(lengths < min(_LEAST_OVERLAP, lengths.max()), np.inf, (1.001 - fit) / lengths)
+    shift = (best := int(np.argmin(misfit))) - len(own) + 1
     overlap = slice(max(0, -shift), min(len(own), len(theirs) - shift))
-    if fit.max() < _ALIKE:
+    if fit[best] < _ALIKE:
         return overlap, 0.0
     pair = own[overlap], theirs[overlap.start + shift : overlap.stop + shift]
     similarity = _correlation(*map(_changes, pair))
