@@ -63,6 +63,16 @@ OTHER = Vocabulary(
 )
 
 
+def other_shape(name: str, dx: np.ndarray, dy: np.ndarray) -> np.ndarray:
+    """Whether points lie in the shape, given their places from its centre in a picture of 80 pixels."""
+    dx, dy = np.abs(dx), np.abs(dy)
+    return {
+        "ring": np.abs(np.hypot(dx, dy) - 10) < 4.5,
+        "cross": (np.maximum(dx, dy) < 14) & (np.minimum(dx, dy) < 5),
+        "diamond": dx + dy < 15,
+    }[name]
+
+
 def write_other_set(folder: Path, per_caption: int = 8) -> Path:
     """Unlike the sample set: a pale ground, diagonal motion, 80x80 at 12 fps, as a VGen list."""
     folder.mkdir(parents=True)
@@ -72,12 +82,7 @@ def write_other_set(folder: Path, per_caption: int = 8) -> Path:
         middle, frames = 40 + rng.uniform(-8, 8, 2), []
         for frame in range(15):
             cx, cy = middle + 2.4 * (frame - 7) * np.array(OTHER.directions[direction])
-            dx, dy = np.abs(x - cx), np.abs(y - cy)
-            inside = {
-                "ring": np.abs(np.hypot(dx, dy) - 10) < 4.5,
-                "cross": (np.maximum(dx, dy) < 14) & (np.minimum(dx, dy) < 5),
-                "diamond": dx + dy < 15,
-            }[shape]
+            inside = other_shape(shape, x - cx, y - cy)
             frames.append(np.where(inside[..., None], OTHER.colours[colour], (215, 215, 205)))
         write_video(folder / f"{number}.mp4", np.array(frames, np.uint8), 12)
         lines.append(f"{number}.mp4|||{caption}\n")
@@ -130,6 +135,22 @@ def steady(clips: Sequence[np.ndarray], asked: Sequence[tuple[str, ...]], words:
     """The share of clips in which every frame has the prompt's colour. `score` overlooks a flicker."""
     pairs = zip(clips, asked, strict=True)
     return float(np.mean([all(observe(f[None], words)[0] == wish[1] for f in clip) for clip, wish in pairs]))
+
+
+def outline(clip: np.ndarray) -> str | None:
+    """Which of the other set's shapes, drawn at the place of the clip's, is most like its frames."""
+    if (places := centres(clip)) is None:
+        return None
+    contrast = np.linalg.norm(clip - np.median(clip, axis=(0, 1, 2)), axis=-1)
+    side = clip.shape[1]
+    y, x = (np.mgrid[: 4 * side, : 4 * side] + 0.5) / 4 - 0.5
+
+    def likeness(name: str) -> float:
+        fine = np.array([other_shape(name, (x - cx) * 80 / side, (y - cy) * 80 / side) for cx, cy in places])
+        drawn = fine.reshape(len(clip), side, 4, side, 4).mean(axis=(2, 4))
+        return float(np.corrcoef(drawn.ravel(), contrast.ravel())[0, 1])
+
+    return max(OTHER.shapes, key=likeness)
 
 
 def read_sample(path: Path) -> np.ndarray:

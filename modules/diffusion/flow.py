@@ -107,6 +107,13 @@ class FlowMatching(Process):
     def sample(self, denoise: Denoise, noise: Tensor, **options: Any) -> Tensor:
         return super(FlowMatching, self._for(noise, self.sample_shift)).sample(denoise, noise, **options)
 
+    def levels_for(self, latents: Tensor) -> list[Level]:
+        return self._for(latents, self.sample_shift).sampling_levels(self.sample_steps)
+
+    def even_timesteps(self, latents: Tensor, steps: int) -> list[float]:
+        shifted = self._for(latents, self.sample_shift).shifted
+        return (TIME_SCALE * shifted(torch.linspace(1, 1 / steps, steps, device="cpu"))).tolist()
+
     def sampling_levels(self, steps: int) -> list[Level]:
         sigmas = self.sigmas(steps)[:-1].tolist()
         times = [sigma * TIME_SCALE for sigma in sigmas]
@@ -131,8 +138,8 @@ class FlowMatching(Process):
         lowest = self.shifted(torch.tensor(1 / TIME_SCALE, dtype=torch.float64, device="cpu"))
         end = 1 / steps if self.even_steps else float(lowest)
         levels = self.shifted(torch.linspace(1, end, steps, dtype=torch.float64, device="cpu"))
-        if self.last_sigma and steps > 1:
-            levels = 1 - (1 - levels) * (1 - self.last_sigma) / (1 - levels[-1])
+        if self._last_level and steps > 1:
+            levels = 1 - (1 - levels) * (1 - self._last_level) / (1 - levels[-1])
         return torch.cat([levels, levels.new_zeros(1)]).float()
 
     def shifted(self, sigma: Tensor) -> Tensor:
@@ -140,12 +147,20 @@ class FlowMatching(Process):
         return self.shift * sigma / (1 + (self.shift - 1) * sigma)
 
     def to_diffusers(self) -> dict[str, Any]:
-        is_euler = self.sampler["type"] in ("euler", "ddim") and not self.sampler.get("eta")
+        is_euler = self.sampler["type"] in ("euler", "ddim", "consistency") and not self.sampler.get("eta")
         if not (is_euler or self._has_own_levels):
             raise NoCounterpart(
                 f"diffusion.sampler: on this flow, diffusers has no counterpart of {self.sampler}"
             )
         return {"scheduler": self._scheduler()}
+
+    @property
+    def _last_level(self) -> float | None:
+        """A step from next to no noise would waste one of a student's few, so it ends as even steps do."""
+        if self.last_sigma or self.even_steps or self.sampler["type"] != "consistency":
+            return self.last_sigma
+        shift = self.sample_shift or (self._points[0][1] if self._points else self.shift)
+        return shift / (self.sample_steps + shift - 1) if self.sample_steps > 1 else None
 
     @property
     def _has_own_levels(self) -> bool:
@@ -156,7 +171,8 @@ class FlowMatching(Process):
         shift = self.sample_shift or self.shift
         if self._has_own_levels:
             return flow_scheduler(self.sampler, flow_shift=shift, prediction_type="flow_prediction")
-        settings: dict[str, Any] = {"shift": shift, "shift_terminal": self.last_sigma}
+        settings: dict[str, Any] = {"shift": shift, "shift_terminal": self._last_level}
+        settings |= {"stochastic_sampling": True} if self.sampler["type"] == "consistency" else {}
         if self._points and not self.sample_shift:
             settings |= {"shift": 1.0, "use_dynamic_shifting": True}
             for end, (positions, shift) in zip(("base", "max"), self._points, strict=True):

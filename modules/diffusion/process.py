@@ -53,6 +53,14 @@ class Process(Diffusion, ABC):
     ) -> Sequence[Tensor]:
         """x0 and eps, from the denoiser's prediction."""
 
+    def levels_for(self, latents: Tensor) -> list[Level]:
+        """The levels at which `sample` asks the denoiser for such latents."""
+        return self.sampling_levels(self.sample_steps)
+
+    def even_timesteps(self, latents: Tensor, steps: int) -> list[float]:
+        """The starts of so many like steps from pure noise to such latents, whatever the sampler."""
+        return [level.t for level in self.sampling_levels(steps)]
+
     def draw_noise(self, x0: Tensor) -> Tensor:
         """Noise as training draws it."""
         return torch.randn(x0.shape, device=x0.device)  # randn_like would depend on the memory layout of x0

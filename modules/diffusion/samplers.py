@@ -57,6 +57,16 @@ def ddpm(
     return x
 
 
+@SAMPLER.register_function()
+def consistency(estimate: Estimate, x: Tensor, levels: Sequence[Level], draw: DrawNoise) -> Tensor:
+    """For distilled models: each step ends at a clean clip, which gets fresh noise (Song et al. 2023)."""
+    for now, after in pairwise(levels):
+        x, _ = estimate(x, now)
+        if after.sigma > 0:
+            x = after.alpha * x + after.sigma * draw(x)
+    return x
+
+
 def _beta(now: Level, after: Level) -> float:
     """The variance that the noising process adds between the two levels."""
     return now.sigma**2 - (now.alpha / after.alpha * after.sigma) ** 2

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 PREDICTION_TYPES = {"eps": "epsilon", "x0": "sample", "v": "v_prediction"}
 SCHEDULES = {"scaled_linear": "linear_sd", "linear": "linear", "squaredcos_cap_v2": "cosine"}
 #: What `to_scheduler` gives, and all that the pipelines of UNets can drive.
-SCHEDULER_CLASSES = ("DDPMScheduler", "DDIMScheduler", "DPMSolverMultistepScheduler")
+SCHEDULER_CLASSES = ("DDPMScheduler", "DDIMScheduler", "DPMSolverMultistepScheduler", "LCMScheduler")
 LAST_BETA = 1 - 2**-24  # the largest float32 below 1; solvers take the logarithm of what is left
 
 
@@ -30,6 +30,9 @@ def to_scheduler(alpha_bar: Table, mean_type: str, sampler: Mapping[str, Any]) -
     }
     if sampler["type"] == "ddpm":
         name, settings = "DDPMScheduler", settings | {"variance_type": sampler.get("var_type", "fixed_small")}
+    elif sampler["type"] == "consistency":  # It has no boundary condition at timesteps above 0.
+        name = "LCMScheduler"
+        settings |= {"original_inference_steps": len(alpha_bar), "timestep_scaling": 1e6}
     elif sampler["type"] not in ("ddim", "euler"):
         raise NoCounterpart(f"diffusion.sampler: {sampler['type']} has no counterpart in diffusers")
     elif sampler.get("eta"):

@@ -1,0 +1,1 @@
+"""Tasks that teach a model to sample in a few steps, with its guidance built in."""
