@@ -26,6 +26,7 @@ __all__ = [  # noqa: F405
     "MODEL",
     "OPTIMIZER",
     "PRETRAIN",
+    "REWARD",
     "SAMPLER",
     "SCHEDULE",
     "TASK",

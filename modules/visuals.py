@@ -82,7 +82,8 @@ class SideBySide:
         )
         if is_real:
             batch, bucket = self._examples(index - len(self._prompts))
-            caption, panels = batch["caption"][0], [batch["video"], task.reconstruct(batch["video"])]
+            caption, is_real = batch["caption"][0], "video" in batch  # a list of prompts has no clips
+            panels = [batch["video"], task.reconstruct(batch["video"])] if is_real else []
             options = {"frames": bucket.frames, "size": (bucket.width, bucket.height), "fps": bucket.fps}
         else:
             caption, panels, options = self._prompts[index], [], dict(self._given)

@@ -101,5 +101,6 @@ METRIC = Registry("METRIC", "eval.metrics")
 OPTIMIZER = Registry("OPTIMIZER", "optimizer")
 SCHEDULE = Registry("SCHEDULE", "schedule")
 SAMPLER = Registry("SAMPLER", "diffusion.sampler")
+REWARD = Registry("REWARD", "task.reward")
 DEFAULTS = Registry("DEFAULTS", "model")  # internal: a `model.type` that stands for a recipe's defaults
 CACHE = Registry("CACHE", "data.cache")  # internal: through it the engine gets the modules' store

@@ -4,8 +4,9 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from ..datasets.video.captions import by_key
 from ..datasets.video.clips import Window
 from ..datasets.video.masks import collate_masked
 from ..datasets.video.media import MediaDataset
+from ..datasets.video.pairs import REJECTED, blaming_rejected, collate_paired
 from .encodings import Encodings, Facts
 from .layouts import ByFrame, ByWindow, Place
 from .store import BLOCK, on_disk
@@ -82,24 +84,38 @@ class CachedRows(CachedDataset):
         return {key: joins.get(key, list)(values) for key, values in by_key(samples).items()}
 
     def examine(self, row: int) -> Iterator[Mapping[str, Any]]:
-        file, signature = self.dataset.locate(row)
-        if not self.cache.obstacle and self.cache.read_facts(signature) is None:
-            yield {"facts": self._new_facts(file, signature)}
+        for file, signature in self._files(row):
+            if not self.cache.obstacle and self.cache.read_facts(signature) is None:
+                with self._blaming(row, file):
+                    facts = self._new_facts(file, signature)
+                yield {"facts": facts}
 
     def is_complete(self, row: int) -> bool:
         return next(self._missing_windows(row), None) is None
 
     def missing(self, row: int) -> Iterator[Mapping[str, Any]]:
         for place, window in self._missing_windows(row):
-            yield {"clip": (place, self._decode(window))}
+            with self._blaming(row, window.file):
+                frames = self._decode(window)
+            yield {"clip": (place, frames)}
+
+    def _files(self, row: int) -> list[tuple[MediaFile, str]]:
+        """The row's file, or both of a pair, with their signatures."""
+        return [*filter(None, (self.dataset.locate(row), self.dataset.locate_rejected(row)))]
+
+    def _blaming(self, row: int, file: MediaFile) -> AbstractContextManager[None]:
+        rejected = self.dataset.locate_rejected(row)
+        return blaming_rejected(file) if rejected and rejected[0] == file else nullcontext()
 
     def _needs_file(self, row: int) -> bool:
         """A file whose facts are kept has been through the cache, and is not downloaded on a guess."""
         try:
-            _, signature = self.dataset.locate(row)
+            files = self._files(row)
         except Unusable:  # loading the row will say so
             return False
-        return bool(self.cache.obstacle) or self.cache.read_facts(signature) is None
+        return bool(self.cache.obstacle) or any(
+            self.cache.read_facts(signature) is None for _, signature in files
+        )
 
     def _sample(self, window: Window, caption: str) -> dict[str, Any]:
         """With the clip as `encoded` if the cache has it, and else with its frames as `video`."""
@@ -188,7 +204,14 @@ class CachedMedia(CachedRows):
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
         window, caption = self.dataset.draw(row, bucket, rng, self._info)
         mask = self.dataset.read_mask(row, window, self._info)
-        sample: dict[str, Any] = self._sample(window, caption) | {"fps": bucket.fps, **mask}
+        sample = self._clip(window, caption) | mask
+        if other := self.dataset.rejected_window(row, window):
+            with blaming_rejected(other.file):
+                sample[REJECTED] = self._clip(other, caption) | mask
+        return sample
+
+    def _clip(self, window: Window, caption: str) -> dict[str, Any]:
+        sample = self._sample(window, caption) | {"fps": window.bucket.fps}
         if (text := self.cache.read_text(caption)) is not None:
             sample["text"], sample["cached"].has_text = text, True
         if self.with_frames and not self.cache.obstacle:
@@ -203,7 +226,7 @@ class CachedMedia(CachedRows):
         return sample
 
     def collate(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        batch: dict[str, Any] = collate_masked(super().collate, samples)
+        batch: dict[str, Any] = collate_paired(partial(collate_masked, super().collate), samples)
         return batch
 
     def texts(self, row: int) -> Sequence[str]:
@@ -261,10 +284,10 @@ class CachedMedia(CachedRows):
         if self.cache.obstacle or self.cache.opening_use is None:
             return
         file, signature = self.dataset.locate(row)
-        info = self._info(file, signature)
+        info = self.dataset.usable_part(row, self._info(file, signature), self._info)
         windows = ByWindow().cover(self.dataset.buckets_for(row, info), info, self.dataset.starts)
-        for crop, (bucket, first) in product(self.dataset.fixed_crops(), windows):
-            place, _ = self._place(window := Window(file, signature, bucket, first, crop))
+        for window in self._framed(row, windows):
+            place, _ = self._place(window)
             if place.opening and self.cache.read_opening(place.opening) is None:
                 yield place, window
 
@@ -272,11 +295,16 @@ class CachedMedia(CachedRows):
         return [caption for caption in self.dataset.captions(row) if self.cache.read_text(caption) is None]
 
     def _windows(self, row: int, file: MediaFile, signature: str, info: MediaInfo) -> Iterator[Window]:
-        buckets = self.dataset.buckets_for(row, info)
+        usable = self.dataset.usable_part(row, info, self._info)
+        buckets = self.dataset.buckets_for(row, usable)
         self.dataset.find_mask(row, info, self.dataset.info)  # training leaves out a row whose mask is bad
-        windows = () if self.cache.obstacle else self.cache.layout.cover(buckets, info, self.dataset.starts)
-        for crop, (bucket, first) in product(self.dataset.fixed_crops(), windows):
-            yield Window(file, signature, bucket, first, crop)
+        if not self.cache.obstacle:
+            yield from self._framed(row, self.cache.layout.cover(buckets, usable, self.dataset.starts))
+
+    def _framed(self, row: int, windows: Iterable[tuple[Bucket, int]]) -> Iterator[Window]:
+        """Each shape and start, in each of the row's files and in every framing."""
+        for found, crop, (bucket, first) in product(self._files(row), self.dataset.fixed_crops(), windows):
+            yield Window(*found, bucket, first, crop)
 
 
 def _of_version(found: T, file: MediaFile, signature: str) -> T:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...modules.datasets.video.clips import Clips
 from ...modules.datasets.video.masks import WHITE
+from ...modules.datasets.video.pairs import REJECTED
 from ...modules.datasets.video.sources import stray_masks
 from ...modules.datasets.video.verdicts import Verdict
 from ...utils.errors import Unusable
@@ -114,6 +115,8 @@ class Summary:
                         weights = sample["loss_mask"].numpy()[..., None] / np.float32(WHITE)
                         frames = (frames * (DIMMED + (1 - DIMMED) * weights)).astype(np.uint8)
                     pictures.append((frames, f"{bucket}: {sample['caption']}"))
+                    if REJECTED in sample:
+                        pictures.append((sample[REJECTED]["video"].numpy(), "rejected for the clip above"))
         return contact_sheet(pictures) if pictures else None
 
 

@@ -49,6 +49,8 @@ class ClipBatch(TypedDict):
     #: uint8 `[batch, frames, height, width]`, 255 where the loss counts in full, if any sample has a mask. It
     #: has all samples, also with the cache, and one frame if all masks are still.
     loss_mask: NotRequired[Tensor]
+    #: From a listing of pairs: the clips to which these are preferred, with the same captions and masks.
+    rejected: NotRequired["ClipBatch"]
     # These come only with the cache.
     cached: NotRequired[list[Any]]  # for each sample, what the cache has of it
     encoded: NotRequired[Tensor]  # the posteriors that it has, [samples, channels, frames, height, width]

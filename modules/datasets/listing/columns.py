@@ -27,16 +27,20 @@ _ID_COLUMNS = ("videoid", "vid", "id")
 _CAPTION_COLUMNS = ("caption", "captions", "cap", "text", "prompt")
 _OTHER_CAPTION_COLUMNS = ("description", "sentence", "sentences", "prompts", "txt")
 _MASK_COLUMNS = ("lossmask", "maskpath", "maskfilename", "mask")
+_CHOSEN_COLUMNS, _REJECTED_COLUMNS = (
+    tuple(side + end for end in ("", "path", "videopath", "imagepath", "video", "image", "file", "filename"))
+    for side in ("chosen", "rejected")
+)
 _MAIN_FILE_COLUMNS = tuple(key for keys in FILE_COLUMNS.values() for key in keys)
-TABLE_LAYOUTS = (*FILE_COLUMNS, "webvid")
+TABLE_LAYOUTS = (*FILE_COLUMNS, "webvid", "pairs")
 
 
 @dataclass(frozen=True)
 class Columns:
     """A table's layout, and the column for each role.
 
-    The roles are file, caption, folder, width, height, mask and those of `SPAN_ROLES`. Records, which may
-    differ in their keys, give the last together, as a mapping in the role "part".
+    The roles are file, rejected, caption, folder, width, height, mask and those of `SPAN_ROLES`. Records,
+    which may differ in their keys, give the last together, as a mapping in the role "part".
     """
 
     layout: str
@@ -63,6 +67,8 @@ class Columns:
         if "width" in values and "height" in values:
             sizes = np.stack([_pixels(values["width"]), _pixels(values["height"])], axis=1)
             sizes[(sizes == 0).any(axis=1)] = 0
+        if "rejected" in values:
+            extras["rejected"] = rows.rejected_names(values["rejected"], where)
         rows.add(names, values["caption"], where, sizes, values.get("mask"), extras)
 
     def add_rows(self, rows: Rows, found: Iterator[Sequence[Any]]) -> None:
@@ -79,7 +85,7 @@ def note_columns(rows: Rows, header: Sequence[str], read: Iterable[str]) -> None
 
 
 def is_file_column(column: str) -> bool:
-    return fold(column) in _MAIN_FILE_COLUMNS + _OTHER_FILE_COLUMNS + _ID_COLUMNS
+    return fold(column) in _MAIN_FILE_COLUMNS + _OTHER_FILE_COLUMNS + _ID_COLUMNS + _CHOSEN_COLUMNS
 
 
 def is_caption_column(column: str) -> bool:
@@ -89,25 +95,28 @@ def is_caption_column(column: str) -> bool:
 def choose_columns(header: Sequence[str], options: Options, place: str, *, json: bool = False) -> Columns:
     """Pick the columns to read. `place` starts any message."""
     folded = [fold(column) for column in header]
-    file = _file_column(header, options, place)
+    pair = _pair_columns(header, options, place)
+    file = pair["file"] if pair else _file_column(header, options, place)
     key = fold(file)
     layout = next((name for name, keys in FILE_COLUMNS.items() if key in keys), "records")
-    if key == "videoid" and (options.layout == "webvid" or {"name", "pagedir"} & set(folded)):
+    if pair:
+        layout = "pairs"
+    elif key == "videoid" and (options.layout == "webvid" or {"name", "pagedir"} & set(folded)):
         layout = "webvid"
     elif options.layout in FILE_COLUMNS:
         layout = options.layout
     elif (layout == "opensora" and json) or (layout == "openvid" and "aestheticscore" not in folded):
         layout = "records"
 
-    others = [column for column in header if column != file and column.strip()]
+    others = [column for column in header if column not in (file, *pair.values()) and column.strip()]
     caption = caption_column(others, options, place, also=("name",) if layout == "webvid" else ())
     if caption is None and layout == "huggingface" and len(others) == 1:
         caption = others[0]
     if caption is None:
-        error = UserError if key in _MAIN_FILE_COLUMNS or layout == "webvid" else NotAListing
+        error = UserError if key in _MAIN_FILE_COLUMNS or layout in ("webvid", "pairs") else NotAListing
         raise error(f"{place}: no caption column among {_quoted(header)}. Name it with 'caption_column'.")
 
-    roles = {"file": file, "caption": caption}
+    roles = {"file": file, "caption": caption} | pair
     optional = {"width": "width", "height": "height"} | ({"folder": "pagedir"} if layout == "webvid" else {})
     roles |= {role: header[folded.index(name)] for role, name in optional.items() if name in folded}
     if mask := mask_column([column for column in others if column != caption]):
@@ -141,6 +150,21 @@ def caption_column(
     return found[0] if found else None
 
 
+def _pair_columns(header: Sequence[str], options: Options, place: str) -> dict[str, str]:
+    """The columns of a pair's two files, or none. Beside a file column, those names may hold texts."""
+    chosen, rejected = _among(header, _CHOSEN_COLUMNS), _among(header, _REJECTED_COLUMNS)
+    if options.layout != "pairs":
+        has_ids = _among(header, _ID_COLUMNS) and not (chosen and rejected)
+        if not (chosen or rejected) or has_ids or _among(header, _MAIN_FILE_COLUMNS + _OTHER_FILE_COLUMNS):
+            return {}
+    for side, found in {"chosen": chosen, "rejected": rejected}.items():
+        if not found:
+            raise NotAListing(f"{place}: a pair needs a '{side}' file, which is not among {_quoted(header)}.")
+        if len(found) > 1:
+            raise UserError(f"{place}: each of {_quoted(found)} could be the {side} file. Keep one.")
+    return {"file": chosen[0], "rejected": rejected[0]}
+
+
 def _file_column(header: Sequence[str], options: Options, place: str) -> str:
     own = ("videoid",) if options.layout == "webvid" else FILE_COLUMNS.get(options.layout or "", ())
     if found := _among(header, own):
@@ -156,7 +180,7 @@ def _file_column(header: Sequence[str], options: Options, place: str) -> str:
         return found[0]
     raise NotAListing(
         f"{place}: no file column among {_quoted(header)}. "
-        "Expected file_name, path, video_path, video or videoid."
+        "Expected file_name, path, video_path, video or videoid, or else chosen and rejected."
     )
 
 

@@ -57,7 +57,7 @@ def delimited(path: Location, options: Options) -> Reading:
         raise max(errors, key=lambda item: item[0])[1]
     raise NotAListing(
         f"{path}: found no 'a.mp4|||caption' lines, and no header with a caption column and a file column "
-        "(file_name, path, video_path, video or videoid)."
+        "(file_name, path, video_path, video or videoid, or else chosen and rejected)."
     )
 
 

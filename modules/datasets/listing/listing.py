@@ -18,7 +18,7 @@ from .files import LooseFiles, MaskFiles, ShardFiles
 
 @dataclass(eq=False)
 class Listing:
-    """One row for each media file, or for each span and crop of one, with its captions.
+    """One row for each media file, each span and crop of one, or each pair of them, with its captions.
 
     Rows live in a few flat buffers, which forked workers read without copying a page.
     """
@@ -68,6 +68,20 @@ class Listing:
         file, excerpt = self._files.find(self.name(row), row), self.excerpt(row)
         return file if excerpt is None else file._replace(excerpt=excerpt)
 
+    @property
+    def has_pairs(self) -> bool:
+        return "rejected" in self.extras
+
+    def rejected(self, row: int) -> MediaFile | None:
+        """As `file`, for the clip to which the row's own is preferred. It has the same span and crop."""
+        if not (self.has_pairs and (name := self.extras["rejected"][row].as_py())):
+            return None
+        return self._files.find(name, row)._replace(excerpt=self.excerpt(row))
+
+    def files(self, row: int) -> list[MediaFile]:
+        """`file`, and the `rejected` one if there is that."""
+        return [file for file in (self.file(row), self.rejected(row)) if file is not None]
+
     def excerpt(self, row: int) -> Excerpt | None:
         """The part of its file that the row is, unless that is all of it."""
         if not self.has_excerpts:
@@ -92,8 +106,13 @@ class Listing:
         cropped = np.stack([self.extras[key].take(rows).fill_null(0) for key in ("width", "height")], axis=1)
         return np.where(cropped > 0, cropped, shapes)
 
+    @property
+    def shares_files(self) -> bool:
+        """Whether several rows may name one file."""
+        return self.has_excerpts or self.has_pairs
+
     def count_files(self) -> int:
-        return int(pc.count_distinct(self.names).as_py()) if self.has_excerpts else len(self)
+        return int(pc.count_distinct(self.names).as_py()) if self.shares_files else len(self)
 
     def mask(self, row: int) -> MediaFile | None:
         """As `file`, for the loss mask of the row's whole file, if it has one."""
@@ -129,11 +148,13 @@ class Listing:
         """A hash of the names and captions, in order, and of whatever else decides the samples."""
         digest = hashlib.sha256(len(self).to_bytes(8, "little"))
         digest.update(np.asarray(self._captions.offsets, "<i8").data)
-        for texts in (self.names, self._captions.values):
+        rejected = [self.extras["rejected"].fill_null("")] if self.has_pairs else []
+        for texts in (self.names, self._captions.values, *rejected):
             digest.update(text_lengths(texts).astype("<i4", copy=False).data)
             digest.update(_text_bytes(texts))
         for key, values in self.extras.items():
-            if key != "fault" and values.null_count < len(values):  # a faulty row keeps its place
+            # A faulty row keeps its place.
+            if key not in ("fault", "rejected") and values.null_count < len(values):
                 digest.update(key.encode())
                 digest.update(np.asarray(values.cast(pa.float64()).fill_null(-1), "<f8").data)
         return digest.hexdigest()

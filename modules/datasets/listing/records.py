@@ -157,14 +157,14 @@ def _rows(records: Values, columns: Columns, rows: Rows) -> Iterator[list[Any]]:
 def _roles(keys: tuple[str, ...], columns: Columns, options: Options, place: str) -> dict[str, str]:
     """The keys to read in one record: the first record's where it has them, else its own."""
     has_file = columns.roles["file"] in keys
-    if has_file and columns.roles["caption"] in keys:
+    if has_file and all(columns.roles.get(role, keys[0]) in keys for role in ("caption", "rejected")):
         return columns.roles
     try:
         own = choose_columns(keys, options, place, json=True)
     except UserError:
-        if has_file:  # The record has no caption, and is reported as such.
+        if has_file:  # The record has no caption or no rejected file, and is reported as such.
             return columns.roles
         raise
-    if own.file_is_id != columns.file_is_id:
+    if own.file_is_id != columns.file_is_id or (own.layout == "pairs") != (columns.layout == "pairs"):
         raise UserError(f"{place}: this record has no '{columns.roles['file']}'.")
     return own.roles

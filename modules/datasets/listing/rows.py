@@ -160,8 +160,7 @@ class Rows:
         lengths = text_lengths(names)
         if len(nameless := owners[lengths[owners] == 0]):
             raise UserError(f"{where(int(nameless[0]))}: this caption has no file name.")
-        if len(long := np.flatnonzero(lengths > MAX_NAME_LENGTH)):
-            raise UserError(f"{where(int(long[0]))}: the file name is over {MAX_NAME_LENGTH:,} bytes long.")
+        _refuse_long_names(lengths, where)
         names, keep = self._tidy(names, where)
         keep &= lengths > 0
         counts = np.bincount(owners, minlength=len(names))
@@ -174,6 +173,13 @@ class Rows:
             sizes = None if sizes is None else sizes[keep]
             extras = {key: values.filter(keep) for key, values in (extras or {}).items()}
         self._append(names, texts, counts, sizes, self._mask_paths(masks, keep), extras)
+
+    def rejected_names(self, cells: pa.Array, where: Where) -> pa.Array:
+        """The second files of pairs, tidied as the first are. A blank cell stays blank."""
+        cells = pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null(""))
+        _refuse_long_names(text_lengths(cells), where)
+        names, _ = self._tidy(cells, where)
+        return pc.if_else(pc.equal(cells, ""), cells, names).cast(pa.large_string())
 
     def add_entries(self, entries: Iterator[Entry], by_id: bool = False) -> None:
         """`add`, row by row. `by_id` says that a name without a media suffix stands for an `.mp4`."""
@@ -209,7 +215,8 @@ class Rows:
         if groups is not None:
             _, first = np.unique(groups, return_index=True)
             if layout not in ("msrvtt", "coco", "flickr8k"):  # These give each caption a row of its own.
-                same = "file and the same part of it" if {"start", "x"} & extras.keys() else "file"
+                same = "pair" if "rejected" in extras else "file"
+                same += " and the same part of it" * bool({"start", "x"} & extras.keys())
                 self.count(
                     f"Rows merged into an earlier row that names the same {same}", len(names) - len(first)
                 )
@@ -242,6 +249,10 @@ class Rows:
         )
 
     def _tell_of_parts(self, extras: Extras) -> None:
+        if "rejected" in extras:
+            self.notes.append(
+                "Each row is a pair. Any task but `preference` trains on the chosen clips alone."
+            )
         if (starts := extras.get("start")) is not None:
             self.count("Rows that are a span of their file", len(starts) - starts.null_count)
             self.differs("a row with a start or an end is that span of its file, and a sample of its own")
@@ -329,6 +340,11 @@ def _as_cells(entry: Entry | Found) -> tuple[Any, ...]:
 
 def has_image_suffix(names: pa.Array) -> NDArray[np.bool_]:
     return matches(names, suffix_pattern(IMAGE_SUFFIXES) + "$")
+
+
+def _refuse_long_names(lengths: NDArray[np.int32], where: Where) -> None:
+    if len(long := np.flatnonzero(lengths > MAX_NAME_LENGTH)):
+        raise UserError(f"{where(int(long[0]))}: the file name is over {MAX_NAME_LENGTH:,} bytes long.")
 
 
 def _with_slashes(names: pa.Array) -> pa.Array:

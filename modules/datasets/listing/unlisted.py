@@ -29,6 +29,8 @@ def look_around(listing: Listing, own: list[Location], storage: Storage) -> tupl
         return replace(listing, notes=[*listing.notes, note]), []
     if listing.masks is not None:
         names += listing.masks.names.to_pylist()
+    if listing.has_pairs:
+        names += listing.extras["rejected"].drop_null().to_pylist()
     bases = {fold_name(name.rstrip("/").rpartition("/")[2]) for name in names}
     # An id stands for a video in any container.
     bases |= {base.removesuffix(".mp4") for base in bases}

@@ -19,6 +19,7 @@ from ....utils.storage.threads import in_background
 from .bucketing import longest_filled, nearest_size
 from .findings import Finding, Findings
 from .masks import blaming, brightness, collate_masked, require_suited
+from .pairs import REJECTED, blaming_rejected, collate_paired
 from .precut import advising
 from .sources import Rows
 
@@ -41,7 +42,10 @@ class Window(NamedTuple):
 
 
 class Clips(Dataset):
-    """A sample is `video` (uint8 `[frames, height, width, 3]`), `caption`, `fps` and perhaps `loss_mask`."""
+    """A sample is `video` (uint8 `[frames, height, width, 3]`), `caption`, `fps` and perhaps `loss_mask`.
+
+    That of a pair has a second such sample, of the same times, crop and caption, under `rejected`.
+    """
 
     applied_keys: ClassVar[tuple[str, ...]] = ("shorter_frame_lens", "caption_prefix")
     window_stride: int | Literal["auto"] = 1
@@ -57,6 +61,7 @@ class Clips(Dataset):
             part.listing.is_image.all() for part in rows.parts
         )
         self.has_masks = any(part.listing.masks is not None for part in rows.parts)
+        self.has_pairs = all(part.listing.has_pairs for part in rows.parts)
         self._is_reading = False
         self._probed: LRUCache[str, Finding] = LRUCache(REMEMBERED_FILES)
         self._decoded: LRUCache[Window, Tensor | Unreadable] = LRUCache(REMEMBERED_BYTES, _bytes_held)
@@ -78,9 +83,11 @@ class Clips(Dataset):
 
     def row_fields(self, row: int) -> dict[str, Any]:
         listing, number = self.rows[row]
+        rejected = listing.rejected(number)
+        fields: dict[str, Any] = {} if rejected is None else {REJECTED: str(rejected.whole())}
         if (excerpt := listing.excerpt(number)) is None:
-            return {}
-        fields: dict[str, Any] = {"path": str(listing.file(number).whole())}
+            return fields
+        fields["path"] = str(listing.file(number).whole())
         if excerpt.unit == "frames":
             fields["cut"] = [int(excerpt.start), excerpt.end and int(excerpt.end)]
         elif excerpt.is_timed:
@@ -125,7 +132,12 @@ class Clips(Dataset):
     def load(self, row: int, bucket: Bucket, rng: np.random.Generator) -> dict[str, Any]:
         window, caption = self.draw(row, bucket, rng, self.info)
         mask = self.read_mask(row, window, self.info)
-        return {"video": self.read(window), "caption": caption, "fps": np.float32(bucket.fps), **mask}
+        shared = {"caption": caption, "fps": np.float32(bucket.fps), **mask}
+        sample = {"video": self.read(window), **shared}
+        if other := self.rejected_window(row, window):
+            with blaming_rejected(other.file):
+                sample[REJECTED] = {"video": self.read(other), **shared}
+        return sample
 
     def expect_rows(self, rows: Iterable[int]) -> None:
         self._is_reading = True
@@ -136,11 +148,35 @@ class Clips(Dataset):
         """If this fails, `load` meets the same cause and reports it."""
         if self._is_reading:
             listing, number = self.rows[row]
-            for file in filter(None, (listing.file(number), listing.mask(number))):
+            for file in filter(None, (*listing.files(number), listing.mask(number))):
                 file.prepare()
 
     def collate(self, samples: list[Any]) -> Any:
-        return collate_masked(super().collate, samples) if self.has_masks else super().collate(samples)
+        collate = partial(collate_masked, super().collate) if self.has_masks else super().collate
+        return collate_paired(collate, samples) if self.has_pairs else collate(samples)
+
+    def locate_rejected(self, row: int) -> tuple[MediaFile, str] | None:
+        """As `locate`, for the second file of a pair. None unless all rows are pairs."""
+        if not self.has_pairs:
+            return None
+        listing, number = self.rows[row]
+        if (file := listing.rejected(number)) is None:
+            raise Unreadable("no rejected clip")
+        with blaming_rejected(file):
+            if file == listing.file(number):
+                raise Unreadable("it is the chosen one")
+            return file, file.signature()
+
+    def rejected_window(self, row: int, window: Window) -> Window | None:
+        found = self.locate_rejected(row)
+        return None if found is None else window._replace(file=found[0], signature=found[1])
+
+    def usable_part(self, row: int, info: MediaInfo, probe: Measure) -> MediaInfo:
+        """The row's `info`, which for a pair ends where the shorter clip does."""
+        if (found := self.locate_rejected(row)) is None:
+            return info
+        with blaming_rejected(found[0]):
+            return info._replace(duration=min(info.duration, probe(*found).duration))
 
     def find_mask(self, row: int, info: MediaInfo, probe: Measure) -> tuple[MediaFile, str, MediaInfo] | None:
         """The row's mask, its signature and what it holds. Raises `Unreadable` unless it suits the row.
@@ -203,7 +239,7 @@ class Clips(Dataset):
     def draw(self, row: int, bucket: Bucket, rng: np.random.Generator, probe: Measure) -> tuple[Window, str]:
         """Choose the time window, the crop, the flip and the caption."""
         file, signature = self.locate(row)
-        info = probe(file, signature)
+        info = self.usable_part(row, probe(file, signature), probe)
         if not (starts := self.starts(bucket, info)):
             raise too_short(info, bucket)
         when, x, y, mirror, which = rng.random(5).tolist()

@@ -62,9 +62,8 @@ class Measures:
 
     def _bytes(self, row: int) -> int:
         listing, number = self.rows[row]
-        file = listing.file(number)
         try:
-            return file.size or file.length()
+            return sum(file.size or file.length() for file in listing.files(number))
         except Unreadable:
             return -1  # training names the row
 
@@ -89,13 +88,16 @@ class Measures:
         return np.asarray(self._probed[rows])
 
     def _measure(self, decoder: Decoder, row: int) -> tuple[int, int, float]:
+        """A pair has its chosen clip's size, and the shorter one's duration."""
         listing, number = self.rows[row]
         try:
-            file = listing.file(number)
-            info = self.findings.get(file.signature()) or decoder.probe(file)
+            found = [self.findings.get(f.signature()) or decoder.probe(f) for f in listing.files(number)]
         except Unreadable as error:
-            info = error
-        return (0, 0, np.nan) if isinstance(info, Unreadable) else info[:3]  # training names those
+            found = [error]
+        infos = [info for info in found if not isinstance(info, Unreadable)]
+        if len(infos) < len(found):
+            return 0, 0, np.nan  # training names those
+        return infos[0].width, infos[0].height, min(info.duration for info in infos)
 
     def _index(self, suffix: str) -> Path:
         return self.run_dir / "sizes" / f"{self.rows.fingerprint[:32]}{suffix}"

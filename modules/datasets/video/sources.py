@@ -217,13 +217,13 @@ def plain_paths(paths: Any, storage: Storage) -> list[Location]:
 def _held_out(listings: Sequence[Listing], fraction: float) -> list[np.ndarray]:
     """Which rows are for validation. A row's path alone decides, so adding or moving data changes nothing.
 
-    If that leaves none, the file with the lowest hash is taken. A listing of spans, which may be of a single
-    long file, always keeps one for training.
+    If that leaves none, the file with the lowest hash is taken. A listing of spans or pairs, which may all
+    be of one file, always keeps one for training.
     """
     if fraction == 0:
         return [np.zeros(len(listing), bool) for listing in listings]
     hashes = [_path_hashes(listing) for listing in listings]
-    limits = [int(own.max()) if of.has_excerpts else 2**32 for own, of in zip(hashes, listings, strict=True)]
+    limits = [int(own.max()) if of.shares_files else 2**32 for own, of in zip(hashes, listings, strict=True)]
     spare = (int(own.min()) for own, limit in zip(hashes, limits, strict=True) if int(own.min()) < limit)
     bound = max(int(fraction * 2**32), min(spare, default=-1) + 1)
     return [own < min(bound, limit) for own, limit in zip(hashes, limits, strict=True)]

@@ -13,6 +13,7 @@ from ....utils.media.types import Excerpt, MediaFile, MediaInfo
 from .clips import Clips
 from .findings import Finding, in_parallel
 from .masks import blaming
+from .pairs import blaming_rejected
 from .precut import advising
 
 
@@ -49,7 +50,10 @@ def _judge(clips: Clips, with_masks: bool, decoder: Decoder, row: int) -> Verdic
                 raise found
         verdict = verdict._replace(seconds=_in_seconds(decoder, file, found))
         verdict = verdict._replace(looks=looks or decoder.call(inspect, file))
-        buckets = clips.buckets_for(row, found)
+        if rejected := clips.locate_rejected(row):
+            with blaming_rejected(rejected[0]):
+                decoder.verify(rejected[0])
+        buckets = clips.buckets_for(row, clips.usable_part(row, found, lambda part, _: decoder.probe(part)))
         if with_masks and (mask := clips.find_mask(row, found, lambda part, _: decoder.probe(part))):
             with blaming(mask[0]):
                 if mask[2].duration:  # an image's probe has decoded all of it
