@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel
 
-from cineloom import DISTRIBUTION
+from cineloom import DISTRIBUTION, TASK
 from cineloom.utils.arguments import named_parameters
 from cineloom.utils.config.merge import plain
 from cineloom.utils.config.parse import format_yaml
@@ -31,16 +32,29 @@ def key_rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
             yield from key_rows(inner, f"{name}.")
 
 
+def inherited_arguments(target: Any) -> str:
+    """What the unregistered parents of a task say of the arguments that it passes on to them."""
+    if named_parameters(target).keys() == named_parameters(target, inherited=True).keys():
+        return ""
+    registered = {TASK.target({"type": name}) for name in TASK.names()}
+    parents = takewhile(lambda kind: kind not in registered, target.__mro__[1:])
+    found = (inspect.cleandoc(kind.__doc__ or "").partition("Args:")[2] for kind in parents)
+    return "Also the arguments of `diffusion`, and:" + "".join(found)
+
+
 def components(selector: Selector) -> Iterator[str]:
     names: dict[Any, list[str]] = {}
     for name in selector.registry.names():
         names.setdefault(selector.registry.target({"type": name}), []).append(f"`{name}`")
     for target, aliases in names.items():
         if is_built_in(target):
-            taken = [p for p in named_parameters(target).values() if p.name not in selector.offered]
+            parameters = named_parameters(target, inherited=True).values()
+            taken = [p for p in parameters if p.name not in selector.offered]
             yield f"### `{selector.registry.key}`: {' or '.join(aliases)}"
             if target.__doc__:
                 yield f"```text\n{inspect.cleandoc(target.__doc__)}\n```"
+            if inherited := inherited_arguments(target):
+                yield f"```text\n{inherited}\n```"
             if required := [p.name for p in taken if p.default is p.empty]:
                 yield f"Required: {', '.join(required)}."
             if optional := [p for p in taken if p.default is not p.empty]:

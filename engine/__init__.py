@@ -2,5 +2,6 @@
 
 from . import job
 from .optim import optimizers, schedules
+from .setup import source
 
-__all__ = ["job", "optimizers", "schedules"]
+__all__ = ["job", "optimizers", "schedules", "source"]

@@ -11,10 +11,10 @@ from ..utils.errors import RunError, UserError
 from ..utils.registry import ENGINE
 from .data.caching import Caching, open_store
 from .distributed.world import World
-from .evaluation.scoring import Scoring
+from .evaluation.scoring import Scoring, measures_training_captions
 from .setup.preflight import check_gradient_hooks
 from .setup.run import Run, open_run
-from .setup.starting_weights import begin
+from .setup.starting_weights import begin, keep_base
 from .setup.wiring import build_trainer
 from .signals import stop_requested
 
@@ -35,14 +35,16 @@ def train(cfg: Any, world: World) -> None:
         beginning = begin(parts.networks, plan.origin, stage, world.device)
         check_gradient_hooks(stage, parts)
         with run.logging():
+            world.on_main(lambda: keep_base(plan.origin, stage))
             if not _ready_encoders(run):
                 log.info("Stopped while fitting the autoencoder. The same command continues")
                 return
             if caching := Caching(plan.cache, stage, parts, run.datasets, world) if plan.cache else None:
                 caching.embed_ahead()
             cached = caching.datasets if caching else None
-            held_out = run.datasets.get("val")
-            scoring = Scoring(run.metrics, held_out, stage, world) if run.metrics and held_out else None
+            held_out, training = run.datasets.get("val"), run.datasets["train"]
+            is_scored = run.metrics and (held_out or measures_training_captions(stage))
+            scoring = Scoring(run.metrics, held_out, stage, world, training) if is_scored else None
             trainer = build_trainer(
                 stage, world, parts, run.datasets, run.rejects, beginning, cached, scoring
             )

@@ -1,9 +1,7 @@
 """A stored run, built again. Its networks' weights stay in their files, as far as they can."""
 
-import copy
 import logging
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,17 +9,17 @@ from torch import Tensor
 
 from .. import modules  # noqa: F401  (registers the built-in components)
 from ..engine.checkpoint.snapshot import load_own_state
-from ..engine.checkpoint.stored import MODEL, Stored, Weights
+from ..engine.checkpoint.stored import MODEL, Export, Stored, Weights
 from ..engine.distributed.world import choose_device
 from ..engine.setup.assembly import assemble
 from ..engine.setup.initialise import supplied_state, supply
 from ..engine.setup.lora import DOWN, UP, merged_state
+from ..engine.setup.networks import Network
 from ..engine.setup.plan import Origin
 from ..engine.setup.starting_weights import build_base, supply_stored
 from ..utils.config import Config, Overrides, resolve_config
 from ..utils.config.merge import override
 from ..utils.config.schema import NO_SAVINGS
-from ..utils.config.specs import frozen_section
 from ..utils.deferred import Deferred, loaded
 from ..utils.errors import UserError
 from ..utils.published_names import from_published
@@ -43,11 +41,14 @@ class Configured:
 class Opened(Configured):
     """`model` is the trained module, and `cfg` the config that it was built from."""
 
-    def __init__(self, stored: Stored, weights: Weights | None, overrides: Overrides) -> None:
+    def __init__(
+        self, stored: Stored, weights: Weights | None, overrides: Overrides, with_twins: bool = False
+    ) -> None:
+        """`with_twins` opens a teacher and a critic too, which only a task's loss needs."""
         super().__init__(stored, weights, overrides)
         self.device = choose_device(self.cfg.device)
         with keeping_generators():
-            self.parts = parts = assemble(self.cfg, self.device, stored)
+            self.parts = parts = assemble(self.cfg, self.device, stored, with_twins=with_twins)
         self.task: Any = parts.task
         self.model, self.frozen, self.diffusion = parts.task.model, parts.encoders, parts.diffusion
         self.networks = {name: network.module for name, network in parts.networks.items()}
@@ -72,13 +73,21 @@ class Opened(Configured):
                     build_base(network, Origin.of(self.cfg), stored)
                 own = network.state_dict().keys()  # buffers, and the conditions' encoders
                 supply(network, {key: t for key, t in with_adapters.items() if key in own})
+            elif name in stored.networks and self.parts.networks[name].shares_base:
+                continue  # it gets its parts once the model has its adapters
             elif name in stored.networks:
                 supply_stored(network, stored.trained_weights(self._kind, name), str(stored.folder))
-            elif self.parts.networks[name].is_trained or any(p.is_meta for p in network.parameters()):
-                raise UserError(f"{stored.folder}: has no weights for the task's network '{name}'")
+            elif self._needs_weights(self.parts.networks[name]):
+                advice = ". An export leaves that out, so give the run" * isinstance(stored, Export)
+                raise UserError(f"{stored.folder}: has no weights for the task's network '{name}'{advice}")
             network.eval().requires_grad_(False)
         if "task" in stored.state:
             load_own_state(self.task, stored.state["task"])
+
+    @staticmethod
+    def _needs_weights(network: Network) -> bool:
+        is_empty = network.shares_base or any(p.is_meta for p in network.module.parameters())
+        return network.is_trained or bool(network.copied) or is_empty
 
     def exported_state(self, name: str = MODEL) -> dict[str, Tensor]:
         """A network's state dict with any adapters merged in, read as it is used.
@@ -103,16 +112,8 @@ def _as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _config_of(stored: Stored, overrides: Overrides) -> Config:
     """The stored config, for this machine, and for wherever the folder lies now."""
-    content: dict[str, Any] = copy.deepcopy(stored.config) | {"device": "auto"}
+    content: dict[str, Any] = stored.relocated_config() | {"device": "auto"}
     content["train"] |= dict.fromkeys(NO_SAVINGS, "auto") | {"memory_gb": None}
-    for name, relative in stored.info.get("pretrained", {}).items():
-        frozen_section(content, name)["pretrained"] = str(stored.folder.absolute() / relative)
-    copies = {
-        name: str(stored.folder.absolute() / place) for name, place in stored.info.get("plugins", {}).items()
-    }
-    content["imports"] = [
-        name if Path(name).exists() else copies.get(name, name) for name in content["imports"]
-    ]
     if override({}, overrides)["imports"]:
         content["imports"] = []  # the plugins have moved, and the caller says where to
     content = override(content, overrides)

@@ -27,6 +27,7 @@ from ..engine.setup.initialise import initialise, materialise, supplied_state, s
 from ..engine.setup.lora import add_adapters, merged_state
 from ..engine.setup.placing import place
 from ..engine.setup.starting_weights import supply_stored
+from ..engine.setup.twins import fill_twin
 from ..utils.config import Overrides
 from ..utils.config.schema import Train
 from ..utils.errors import Unusable, UserError
@@ -49,10 +50,15 @@ class Pipeline(Opened, Predictor):
     """What `load` returns. `model` is the trained module, and `cfg` the config that it was built from."""
 
     def __init__(
-        self, stored: Stored, weights: Weights | None, overrides: Overrides, shape: Shape = (None, None, None)
+        self,
+        stored: Stored,
+        weights: Weights | None,
+        overrides: Overrides,
+        shape: Shape = (None, None, None),
+        with_twins: bool = False,
     ) -> None:
         """The memory settings are chosen for clips of `shape`."""
-        super().__init__(stored, weights, overrides)
+        super().__init__(stored, weights, overrides, with_twins)
         process, trained = self.cfg.diffusion or {}, stored.config.get("diffusion") or {}
         if process.get("sample_shift") and process["shift"] != trained.get("shift"):
             log.warning("diffusion.shift has no effect, since this run samples with diffusion.sample_shift")
@@ -69,14 +75,18 @@ class Pipeline(Opened, Predictor):
 
     def _place(self, train: Train) -> None:
         savings, kind, seed = Savings(train, self.device), train.frozen_dtype, self.cfg.seed
+        twins = {name: network for name, network in self.parts.networks.items() if network.shares_base}
         for name, network in self.networks.items():
             initialise(network, seed)
-            if name == MODEL and self.adapters and kind in ("fp32", train.precision):
+            if name in twins:
+                fill_twin(network, self.model, self.cfg.lora, twins[name].is_trained)
+                supply_stored(network, self.stored.trained_weights(self._kind, name), str(self.stored.folder))
+            elif name == MODEL and self.adapters and kind in ("fp32", train.precision) and not twins:
                 supply(network, merged_state(supplied_state(network), self.adapters, self.cfg.lora.alpha))
             elif name == MODEL and self.adapters:  # merged, they would be rounded away with the base
                 add_adapters(network, self.cfg.lora, seed)
                 supply(network, self.adapters)
-            narrow(network, kind, self.device)
+            narrow(network, "fp32" if name in twins else kind, self.device)
             savings.offload(network)
             place(network, self.device, seed, {})
             savings.wrap_for_inference(network.eval().requires_grad_(False))

@@ -12,8 +12,10 @@ from ...utils.deferred import loaded
 from ...utils.errors import UserError
 from ...utils.interfaces.components import Model, PipelinePart
 from ...utils.layer_names import Layer, OriginalNames
+from ...utils.published_names import from_published
 from ...utils.weights import first_few
-from ..setup.lora import adaptable_layers, trained_whole
+from ..checkpoint.stored import Stored
+from ..setup.lora import DOWN, UP, adaptable_layers, adapted_layers, trained_whole
 from .files import Adapter, AdapterFile, open_adapters
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,18 @@ def match_adapters(model: Model, paths: Sequence[Path]) -> Continued:
         adapters |= _matched(model, part, file, adaptable)
         whole |= {name: loaded(tensor) for name, tensor in file.others.items()}
     return Continued(adapters, whole)
+
+
+def stored_adapters(model: Model, run: Stored) -> Continued:
+    """Those of a LoRA run of this model."""
+    state = {name: loaded(t) for name, t in from_published(model, run.trained_weights()).items()}
+    lora, adapters = run.config["lora"], dict[str, Adapter]()
+    for layer in adapted_layers(state):
+        down, up = state.pop(layer + DOWN).flatten(1), state.pop(layer + UP).flatten(1)
+        adapters[layer] = Adapter(down, up, lora["alpha"] / len(down))
+    if unknown := sorted(state.keys() - model.state_dict().keys()):
+        raise UserError(f"init_from: the model lacks what {run.folder} has trained: {first_few(unknown)}")
+    return Continued(adapters, state)
 
 
 def trained_parts(model: Model) -> list[PipelinePart]:

@@ -49,11 +49,21 @@ def write_file(
         "rank": cfg.lora.rank,
         "alpha": cfg.lora.alpha,
         "step": step,
+        **{f"sampling_{key}": value for key, value in student_settings(cfg).items()},
     }
     metadata = {"format": "pt", EXPERT: expert} | {key: str(v) for key, v in facts.items() if v is not None}
     path = folder / f"{stem}{expert and f'_{expert}_noise'}.safetensors"
     path.write_bytes(save(for_saving(tensors), metadata))  # `save_file` would make it private
     return path
+
+
+def student_settings(cfg: Config) -> dict[str, Any]:
+    """How a distilled model must be sampled, for those who take it elsewhere. Others give nothing."""
+    diffusion = cfg.diffusion or {}
+    sampler = found["type"] if isinstance(found := diffusion.get("sampler"), dict) else found
+    if sampler != "consistency" or not diffusion.get("sample_steps") or "guide_scale" not in cfg.task:
+        return {}
+    return {"sampler": sampler, "steps": diffusion["sample_steps"], "guidance": cfg.task.guide_scale}
 
 
 def adapters_within(trained: Mapping[str, Tensor], path: str, alpha: float) -> dict[str, Adapter]:

@@ -29,7 +29,11 @@ def config_changes(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[Ch
     unlisted = list(_UNLISTED)
     if (stored.get("lora") or {}).get("init_from") and cfg.get("lora"):  # that file decided these
         unlisted += [f"lora.{key}" for key in cfg["lora"].get("inherited", ())]
-    return [change for change in _differences("", stored, plain(cfg)) if change.key not in unlisted]
+    return [
+        change
+        for change in _differences("", stored, plain(cfg))
+        if change.key not in unlisted and not change.key.startswith("inherited")
+    ]
 
 
 def breaks_resume(change: Change, cfg: Mapping[str, Any]) -> bool:

@@ -4,6 +4,7 @@ Both folders hold `manifest.json` (format, version and each file's SHA-256), `in
 and hashes), `config.yaml`, `state.pt` (what the task and the hooks keep) and `frozen/`.
 """
 
+import copy
 import hashlib
 import itertools
 import json
@@ -23,6 +24,7 @@ from torch import Tensor
 
 from ...utils.config.parse import read_yaml
 from ...utils.config.schema import NO_SAVINGS, Data
+from ...utils.config.specs import frozen_section
 from ...utils.deferred import write_safetensors
 from ...utils.errors import UserError
 from ...utils.files import sync, write_text
@@ -137,6 +139,17 @@ class Stored(ABC):
         """The config as it was stored. Reading it loads no plugin."""
         config = read_yaml(self.folder / CONFIG)
         return config | {name: keys | config[name] for name, keys in _LATER_KEYS.items()}
+
+    def relocated_config(self, prefer_copies: bool = True) -> dict[str, Any]:
+        """The config, in which an export's copies stand for its encoders, and for plugins that are gone."""
+        content, folder = copy.deepcopy(self.config), self.folder.absolute()
+        for name, place in self.info.get("pretrained", {}).items():
+            spec = frozen_section(content, name)
+            if prefer_copies or not Path(spec["pretrained"]).exists():
+                spec["pretrained"] = str(folder / place)
+        copies = {name: str(folder / place) for name, place in self.info.get("plugins", {}).items()}
+        content["imports"] = [n if Path(n).exists() else copies.get(n, n) for n in content["imports"]]
+        return content
 
     @cached_property
     def state(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from ...utils.interfaces.components import Model
+from ...utils.interfaces.twins import as_called_now
 from ..profiling.flops import counting_apart
 
 aten = torch.ops.aten
@@ -57,7 +58,7 @@ def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., A
     options: Any = {"context_fn": partial(create_selective_checkpoint_contexts, _policy)} if selective else {}
 
     def recomputed(*arguments: Any, **named: Any) -> Any:
-        return checkpoint(forward, *arguments, use_reentrant=False, **options, **named)
+        return checkpoint(as_called_now(forward), *arguments, use_reentrant=False, **options, **named)
 
     return recomputed
 

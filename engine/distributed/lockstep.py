@@ -32,6 +32,7 @@ class Lockstep:
         self._device, self._is_regular = world.device, is_regular
         self._blocks: list[Any] = []
         self._within: set[nn.Module] = set()
+        self._parts: dict[nn.Module, list[nn.Module]] = {}  # each block's own, which a twin may replace
         self._zeros: list[Tensor] | None = None  # while a loss runs, what ties each call to it
         self._anchors: list[Tensor] = []
         self._called: set[int] = set()  # with a backward pass, in this micro-batch
@@ -42,6 +43,7 @@ class Lockstep:
         number = 2 * len(self._blocks)
         self._blocks.append(block)
         self._within.update(block.modules())
+        self._parts[block] = list(block.modules())
         block.register_forward_pre_hook(self._take_anchor, prepend=True, with_kwargs=True)
         block.register_forward_hook(self._use_all_parameters)
         fully_shard(block, mesh=mesh, ignored_params=on_host(block))
@@ -68,7 +70,7 @@ class Lockstep:
     def _wait(self, number: int, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._zeros is None:
             return None
-        tensors = [*block.parameters(), *filter(torch.is_tensor, tree_leaves((args, kwargs)))]
+        tensors = [*self._parameters(block), *filter(torch.is_tensor, tree_leaves((args, kwargs)))]
         has_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         self._agree_on(number + has_backward)
         return (args, kwargs | {ANCHOR: self._new_anchor()}) if has_backward else None
@@ -87,7 +89,10 @@ class Lockstep:
         state = block._get_fsdp_state()
         with torch.set_grad_enabled(bool(call % 2)):
             inputs, _ = state._pre_forward(block, (self._new_anchor(),), {})
-            self._tie(state._post_forward(block, inputs, zero_of([*inputs, *block.parameters()])))
+            self._tie(state._post_forward(block, inputs, zero_of([*inputs, *self._parameters(block)])))
+
+    def _parameters(self, block: nn.Module) -> list[nn.Parameter]:
+        return [parameter for part in self._parts[block] for parameter in part.parameters(recurse=False)]
 
     def _new_anchor(self) -> Tensor:
         return torch.zeros((), device=self._device, requires_grad=True)
@@ -97,7 +102,7 @@ class Lockstep:
         return args, {name: value for name, value in kwargs.items() if name != ANCHOR}
 
     def _use_all_parameters(self, block: nn.Module, inputs: Any, output: Any) -> Any:
-        if not (zero := zero_of([*self._anchors, *block.parameters()])).requires_grad:
+        if not (zero := zero_of([*self._anchors, *self._parameters(block)])).requires_grad:
             return output
         return tree_map_only(Tensor, lambda t: t + zero.to(t.dtype) if t.is_floating_point() else t, output)
 

@@ -69,6 +69,8 @@ class Parallel:
             is_regular = all(promises(kind, "fixed_calls") for kind in kinds)
             # Over a frozen base, the first block's input has a gradient only on ranks that got a condition.
             is_regular &= not any(trained_whole(network.module) for network in sharded)
+            # A task of several networks may leave the choice of an expert to each rank's timesteps.
+            is_regular &= len(networks) == 1 or not any(n.module.timestep_experts() for n in sharded)
             self._shard(sharded, seed, is_regular, DTYPES[precision])
         elif world.size > 1:
             self._root = _replicate(self._root)

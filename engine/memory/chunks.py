@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...utils.interfaces.components import Model
+from ...utils.interfaces.twins import as_called_now
 from .frozen import stored_weight
 from .offload import host_layers, using
 
@@ -31,6 +32,7 @@ def _in_chunks(
 ) -> Tensor:
     """A chunk is recomputed after its block has given up the `fetched` weights, so those are inputs too."""
 
+    @as_called_now
     def run(tokens: Tensor, *weights: Tensor) -> Tensor:
         with using(fetched, weights):
             return forward(tokens)

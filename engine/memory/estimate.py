@@ -85,7 +85,8 @@ class Estimator:
             total += 40 * sum(parameter.numel() for parameter in module.parameters())
         for network in self.parts.networks.values() if implements(self.parts.task.example_inputs) else ():
             positions = max(load.pixels / shrink + 512 * load.size for load in self.loads)
-            total += 16 * positions * sum(_widths(network.module))
+            layers = self.parts.task.model if network.shares_base else network.module
+            total += 16 * positions * sum(_widths(layers))
         widest = max(_widths(auto_encoder), default=3) if isinstance(auto_encoder, nn.Module) else 3
         return total + PYTHON * (not self.on_cuda) + 64 * widest * max(load.pixels for load in self.loads)
 
@@ -162,7 +163,10 @@ class Estimator:
             return Usage()
         if not self._may_trace(task.model):
             return Usage()
-        if len(self.sketches) > 1:
+        further = [s.network for name, s in self.sketches.items() if name != MODEL]
+        alike = [network for network in further if network.shares_base or "" in network.copied]
+        calls = 1 + options["backward"] * sum(network.is_trained for network in alike)
+        if len(alike) < len(further):
             self.caveats["with the activations of one call of the model"] = None
 
         def passes() -> Usage:
@@ -172,7 +176,7 @@ class Estimator:
             )
             if inputs is None:
                 return Usage()
-            usage = sketch.passes(train, inputs, self.on_cuda, degree, **options)
+            usage = sketch.passes(train, inputs, self.on_cuda, degree, calls, **options)
             # The latents, their noise, and what the loss or the sampler makes of them.
             return usage._replace(device=usage.device + 4 * tensors_in(inputs)[0].nbytes)
 

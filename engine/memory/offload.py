@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from ...utils.interfaces.components import Model
+from ...utils.interfaces.twins import as_called_now
 from ..distributed.blocks import repeated_blocks
 from ..setup.initialise import replace_parameter, source_of
 from .frozen import frozen_layers, stored_key, stored_weight
@@ -104,6 +105,7 @@ def _run(
     leaves, structure = tree_flatten((args, named))  # checkpointing saves only positional tensors
     direction = itertools.chain([1], itertools.repeat(-1))
 
+    @as_called_now
     def run(*leaves: Any) -> Any:
         args, named = tree_unflatten(leaves, structure)
         with holding(next(direction)):

@@ -19,8 +19,11 @@ class _Call(NamedTuple):
     structure: Any
 
 
-def skip_repeats(blocks: Sequence[nn.Module], tally: Tally) -> None:
-    """The last of a run is traced too: the backward pass peaks there, or in the first."""
+def skip_repeats(blocks: Sequence[nn.Module], tally: Tally) -> list[_Call]:
+    """The last of a run is traced too: the backward pass peaks there, or in the first.
+
+    It returns its record of the calls, which is to be cleared between passes.
+    """
     kinds = [(type(block), _shapes(list(block.parameters()))) for block in blocks]
     calls: list[_Call] = []
 
@@ -44,6 +47,7 @@ def skip_repeats(blocks: Sequence[nn.Module], tally: Tally) -> None:
 
     for index, block in enumerate(blocks):
         block.forward = partial(run, index, block.forward)
+    return calls
 
 
 class _StandIn(torch.autograd.Function):

@@ -19,7 +19,9 @@ class Sampling(Estimator):
         super().__init__(parts, [], budget.on_cuda, traces_plugins=budget.is_named)
         self._train, self._budget, self._widest, self._adapters = train, budget, widest, adapters
         self.sketches = {
-            name: Sketch(n, parts.task, None, is_frozen=True) for name, n in parts.networks.items()
+            name: Sketch(n, parts.task, None, is_frozen=True)
+            for name, n in parts.networks.items()
+            if not n.shares_base
         }
         self._auto_encoder, self._encoders = self._auto_encoder, self._encoders  # while they are as built
 

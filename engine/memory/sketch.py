@@ -20,6 +20,7 @@ from ..precision import DTYPES
 from ..setup.copying import copy_as, without_memory
 from ..setup.lora import add_adapters
 from ..setup.networks import Network
+from ..setup.twins import fill_twin
 from .frozen import narrow, stored_weight
 from .offload import offloadable, spread_evenly
 from .repeats import skip_repeats
@@ -52,6 +53,10 @@ class Sketch:
             freeze_unrated(plain, network.optimizer.lr_factors)
         self._stored = {"fp32": plain}
 
+    def fill(self, model: "Sketch", lora: Config) -> None:
+        """Give a twin its parts."""
+        fill_twin(self._stored["fp32"], model.stored_as("fp32"), lora, self.network.is_trained)
+
     def stored_as(self, kind: str) -> Model:
         """The network on the meta device, under this `train.frozen_dtype`."""
         kind = kind if self.is_frozen else "fp32"
@@ -66,9 +71,17 @@ class Sketch:
         return [[total_bytes(map(stored_weight, layers)) for layers in blocks] for blocks in experts]
 
     def passes(
-        self, train: Train, inputs: Any, on_cuda: bool, degree: int, *, backward: bool, **sharing: bool
+        self,
+        train: Train,
+        inputs: Any,
+        on_cuda: bool,
+        degree: int,
+        calls: int,
+        *,
+        backward: bool,
+        **sharing: bool,
     ) -> Usage:
-        """What one call holds beside the weights, on each of `degree` ranks that split it.
+        """What so many calls hold together beside the weights, on each of `degree` ranks that split them.
 
         With `sharded`, blocks compute in half precision. With `drop_gradients`, those do not count.
         """
@@ -84,14 +97,17 @@ class Sketch:
         plain = train.model_copy(update={"compile": False, "offload_blocks": 0})
         savings = Savings(plain, CPU, TracedLink(trace.tally))
         savings.wrap(module.train()) if backward else savings.wrap_for_inference(module.eval())
-        skip_repeats(repeated_blocks(module), trace.tally)
+        earlier_calls = skip_repeats(repeated_blocks(module), trace.tally)
         for parameter in module.parameters() if sharing.get("drop_gradients") else ():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
         with trace.counting(), splitter.active(), torch.set_grad_enabled(backward):
-            outputs = [t for t in tensors_in(trace.call(module, *inputs)) if t.requires_grad]
-            losses = [output.float().square().mean() for output in outputs]
-            del outputs
+            losses = []
+            for _ in range(calls):
+                earlier_calls.clear()
+                outputs = [t for t in tensors_in(trace.call(module, *inputs)) if t.requires_grad]
+                losses += [output.float().square().mean() for output in outputs]
+                del outputs
             torch.autograd.backward(losses)
         return Usage(trace.tally.peak, trace.tally.host)
 

@@ -45,10 +45,13 @@ class Training(Estimator):
     @cached_property
     def sketches(self) -> dict[str, Sketch]:
         lora = self.stage.recipe.lora
-        return {
+        sketches = {
             name: Sketch(network, self.parts.task, lora if name == MODEL else None, network.is_frozen(lora))
             for name, network in self.parts.networks.items()
         }
+        for sketch in (sketch for sketch in sketches.values() if sketch.network.shares_base):
+            sketch.fill(sketches[MODEL], lora)
+        return sketches
 
     def shards(self, sketch: Sketch) -> int:
         return self.stage.mesh.shards if sketch.network.is_spread else 1
@@ -100,9 +103,11 @@ class Training(Estimator):
         )
         takes_clips = self.parts.task.takes_clips
         frames = 3 * largest.pixels * (takes_clips and not stage.data.cache)
+        model = self.sketches[MODEL].stored_as("fp32")
+        traced = total_bytes(p for p in model.parameters() if p.requires_grad) * (not earlier) / mesh.shards
         update = {
             "gradients": gradients,
-            "activations": max(0, passes.device + frames - gradients + earlier),
+            "activations": max(0, passes.device + frames - traced),
             "gathered blocks": self._sharding(training_bytes, train),
             "fetched blocks": self._fetched(train),
         }
@@ -167,18 +172,14 @@ def _plan_savings(estimator: Training, budget: Budget) -> MemoryPlan:
     stage, parts = estimator.stage, estimator.parts
     train, lora = stage.train, stage.recipe.lora
     # Autocast rounds a LoRA's base anyway. Another frozen network may be moved by a hook in small steps.
-    has_others = not all(network.is_trained for network in parts.networks.values())
-    start: dict[str, Any] = {"frozen_dtype": "bf16"} if train.precision == "bf16" and not has_others else {}
+    others = [name for name, n in parts.networks.items() if not (n.is_trained or n.shares_base)]
+    start: dict[str, Any] = {"frozen_dtype": "bf16"} if train.precision == "bf16" and not others else {}
     if stage.resumed:
         before = stage.resumed.config["train"]
         train = train.model_copy(update={key: before[key] for key in LOSSY if vars(train)[key] == "auto"})
         is_alike = train.activation_checkpointing in ("auto", before["activation_checkpointing"])
         start = before if is_alike and before.get("memory_gb") == train.memory_gb else {}
-        held = [
-            name
-            for name in stage.resumed.networks
-            if name in parts.networks and not parts.networks[name].is_trained
-        ]
+        held = [name for name in stage.resumed.networks if name in others]
         if held and train.frozen_dtype != before["frozen_dtype"]:
             raise UserError(
                 f"train.frozen_dtype: {stage.resumed.folder} holds the network '{held[0]}' as "

@@ -19,6 +19,7 @@ from ...utils.interfaces.components import AutoEncoder, Embedder, Model
 from ...utils.interfaces.conditions import Chosen, Condition, ConditionShape
 from ...utils.interfaces.data import all_buckets
 from ...utils.interfaces.training import Task
+from ...utils.interfaces.twins import TwinKind
 from ...utils.registry import CONDITION
 from ...utils.resident import Resident
 from ...utils.seeding import derive_seed, seed_globally
@@ -43,17 +44,21 @@ def assemble(
     stored: Stored | None = None,
     vocabulary: Any = None,
     commits: Mapping[str, str] | None = None,
+    with_twins: bool = True,
 ) -> Parts:
     """`stored` is the checkpoint or export whose weights the model is about to be given.
 
     `vocabulary` is for a model that names it, where `stored` has none. Hub names are read at `commits`, by
-    default those of `stored`.
+    default those of `stored`. Sampling needs none of a task's twins.
     """
+    twins: TwinKind = "absent" if not with_twins else "copy" if cfg.get("lora") is None else "shared"
     with pinning(found := dict(commits or (stored.commits if stored else {}))):
-        return _assembled(cfg, device, stored, vocabulary)._replace(commits=found)
+        return _assembled(cfg, device, stored, vocabulary, twins)._replace(commits=found)
 
 
-def _assembled(cfg: Config, device: torch.device, stored: Stored | None, vocabulary: Any) -> Parts:
+def _assembled(
+    cfg: Config, device: torch.device, stored: Stored | None, vocabulary: Any, twins: TwinKind
+) -> Parts:
     built = {key: _build(key, cfg) for key in (*ENCODERS, "diffusion")}
     widths = _model_widths(cfg, built, rehearsing=device.type == "meta")
     conditions = _conditions(cfg, widths.get("in_dim"))
@@ -62,7 +67,7 @@ def _assembled(cfg: Config, device: torch.device, stored: Stored | None, vocabul
     with torch.device("meta") if on_meta else nullcontext():
         built["model"] = _build("model", cfg, shapes, **widths, **_stored_arguments(cfg, stored, vocabulary))
     offered = {"buckets": all_buckets(cfg.data), "data": cfg.data, "device": device}
-    mark(built["model"])
+    mark(built["model"], twins)
     with _refusing_empty_loads() if device.type != "meta" else nullcontext():
         task = _build("task", cfg, conditions, **built, **offered)
     if not isinstance(getattr(task, "model", None), nn.Module) or not implements(task.loss):
@@ -71,6 +76,8 @@ def _assembled(cfg: Config, device: torch.device, stored: Stored | None, vocabul
     beside = {key: built[key] for key in ENCODERS}
     beside |= {f"conditions.{name}": chosen.condition for name, chosen in conditions.items()}
     networks = find_networks(task, cfg, beside.values())
+    if twins == "absent":
+        networks = {name: network for name, network in networks.items() if not network.shares_base}
     taken = {module for network in networks.values() for module in network.module.modules()}
     for part in taken.intersection(part for part in beside.values() if isinstance(part, nn.Module)):
         Resident.of(part, device).load()

@@ -13,7 +13,7 @@ from ...utils.errors import UserError
 from ...utils.interfaces.components import Model
 from ...utils.weights import first_few
 from ..adapters.files import adapter_files
-from ..adapters.matching import Continued, match_adapters, trained_parts
+from ..adapters.matching import Continued, match_adapters, stored_adapters, trained_parts
 from ..checkpoint.locate import local_path
 from .lora import target_layers
 from .plan import Plan
@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 def settle_lora(plan: Plan, model: Model) -> Plan:
     """The run's config then has the adapter file as `lora.init_from`, and needs it no more."""
     origin, recipe, resumed = plan.origin, plan.training.recipe, plan.training.resumed
-    if origin.adapter:
+    if origin.adapted:
+        origin = origin._replace(continued=stored_adapters(model, origin.adapted))
+    elif origin.adapter:
         origin = origin._replace(continued=match_adapters(model, adapter_files(local_path(origin.adapter))))
     if not recipe.lora:
         return replace(plan, origin=origin)
@@ -34,11 +36,11 @@ def settle_lora(plan: Plan, model: Model) -> Plan:
     elif resumed and (before := resumed.config["lora"]).get("init_from"):
         lora |= {key: before[key] for key in ("init_from", *recipe.lora.inherited)}
         given = {origin.init_from, recipe.lora.init_from} - {None, before["init_from"]}
-        if not resumed.config["init_from"]:  # so the key names an adapter, and no base
-            origin = origin._replace(init_from=None)
+        if not resumed.config["init_from"] or origin.init_from == before["init_from"] or recipe.inherited:
+            origin = origin._replace(init_from=resumed.config["init_from"])  # the key names no base
         for path in given - {origin.init_from}:
             log.warning("%s has no effect, since the run resumes. A new run_dir starts from it", path)
-    recipe = Config(recipe, lora=lora, init_from=origin.init_from)
+    recipe = Config(recipe, lora=lora, init_from=origin.init_from, pretrain=origin.pretrain)
     return replace(plan, origin=origin, training=replace(plan.training, recipe=recipe))
 
 

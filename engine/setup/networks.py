@@ -15,6 +15,7 @@ from ...utils.errors import UserError
 from ...utils.interfaces.base import attributes
 from ...utils.interfaces.components import Model
 from ...utils.interfaces.training import Frozen, Task, Trained
+from ...utils.interfaces.twins import KIND, Twin, TwinKind
 from ..checkpoint.stored import MODEL
 from .lora import train_whole
 
@@ -38,9 +39,14 @@ class Network:
     def is_trained(self) -> bool:
         return self.optimizer is not None
 
+    @property
+    def shares_base(self) -> bool:
+        """Whether it is a twin under LoRA, which holds only what it has in place of the model's adapters."""
+        return isinstance(self.module, Twin)
+
     def is_frozen(self, lora: Config | None) -> bool:
         """Whether it is frozen apart from any adapters, and so follows `train.frozen_dtype`."""
-        return not self.is_trained or (self.name == MODEL and lora is not None)
+        return not (self.is_trained or self.shares_base) or (self.name == MODEL and lora is not None)
 
     @property
     def is_spread(self) -> bool:
@@ -48,10 +54,12 @@ class Network:
         return self.is_trained or bool(self.module.repeated_blocks())
 
 
-def mark(model: object) -> None:
+def mark(model: object, twins: TwinKind) -> None:
     """Call this before the task sees the model, to tell its parts and their copies from what it adds."""
     for path, part in model.named_modules() if isinstance(model, nn.Module) else ():
         vars(part)[MARK] = id(model), path
+    if isinstance(model, nn.Module):
+        vars(model)[KIND] = twins
 
 
 def find_networks(task: Task, recipe: Config, components: Collection[Any]) -> dict[str, Network]:
@@ -74,7 +82,12 @@ def find_networks(task: Task, recipe: Config, components: Collection[Any]) -> di
 
     # A task without the base class looks after its own frozen modules, unless they have no weights yet.
     known = {*owners, *(p for part in components if isinstance(part, nn.Module) for p in part.parameters())}
+    named = {network.module for network in networks.values()}
     for name, value in _held(task).items():
+        if isinstance(value, Twin) and value not in named:  # it has no weights yet
+            networks[name] = (
+                _refuse_stray(name) if value.training else _settled(name, Frozen(value), task, recipe)
+            )
         weights = list(value.parameters()) if isinstance(value, nn.Module) and name not in networks else []
         is_frozen = weights and not any(p.requires_grad or p in known for p in weights)
         if is_frozen and (isinstance(task, Task) or any(p.is_meta for p in weights)):
@@ -103,6 +116,10 @@ def _settled(name: str, role: Trained | Frozen, task: Task, recipe: Config) -> N
     if not (isinstance(role, Trained | Frozen) and isinstance(role.module, nn.Module)):
         raise UserError(f"{where} should be Trained(module) or Frozen(module), of a torch module")
     network = Network(name, Model.adapt(role.module), None if role.init_from is None else str(role.init_from))
+    if network.shares_base and role.init_from:
+        raise UserError(
+            f"{where} is a twin, which starts as the model does. For an init_from, use a deep copy"
+        )
     if name != MODEL:
         network = replace(network, copied=_copied_parts(role.module, task.model))
     elif role.module is task.model and not role.init_from:

@@ -102,6 +102,11 @@ class Origin(NamedTuple):
     adapter: str | None = None  # the file or folder whose adapters a new run continues
     continued: Continued | None = None  # those, once there is a model to match them with
 
+    @property
+    def adapted(self) -> Stored | None:
+        """`stored`, if it is a LoRA run. It is then `adapter`, and the other sources are its base's."""
+        return self.stored if self.stored and self.adapter and self.stored.info.get("lora_base") else None
+
     @classmethod
     def of(cls, cfg: Config) -> Self:
         model = cfg.model or {}
@@ -121,7 +126,9 @@ class Origin(NamedTuple):
 
     def initial_weights(self) -> dict[str, Tensor]:
         """Those of `init_from`."""
-        return self.stored.weights() if self.stored else read_weights(str(self.init_from))
+        return (
+            self.stored.weights() if self.stored and not self.adapted else read_weights(str(self.init_from))
+        )
 
 
 @dataclass(frozen=True)
@@ -216,6 +223,10 @@ def _opened(origin: Origin, cfg: Config) -> Origin:
     before = stored.config if stored else _known_settings(path, cfg)
     if changes := shared_argument_changes(before, cfg) + process_changes(before, cfg):
         log.warning("init_from was trained with other settings (%s)", ", ".join(map(str, changes)))
+    if stored and stored.info.get("lora_base") and (cfg.lora or cfg.inherited) and not origin.adapter:
+        pretrain = before["pretrain"] and Config(before["pretrain"])
+        base = {"init_from": before["init_from"], "pretrain": pretrain}
+        origin = origin._replace(adapter=origin.init_from, **base)
     return origin._replace(stored=stored)
 
 

@@ -28,6 +28,7 @@ from ..data.order import SampleOrder, by_length, shuffled_rows
 from ..distributed.sequence.degrees import require_degree
 from ..distributed.sequence.splitter import split_of
 from ..evaluation.held_out import bucket_names
+from ..evaluation.scoring import measures_training_captions
 from .assembly import Parts
 from .plan import Stage
 
@@ -46,7 +47,10 @@ def check_validation(stage: Stage, datasets: Mapping[str, Dataset]) -> None:
         advice = "there are no validation rows; give data.val_path or data.val_fraction"
         if stage.checkpoint.best:
             raise UserError(f"checkpoint.best: {advice}")
-        log.warning("Nothing is evaluated, since %s", advice)
+        if measures_training_captions(stage):
+            log.info("No held-out loss is measured, since %s", advice)
+        else:
+            log.warning("Nothing is evaluated, since %s", advice)
 
 
 def unreadable_rows(stage: Stage, dataset: Dataset) -> list[Rejection]:
@@ -111,6 +115,7 @@ def check_best(stage: Stage, task: Task, metrics: Mapping[str, Metric]) -> None:
         return
     parts = [*task.loss_part_names, *bucket_names(stage.data).values()]
     known = [*LOOP_METRICS, *(f"val_{name}" for name in metrics), *(f"val_loss_{part}" for part in parts)]
+    known += [f"val_{name}" for name in task.loss_term_names]
     may_give_more = stage.recipe.hooks or implements(task.evaluate) or not is_built_in(task.loss)
     if best not in known and not may_give_more:
         raise UserError(f"checkpoint.best: the evaluation gives no '{best}'. {suggest(best, known)}")

@@ -99,11 +99,13 @@ def open_run(cfg: Config, world: World, saves: bool = True) -> Iterator[Run]:
 
         if rehearsal := rehearse(cfg, stage.resumed):
             preflight.check_split(stage, rehearsal, may_be_assumed=True)
+            rehearsal.task.check_data(datasets["train"])
             with torch.device("meta"):
                 run_strategy(rehearsal.task.model, plan.origin, bool(stage.resumed or cfg.init_from))
         vocabulary = _vocabulary(stored, datasets["train"])
         parts = assemble(cfg, world.device, stage.resumed, vocabulary, stored.commits if stored else None)
         preflight.check_task(stage, parts)
+        parts.task.check_data(datasets["train"])
         with pinning(commits := dict(parts.commits)):
             metrics = build_metrics(stage, parts.task) if stage.eval.every else {}
         parts = parts._replace(commits=commits)

@@ -2,13 +2,16 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...utils.config.specs import build, is_rehearsable
+from ...utils.deferred import write_safetensors
 from ...utils.errors import UserError
+from ...utils.files import replacing, sync
 from ...utils.interfaces.components import Model
 from ...utils.interfaces.training import Start
 from ...utils.published_names import from_published
@@ -22,11 +25,14 @@ from ..memory.frozen import narrow
 from ..memory.packing import unpacked_state
 from ..optim.param_groups import freeze_unrated
 from .initialise import initialise, materialise, supplied_state, supply
-from .lora import add_adapters, base_alone, continue_adapters, merge_adapters, trained_parameters
+from .lora import add_adapters, base_alone, continue_adapters, merge_adapters, train_whole, trained_parameters
 from .networks import Network
 from .plan import Origin, Stage
+from .twins import fill_twin
 
 log = logging.getLogger(__name__)
+
+KEPT_BASE = "base.safetensors"  # in a run folder
 
 
 class Beginning(NamedTuple):
@@ -47,7 +53,9 @@ def begin(networks: Mapping[str, Network], origin: Origin, stage: Stage, device:
         model.optional_parts = [*model.optional_parts, *attached]
     restored = networks.keys() & (resumed.networks if resumed else ())
     if lora:
-        base = build_base(model, origin, resumed)
+        base = build_base(model, origin, resumed or origin.adapted)
+    elif origin.adapted:
+        _merge_run(model, origin, bool(stage.recipe.conditions))
     else:
         if resumed and (origin.pretrain or restored != networks.keys()):  # they may read the model's weights
             supply_stored(model, resumed.trained_weights("raw"), str(resumed.folder))
@@ -68,9 +76,11 @@ def begin(networks: Mapping[str, Network], origin: Origin, stage: Stage, device:
     if origin.continued:
         supply(model, origin.continued.whole)
     for name, network in networks.items():
-        if name != MODEL and name in restored:
+        if name == MODEL or network.shares_base:
+            continue
+        if name in restored:
             _leave_empty(network.module)
-        elif name != MODEL:
+        else:
             supply_published(network.module)
             supply(network.module, _further_weights(network, supplied_state(model), origin.stored))
     if (lora or origin.continued) and origin.last_word()[0] == "seed":
@@ -83,6 +93,8 @@ def begin(networks: Mapping[str, Network], origin: Origin, stage: Stage, device:
             continue_adapters(model, origin.continued.adapters, lora)
             log.info("Continuing the %d adapters of %s", len(origin.continued.adapters), origin.adapter)
         log.info("LoRA of rank %d trains %s parameters", lora.rank, f"{trained_parameters(model):,}")
+        for network in (network for network in networks.values() if network.shares_base):
+            fill_twin(network.module, model, lora, network.is_trained)
     for network in networks.values():
         if network.is_frozen(lora) and (stage.train.frozen_dtype != "fp32" or stage.train.offload_blocks):
             initialise(network.module, origin.seed, network.copied)
@@ -90,6 +102,16 @@ def begin(networks: Mapping[str, Network], origin: Origin, stage: Stage, device:
         if network.optimizer:
             freeze_unrated(network.module, network.optimizer.lr_factors)
     return Beginning(start.gradient_factors, base)
+
+
+def _merge_run(model: Model, origin: Origin, has_conditions: bool) -> None:
+    """Start from the base of a LoRA run, with its adapters merged in."""
+    assert origin.continued
+    train_whole(model, model.optional_parts if has_conditions else ())  # they are no part of the base's hash
+    build_base(model, origin, origin.adapted)
+    train_whole(model, ())
+    merge_adapters(model, origin.continued.adapters)
+    log.info("The adapters of %s are merged into the model, and all of it is trained", origin.adapter)
 
 
 def supply_published(network: Model) -> None:
@@ -149,6 +171,8 @@ def build_base(model: Model, origin: Origin, adapters: Stored | None) -> str:
     if start.gradient_factors:
         log.warning("pretrain scales no gradients under LoRA, which freezes the whole base")
     if origin.init_from is not None:
+        if adapters and (kept := kept_base(adapters)):
+            origin = origin._replace(init_from=str(kept), stored=None)
         if not local_path(origin.init_from).exists():
             raise UserError(
                 f"init_from: the adapters' base is no longer at {origin.init_from}; give its new place"
@@ -166,6 +190,25 @@ def build_base(model: Model, origin: Origin, adapters: Stored | None) -> str:
             "were trained on"
         )
     return digest
+
+
+def kept_base(adapters: Stored) -> Path | None:
+    """The copy that the run of this checkpoint has of its base's weights, if any."""
+    path = adapters.folder.resolve().parent.parent / KEPT_BASE
+    return path if adapters.folder.resolve().parent.name == "checkpoints" and path.is_file() else None
+
+
+def keep_base(origin: Origin, stage: Stage) -> None:
+    """Copy the weights of the run that a LoRA has inherited from, as that run may move on or be deleted."""
+    path, adapters = stage.folder / KEPT_BASE, stage.resumed or origin.adapted
+    if not (stage.recipe.lora and stage.recipe.inherited and origin.init_from):
+        if not stage.resumed:  # a start that saved nothing may have left one
+            path.unlink(missing_ok=True)
+    elif not (stage.resumed and path.is_file()):
+        kept = adapters and kept_base(adapters)
+        with replacing(path) as temporary:
+            write_safetensors(temporary, read_weights(kept) if kept else origin.initial_weights())
+            sync(temporary)
 
 
 def run_strategy(model: nn.Module, origin: Origin, has_weights: bool) -> Start:

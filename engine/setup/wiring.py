@@ -65,8 +65,8 @@ def build_trainer(
 
     hooks: dict[str, Hook] = {}
     recipe, listing = stage.recipe, datasets["train"].fingerprint()
-    if stage.eval.every and "val" in read:
-        hooks["evaluation"] = Evaluation("val", read["val"], rejects, stage, world, scoring)
+    if stage.eval.every and ("val" in read or scoring):
+        hooks["evaluation"] = Evaluation("val", read.get("val"), rejects, stage, world, scoring)
     if recipe.preview.every:
         hooks["previews"] = Previews(recipe.preview, parts.task, datasets["train"], stage)
     if recipe.profile:

@@ -73,7 +73,7 @@ class TrainedSchedule(NamedTuple):
 
     def require(self, diffusion: Diffusion) -> None:
         """Refuse a diffusion that would ask these weights for something else, and give the right settings."""
-        wanted = self._arguments()
+        wanted = self.arguments()
         alpha_bar = np.asarray(diffusion.alpha_bar)
         fixes = {}
         if diffusion.mean_type != wanted["mean_type"]:
@@ -94,7 +94,7 @@ class TrainedSchedule(NamedTuple):
             "or model.keep_schedule=false to retrain it for this one"
         )
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         """GaussianDiffusion's. A config omits what diffusers did not have yet when it was written."""
         config, targets = self.scheduler, {theirs: ours for ours, theirs in PREDICTION_TYPES.items()}
         kind, target = config["beta_schedule"], config.get("prediction_type", "epsilon")

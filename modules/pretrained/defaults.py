@@ -1,4 +1,4 @@
-"""`model.type: auto`: a recipe's defaults, from the files of the pipeline that it names."""
+"""A recipe's defaults, from the files of the pipeline that it names."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ...utils.errors import UserError
-from ...utils.registry import DEFAULTS, Registry
+from ...utils.registry import Registry
 from ..diffusion.flow import TIME_SCALE
 from ..diffusion.multistep import SCHEDULERS
+from ..diffusion.schedulers import TrainedSchedule
 from .hub import Published, optional_json, pipeline_index
 
 KEY = "model.pretrained"
 LORA_RANK = 32
-COMMON_PARTS = ("scheduler", "text_encoder", "tokenizer", "transformer", "vae")
+COMMON_PARTS = ("scheduler", "text_encoder", "tokenizer", "vae")
 SHORTER = [1, 9, *range(17, 258, 16)]  # for photos and short clips; each family takes these lengths
 #: The options of diffusers' schedulers that `FlowMatching` lacks, each at the value where it has no effect.
 PLAIN_SCHEDULER = {
@@ -55,11 +56,11 @@ class Pipeline:
             raise UserError(f"{KEY}: {self.name} lacks {part}/{file}")
         return found
 
-    def require_known(self, further: Collection[str] = ()) -> None:
+    def require_known(self, further: Collection[str] = (), denoiser: str = "transformer") -> None:
         """Refuse a pipeline with any part but the common ones and these."""
-        if unknown := self.parts - {*COMMON_PARTS, *further}:
+        if unknown := self.parts - {*COMMON_PARTS, denoiser, *further}:
             raise UserError(f"{KEY}: {self.name} has a {min(unknown)}, which fine-tuning would leave out")
-        if lacking := set(COMMON_PARTS) - self.parts:
+        if lacking := {*COMMON_PARTS, denoiser} - self.parts:
             raise UserError(f"{KEY}: {self.name} has no {min(lacking)}")
 
     def given(self, section: str, key: str) -> Any:
@@ -76,6 +77,12 @@ class Pipeline:
             "embedder": {"type": embedder, "pretrained": self.name, **of_embedder},
         }
 
+    def unet_components(self, model: str) -> dict[str, Any]:
+        """The specs of a pipeline that is built as Stable Diffusion's is."""
+        self.require_known(("safety_checker", "feature_extractor"), denoiser="unet")
+        width = self.config("unet").get("cross_attention_dim")
+        return self.components(model, "AutoencoderKL", "CLIPEmbedder", dim=width)
+
     def clips(self, size: tuple[int, int], side: int, frames: int, fps: float) -> dict[str, Any]:
         """The `data` section. Unless the recipe has a size, upright and square footage get theirs too."""
         lengths = self.given("data", "frame_lens")
@@ -86,6 +93,13 @@ class Pipeline:
             data["shorter_frame_lens"] = SHORTER
         has_size = self.given("data", "resolution") is not None
         return data | ({} if has_size else {"aspect_buckets": [[size[1], size[0]], [side, side]]})
+
+    def gaussian(self) -> dict[str, Any]:
+        """The `diffusion` section with the pipeline's noise schedule and target."""
+        config = self.config("scheduler", "scheduler_config.json")
+        if "beta_schedule" not in config:
+            raise UserError(f"{KEY}: the {config.get('_class_name')} of {self.name} has no beta_schedule")
+        return {"type": "GaussianDiffusion"} | TrainedSchedule(self.name, config).arguments()
 
     def flow(self, even_steps: bool = False) -> dict[str, Any]:
         """The `diffusion` section that samples as the pipeline does."""
@@ -117,8 +131,9 @@ class Pipeline:
         return flow
 
 
-@DEFAULTS.register_function()
-def auto(recipe: Any, earlier: Any, notify: Any) -> dict[str, Any]:
+def pipeline_defaults(
+    recipe: Mapping[str, Any], earlier: Mapping[str, Any], notify: Callable[[str], object]
+) -> dict[str, Any]:
     if not (isinstance(name := recipe["model"].get("pretrained"), str) and name.strip()):
         raise UserError(f"{KEY}: give the folder or the hub name of a diffusers pipeline to fine-tune")
     path = Path(name).expanduser()

@@ -15,7 +15,7 @@ from ...engine.data.splits import open_splits
 from ...engine.distributed.mesh import Mesh
 from ...engine.distributed.world import World
 from ...engine.evaluation.held_out import Evaluation
-from ...engine.evaluation.scoring import Scoring, build_metrics
+from ...engine.evaluation.scoring import Scoring, build_metrics, measures_training_captions
 from ...engine.precision import cuda_kernels
 from ...engine.setup.plan import Stage
 from ...utils.errors import UserError
@@ -24,7 +24,7 @@ from ..pipeline import Pipeline
 
 def evaluate(run: str, weights: Weights | None, overrides: Sequence[str]) -> None:
     """Print the metrics of the validation and test rows as JSON. The run folder is left as it is."""
-    pipeline = Pipeline(open_stored(run), weights, overrides)
+    pipeline = Pipeline(open_stored(run), weights, overrides, with_twins=True)
     cfg, world = pipeline.cfg, World(pipeline.device)
     stage, step = Stage.of(cfg, Mesh()), pipeline.stored.info["progress"]["step"]
     metrics = build_metrics(stage, pipeline.task)
@@ -37,11 +37,15 @@ def evaluate(run: str, weights: Weights | None, overrides: Sequence[str]) -> Non
         open_splits(cfg.data, Path(scratch), cfg.seed, world, "val", "test") as datasets,
     ):
         rejects = Rejects(Path(scratch), cfg.data.max_failure_rate, world)
-        for split in [split for split in ("val", "test") if split in datasets]:
-            scoring = Scoring(metrics, datasets[split], stage, world) if metrics else None
-            evaluation = Evaluation(split, datasets[split], rejects, stage, world, scoring)
+        stand_ins = {"val": datasets["train"]} if measures_training_captions(stage) else {}
+        for split in [split for split in ("val", "test") if split in datasets or split in stand_ins]:
+            held_out = datasets.get(split)
+            scoring = Scoring(metrics, held_out, stage, world, stand_ins.get(split)) if metrics else None
+            evaluation = Evaluation(split, held_out, rejects, stage, world, scoring)
+            if kept := pipeline.stored.state.get("hook evaluation"):  # it may spare sampling the teacher
+                evaluation.load_state_dict(kept)
             results |= evaluation.measure(pipeline.task, pipeline.model, step)
-            details |= {name: score._asdict() for name, score in evaluation.scores.items()}
+            details |= {name: score.record() for name, score in evaluation.scores.items()}
     if not results:
         raise UserError("there are no usable held-out rows; give data.val_path or data.test_path")
     print(json.dumps(results | ({"details": details} if details else {})))

@@ -20,6 +20,7 @@ from ...utils.interfaces.base import implements
 from ...utils.interfaces.components import AutoEncoder, StockPipeline
 from ..opened import Opened
 from .adapters import write_adapters
+from .usage import write_usage
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def write(run: Opened, folder: Path) -> None:
         for name, part in parts.items():
             part.save_pretrained(folder / name)
         log.warning("The export is no whole pipeline; it has %s. %s", ", ".join(parts), ". ".join(obstacles))
+    write_usage(run, folder)
     # Unless told a type, diffusers loads float32, and transformers what the config names. Pipelines need one.
     for file in folder.glob("text_encoder*/config.json"):
         file.write_text(json.dumps(json.loads(file.read_text()) | {"dtype": "float32"}, indent=2) + "\n")

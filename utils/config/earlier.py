@@ -22,5 +22,7 @@ def earlier_config(content: Mapping[str, Any]) -> dict[str, Any]:
             with suppress(FileNotFoundError):
                 found = parse_yaml(file.read_bytes().decode(errors="replace"), str(file))
                 return found if isinstance(found, dict) else {}
-    stored = Path(str(content["run_dir"]), CONFIG).expanduser()
-    return read_yaml(stored) if stored.is_file() else {}
+    named = [resume] if isinstance(resume := content.get("resume"), str) and resume != "auto" else []
+    files = (Path(str(folder), CONFIG).expanduser() for folder in (content["run_dir"], *named))
+    stored = next(filter(Path.is_file, files), None)
+    return read_yaml(stored) if stored else {}

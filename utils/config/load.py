@@ -61,15 +61,22 @@ def load_config(
 def _with_defaults(
     content: dict[str, Any], name: str, overrides: Overrides, notify: Callable[[str], object]
 ) -> dict[str, Any]:
-    """With `model.type: auto`, what the recipe leaves open comes from the pretrained pipeline."""
+    """With `model.type: auto`, what the recipe leaves open comes from its pipeline or from `init_from`."""
     match content:
         case {"model": {"type": str(kind), **model}} if kind in DEFAULTS:
-            name += "-" + Path(str(model.get("pretrained"))).name  # another model is another run
+            name += "-" + _source_name(model.get("pretrained"), content.get("init_from"))
             content = {"run_dir": _default_run_dir(name, overrides)} | content
             earlier = earlier_config(content)
-            defaults = DEFAULTS.build({"type": kind}, recipe=content, earlier=earlier, notify=notify)
-            return merge(defaults, content | {"model": model})
+            return dict(DEFAULTS.build({"type": kind}, recipe=content, earlier=earlier, notify=notify))
     return {"run_dir": _default_run_dir(name, overrides)} | content
+
+
+def _source_name(pretrained: object, init_from: object) -> str:
+    """Another model is another run. A checkpoint is named after its run too."""
+    if pretrained or not init_from:
+        return Path(str(pretrained)).name
+    path = Path(os.path.normpath(Path(str(init_from)).absolute()))
+    return f"{path.parent.parent.name}-{path.name}" if path.parent.name == "checkpoints" else path.name
 
 
 def _default_run_dir(recipe: str, overrides: Overrides) -> str:

@@ -374,8 +374,8 @@ class Eval(Section):
     """The most validation samples per bucket."""
     metrics: Annotated[list[Metric], BeforeValidator(_as_specs)] = Field(default=[])
     """Measures of the clips that the model makes for the held-out captions."""
-    metric_samples: Size | Literal["all"] = 256
-    """The most clips that the metrics are computed on."""
+    metric_samples: Size | Literal["all", "auto"] = 256
+    """The most clips that the metrics are computed on. `auto` is from 32 small ones down to 2 large ones."""
 
 
 class Optimizer(Section):
@@ -426,7 +426,7 @@ class Condition(Section):
 
 class Recipe(Section):
     run_dir: FilePath
-    """The run folder. The default is `runs/RECIPE`, plus the names of `finetune`'s model and of the data."""
+    """The run folder. The default is `runs/RECIPE`, plus the names of the model's source and the data."""
     seed: Count = 0
     """Decides the initial weights, the sample order and every random draw."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
@@ -442,6 +442,8 @@ class Recipe(Section):
     """Continue `run_dir`, insist on a fresh start, or continue from a checkpoint folder."""
     init_from: FilePath | None = None
     """Start at step 0 from a run, a checkpoint, an export, a file, a diffusers folder or LoRA adapters."""
+    inherited: Spec | None = None
+    """What `model.type: auto` took from `init_from`. A run's config keeps it, for its resumes."""
     engine: Spec = Field(default={"type": "train"})
     """An `ENGINE` spec: the kind of job."""
     task: Spec = Field(default={"type": "diffusion"})

@@ -32,7 +32,8 @@ class Selector(NamedTuple):
 
     def defaults(self, section: Mapping[str, Any]) -> dict[str, Any]:
         """The component's defaults, as far as YAML can hold them."""
-        parameters = named_parameters(self.registry.target(section))
+        target = self.registry.target(section)
+        parameters = named_parameters(target, inherited=is_built_in(target))  # a plugin may fix its parent's
         return {
             n: p.default for n, p in parameters.items() if n not in self.offered and _fits_yaml(p.default)
         }

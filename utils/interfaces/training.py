@@ -1,5 +1,6 @@
 """The base classes of tasks and hooks, and what they may expect of the loop."""
 
+import copy
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from ..errors import Unusable, UserError
 from .base import Component, lacking
 from .data import Bucket, CachedDataset, Dataset
+from .twins import KIND, Twin
 
 T = TypeVar("T")
 
@@ -106,10 +108,26 @@ class Task(Stateful):
     fixed_calls: ClassVar[bool] = False
     negative_prompt = ""  # what `sample` uses where it is given no prompt
     loss_part_names: Sequence[str] = ()
+    loss_term_names: Sequence[str] = ()  # those that `checkpoint.best` may name, for a built-in loss
 
     def named_networks(self) -> Mapping[str, Trained | Frozen]:
         """Its networks beside `model`. An entry named `model` gives that one other settings."""
         return {}
+
+    def twin(self, is_trained: bool) -> nn.Module:
+        """A further network that starts as the model does, for `named_networks`. Only call it.
+
+        Under LoRA it shares the model's base. `sample` and exports leave it out.
+        """
+        kind = vars(self.model).get(KIND, "copy")
+        if kind == "copy":
+            twin: nn.Module = copy.deepcopy(self.model)
+        else:
+            twin = Twin((lambda: self.model) if kind == "shared" else None)
+        return twin if is_trained else twin.requires_grad_(False).eval()
+
+    def check_data(self, dataset: Dataset) -> None:
+        """Raise a `UserError` if it cannot train on this data set. Only training calls this."""
 
     def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Tensor]:
         """A scalar or a value per sample, or such terms by name, each of which is logged.
@@ -141,11 +159,14 @@ class Task(Stateful):
     def clips_to_score(
         self, model: Any, batch: Any, bucket: Bucket, seeds: Sequence[int], wanted: Collection[str]
     ) -> Mapping[str, Any]:
-        """The `wanted` inputs of `eval.metrics`."""
+        """The `wanted` inputs of `eval.metrics`. `by_teacher` is `generated`, from `generate_as_teacher`."""
         raise lacking(self, "clips_to_score(model, batch, bucket, seeds, wanted)")
 
     def example_inputs(self, bucket: Bucket, batch_size: int) -> tuple[Any, Any] | None:
-        """The model's `(args, kwargs)` with the shapes of a micro-batch, for the memory estimate."""
+        """The model's `(args, kwargs)` with the shapes of a micro-batch, for the memory estimate.
+
+        That counts the activations of one such call for the model, and one for each trained twin or copy.
+        """
         return None
 
     def release(self) -> None:
@@ -168,6 +189,10 @@ class Task(Stateful):
     def generate(self, model: Any, prompts: Sequence[str], seeds: Sequence[int]) -> Any:
         """uint8 `[prompts, frames, height, width, 3]`. It gets those options of `sample` that it names."""
         raise lacking(self, "generate(model, prompts, seeds)")
+
+    def generate_as_teacher(self, prompts: Sequence[str], seeds: Sequence[int], **options: Any) -> Any:
+        """`generate`, by the model that this one learns from. `eval.metrics` are then held against it."""
+        raise lacking(self, "generate_as_teacher(prompts, seeds, **options)")
 
     def reconstruct(self, frames: Tensor) -> Tensor:
         """Such clips as they come back from the autoencoder. `SideBySide` needs this and `generate`."""

@@ -107,16 +107,24 @@ class DiffusionTask(Generation):
     ) -> Tensor | Mapping[str, Tensor]:
         latents, context = self.prepare(model, batch)
         given = self._weighting(self.diffusion.loss, context)
-        if experts := self.model.timestep_experts():
-            trained = [index for index, expert in enumerate(experts) if expert.is_trained]
-            if model.training and step is not None:
-                # Each has one update of a round. In a fixed order, it might always meet the same slots.
-                turn = random.Random(step // len(trained)).sample(trained, len(trained))[step % len(trained)]
-                trained, context = [turn], context._replace(expert=turn)
-            low, high = min(experts[i].low for i in trained), max(experts[i].high for i in trained)
-            given["t"] = self.diffusion.draw_between(latents, low, high)
+        if self.model.timestep_experts():
+            given["t"], context = self.draw_timesteps(model, latents, context, step)
         loss: Tensor = self.diffusion.loss(self.denoiser(model, context), latents, **given)
         return loss
+
+    def draw_timesteps(
+        self, model: nn.Module, latents: Tensor, context: Context, step: int | None
+    ) -> tuple[Tensor, Context]:
+        """Timesteps to train on. With experts, the context names the one whose turn it is."""
+        if not (experts := self.model.timestep_experts()):
+            return self.diffusion.draw_timesteps(latents), context
+        trained = [index for index, expert in enumerate(experts) if expert.is_trained]
+        if model.training and step is not None:
+            # Each has one update of a round. In a fixed order, it might always meet the same slots.
+            turn = random.Random(step // len(trained)).sample(trained, len(trained))[step % len(trained)]
+            trained, context = [turn], context._replace(expert=turn)
+        low, high = min(experts[i].low for i in trained), max(experts[i].high for i in trained)
+        return self.diffusion.draw_between(latents, low, high), context
 
     def encoded(self, batch: ClipBatch) -> ClipBatch:
         if not is_built_in(type(self)):  # a plugin's loss may change the frames or the captions first
