@@ -196,7 +196,7 @@ def test_vgens_p_zero_comes_with_a_warning():
         ("mean=[0.4, 0.4, 0.4]", "mean: should be [0.5, 0.5, 0.5]"),
         ("decay_mode=step", "decay_mode: should be"),
         ("frame_lens=[12]", "batch_sizes has no entry for the 12 in frame_lens"),
-        ("TASK_TYPE=inference_text2video_entrance", "TASK_TYPE: only train_t2v_entrance can be"),
+        ("num_inference_steps=4", "num_inference_steps: unknown key"),
         ("train.step=3", "train.step: unknown key. Did you mean 'steps'?"),
     ],
 )
@@ -215,8 +215,8 @@ def test_a_repeated_key_takes_its_last_value_in_vgens_files_only(tmp_path):
     assert (cfg.seed, cfg.optimizer.lr, cfg.model.dropout, cfg.model.dim) == (2, 0.2, 0.3, 320)
     assert f"{file}, line 4: 'lr' is given twice, and the last value counts" in notices_of(file)
 
-    file.write_text("TASK_TYPE: train_videolcm_t2v_entrance\nseed: 1\nseed: 2\n")
-    with pytest.raises(UserError, match="only train_t2v_entrance can be translated"):
+    file.write_text("TASK_TYPE: train_dreamvideo_entrance\nseed: 1\nseed: 2\n")
+    with pytest.raises(UserError, match="DreamVideo is not translated"):
         load_config(file)
     file.write_text("base: [t2v, base.yaml]\n")
     with pytest.raises(UserError, match=r"base\.yaml, line 2: 'seed' is given twice"):

@@ -19,10 +19,14 @@ def model_spec(file: VGenFile) -> tuple[Spec, bool]:
     if not file.is_stock("UNet"):  # a VGen model does its own recomputing
         spec = file.component("UNet", vgen.UNET | {"use_checkpoint": wanted})
         return spec, wanted and is_only_ours("UNet", spec["type"])
-    file.ignore(*(f"UNet.{key}" for key in vgen.IDLE_UNET_KEYS))
+    is_lcm = file.keys.UNet.get("type") == vgen.LCM_UNET
+    idle = [*vgen.IDLE_UNET_KEYS, *(vgen.IDLE_LCM_UNET_KEYS if is_lcm else ())]
+    file.ignore(*(f"UNet.{key}" for key in idle))
     widths = SELECTORS["model"].offered  # these follow from the encoders
     defaults = {key: value for key, value in vgen.UNET.items() if key not in widths}
-    return file.component("UNet", defaults, ["use_checkpoint", *vgen.IDLE_UNET_KEYS]), wanted
+    if is_lcm:  # for text alone, it differs from the plain one only in its first convolution
+        defaults, idle = defaults | {"concat_dim": vgen.LCM_CONCAT_DIM}, [*idle, "type"]
+    return file.component("UNet", defaults, ["use_checkpoint", *idle]), wanted
 
 
 def _for_plugin(defaults: Spec) -> Spec:
@@ -87,9 +91,11 @@ def preview_spec(file: VGenFile) -> Spec:
     visual = checked(vgen.Visual, file.keys.visual_train, "visual_train")
     if not visual.use_offset_noise:
         file.ignore("noise_strength")
+    is_student = isinstance(file.keys, vgen.LcmKeys)
     return {
         "type": "SideBySide",
-        "guide_scale": visual.guide_scale,
+        # A student has its guidance built in.
+        "guide_scale": file.keys.visual_train.get("guide_scale") if is_student else visual.guide_scale,
         "noise_offset": file.keys.noise_strength if visual.use_offset_noise else 0.0,
         "inputs": visual.partial_keys or None,
     }

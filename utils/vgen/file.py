@@ -11,6 +11,7 @@ from ..config.specs import SELECTORS, is_built_in
 from ..errors import UserError, suggest
 from ..registry import AUTO_ENCODER, DATASETS, DIFFUSION, EMBEDDER, MODEL, PRETRAIN, VISUAL, Registry
 from . import keys as vgen
+from .task_types import VIDEO_LCM, require_translatable
 
 S = TypeVar("S", bound=Section)
 
@@ -20,13 +21,12 @@ SECTIONS: dict[str, tuple[Registry, tuple[str, ...]]] = {
     "img_dataset": (DATASETS, ("ImageDataset",)),
     "embedder": (EMBEDDER, ("FrozenOpenCLIPEmbedder", "FrozenOpenCLIPTextVisualEmbedder")),
     "auto_encoder": (AUTO_ENCODER, ("AutoencoderKL",)),
-    "UNet": (MODEL, ("UNetSD_T2VBase", "UNet3D")),
+    "UNet": (MODEL, ("UNetSD_T2VBase", "UNet3D", vgen.LCM_UNET)),
     "Diffusion": (DIFFUSION, ("DiffusionDDIM",)),
     "Pretrain": (PRETRAIN, ("pretrain_specific_strategies", "load_matching")),
     "visual_train": (VISUAL, ("VisualTrainTextImageToVideo",)),
 }
 OURS = frozenset(Recipe.model_fields.keys() - vgen.Keys.model_fields.keys())
-TASK_TYPE = "train_t2v_entrance"
 
 
 class VGenFile:
@@ -34,12 +34,13 @@ class VGenFile:
 
     def __init__(self, given: Spec, ours: Spec) -> None:
         self.given, self.ours = given, ours
-        if (kind := given.get("TASK_TYPE")) not in (None, TASK_TYPE):
-            raise UserError(f"TASK_TYPE: only {TASK_TYPE} can be translated, got {kind!r}")
+        require_translatable(kind := given.get("TASK_TYPE"))
         for key in ("resolution", "vit_resolution"):  # the top level decides, if it has them
             sizes = (at(given, f"{section}.{key}") for section in ("vid_dataset", "img_dataset"))
             given = ({key: size} if (size := next(filter(None, sizes), None)) else {}) | given
-        self.keys = checked(vgen.Keys, given, "", beside=[*OURS, "_BASE"])
+        self.keys = checked(
+            vgen.LcmKeys if kind == VIDEO_LCM else vgen.Keys, given, "", beside=[*OURS, "_BASE"]
+        )
         self.idle: list[str] = []
         self.ignore("ENABLE", "DATASET", "use_zero_infer")
         if not self.keys.use_ema:

@@ -1,4 +1,4 @@
-"""The keys of VGen's `train_t2v_entrance` configs, with the values that they have when left out."""
+"""The keys of VGen's training configs, with the values that they have when left out."""
 
 from typing import Annotated, Any, Literal
 
@@ -29,6 +29,8 @@ UNET = {
     "use_fps_condition": False,
 }
 IDLE_UNET_KEYS = ("upper_len", "default_fps", "misc_dropout", "temporal_attn_times", "use_sim_mask")
+LCM_UNET, LCM_CONCAT_DIM = "UNetSD_VideoLCM", 8
+IDLE_LCM_UNET_KEYS = ("config", "num_tokens")
 EMBEDDER = {"layer": "penultimate", "pretrained": "models/open_clip_pytorch_model.bin"}
 AUTO_ENCODER = {"pretrained": "models/v2-1_512-ema-pruned.ckpt"}
 PRETRAIN = {"fix_weight": False, "grad_scale": 0.2}
@@ -103,6 +105,29 @@ class Keys(Section):
     Diffusion: Spec = Field(default={})
     Pretrain: Spec | None = None
     visual_train: Spec = Field(default={})
+
+
+class LcmKeys(Keys):
+    """The top level for `train_videolcm_t2v_entrance`."""
+
+    num_timesteps: Size = 1000
+    zero_terminal_snr: bool = False
+    prediction_type_a: Literal["v_prediction", "epsilon"] = "v_prediction"
+    num_inference_steps: Size = 4
+    set_fixed_guidance: Amount | Literal[False] | None = None
+    set_target_eval: bool = False
+    video_compositions: list[str] = Field(default=["text"])
+
+    # VGen's file has these, and its training has no use for them.
+    test_model: Any = None
+    test_list_path: Any = None
+    vldm_cfg: Any = None
+    positive_prompt: Any = None
+    round: Any = None
+    scale: Any = None
+    target_fps: Any = None
+    max_frames: Any = None
+    batch_size: Any = None
 
 
 class Lists(Section):

@@ -13,8 +13,10 @@ from ..config.schema import Spec
 from ..errors import UserError
 from ..plugins import load_plugins
 from . import keys as vgen
+from . import video_lcm
 from .components import auto_encoder_spec, data_keys, diffusion_spec, embedder_spec, model_spec, preview_spec
 from .file import OURS, SECTIONS, VGenFile, at, is_only_ours
+from .task_types import VIDEO_LCM
 
 #: The keys whose values carry over as they are.
 RENAMED = {
@@ -58,7 +60,8 @@ def translate(
             content = combine(content, {"Diffusion": {"schedule_param": default}})
 
     ours = {key: value for key, value in content.items() if key in OURS}
-    ours = combine(ours, override({}, {RENAMED[key]: layer[key] for key in layer.keys() & RENAMED.keys()}))
+    renamed = _renamed(layer.get("TASK_TYPE", content.get("TASK_TYPE")))
+    ours = combine(ours, override({}, {renamed[key]: layer[key] for key in layer.keys() & renamed.keys()}))
     late = {key: value for key, value in layer.items() if key in OURS}
     theirs = {key: value for key, value in combine(content, layer).items() if key not in OURS}
     file = VGenFile(theirs, merge(ours, late))
@@ -71,6 +74,11 @@ def in_vgen_names(message: str) -> str:
     names = {ours: theirs for theirs, ours in RENAMED.items()}
     names |= {f"data.{key}": key for key in ("frame_lens", "sample_fps", "batch_sizes")}
     return re.sub(r"\b[a-z]+\.[a-z_]+\b", lambda match: names.get(match[0], match[0]), message)
+
+
+def _renamed(task_type: Any) -> dict[str, str]:
+    idle = video_lcm.IDLE_KEYS if task_type == VIDEO_LCM else ()
+    return {theirs: ours for theirs, ours in RENAMED.items() if theirs not in idle}
 
 
 def _with_base(content: Spec, folder: Path, repeats: list[str], depth: int = 0) -> Spec:
@@ -107,10 +115,9 @@ def _config(file: VGenFile, name: str) -> Spec:
         "model": model,
         "auto_encoder": auto_encoder_spec(file),
         "embedder": embedder_spec(file),
-        "diffusion": diffusion_spec(file),
+        **_of_task(file),
         "pretrain": None if keys.Pretrain is None else file.component("Pretrain", vgen.PRETRAIN),
         "preview": preview_spec(file),
-        "task": {"type": "diffusion"},
         "optimizer": {"type": "AdamW"},
         "schedule": {"type": keys.decay_mode if keys.decay_mode in ("cosine", "linear") else "constant"},
         "ema": {"decay": keys.ema_decay if keys.use_ema else None},
@@ -124,12 +131,20 @@ def _config(file: VGenFile, name: str) -> Spec:
             "nproc": 1 if keys.debug else "auto",
         },
     }
-    values = {ours: dict(keys)[theirs] for theirs, ours in RENAMED.items()}
+    values = {ours: dict(keys)[theirs] for theirs, ours in _renamed(keys.TASK_TYPE).items()}
     return override(plain(config), {key: value for key, value in values.items() if value is not None})
+
+
+def _of_task(file: VGenFile) -> Spec:
+    if isinstance(file.keys, vgen.LcmKeys):
+        return video_lcm.sections(file, file.keys)
+    return {"task": {"type": "diffusion"}, "diffusion": diffusion_spec(file)}
 
 
 def _notices(file: VGenFile, config: Spec) -> list[str]:
     notices = [f"These keys have no effect in this run: {', '.join(file.idle)}"] if file.idle else []
-    if "p_zero" not in file.given and at(config, "task.p_zero") == file.keys.p_zero:
+    if isinstance(file.keys, vgen.LcmKeys):
+        notices += video_lcm.notices(file.keys, config)
+    elif "p_zero" not in file.given and at(config, "task.p_zero") == file.keys.p_zero:
         notices.append("p_zero is not set, so VGen's default drops 90% of the captions; 0.1 is usual")
     return notices

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ....utils.errors import NoCounterpart, UserError
@@ -23,6 +23,8 @@ from ..layers.basic import ZeroLinear, sinusoidal_features
 from . import diffusers_format
 from .attention import SpatialTransformer, TemporalTransformer
 from .layers import NORM_GROUPS, ResBlock, ZeroConv2d, norm_conv, regroup, to_frames, upsample
+
+STEM = "input_blocks.0.0.weight"
 
 
 @MODEL.register_class("UNetSD_T2VBase")
@@ -42,6 +44,7 @@ class UNet3D(VideoDenoiser):
         use_fps_condition: also condition on the frame rate.
         dropout: inside the residual blocks.
         y_dim: accepted because VGen's configs have it; unused there too.
+        concat_dim: further input channels, which get zeros. The weights of VideoLCM and TF-T2V have 8.
     """
 
     stock_pipeline = StockPipeline(
@@ -65,6 +68,7 @@ class UNet3D(VideoDenoiser):
         dropout: DropoutRate = 0.1,
         y_dim: PositiveInt | None = None,
         conditions: Mapping[str, ConditionShape] | None = None,
+        concat_dim: NonNegativeInt = 0,
     ) -> None:
         super().__init__(in_dim, context_dim, spatial_multiple=2 ** (len(dim_mult) - 1))
         if dim % NORM_GROUPS:
@@ -96,7 +100,8 @@ class UNet3D(VideoDenoiser):
         self.time_embed = scalar_mlp(dim, nn.Linear(time_dim, time_dim))
         self.fps_embed = scalar_mlp(dim, ZeroLinear(time_dim, time_dim)) if use_fps_condition else None
 
-        stem = Stage(nn.Conv2d(in_dim, dim, 3, padding=1))
+        self.concat_dim = concat_dim
+        stem = Stage(nn.Conv2d(in_dim + concat_dim, dim, 3, padding=1))
         if temporal_attention:
             stem.append(TemporalTransformer(dim, head_dim, num_heads * head_dim))
         self.input_blocks = nn.ModuleList([stem])
@@ -145,6 +150,8 @@ class UNet3D(VideoDenoiser):
             maps, time = self.conditions(conditions, x.new_zeros(len(x), *x.shape[2:], self.dim), time)
         context = (F.silu(time), *self.text_or_blank(x, y, y_mask))
 
+        if self.concat_dim:
+            x = torch.cat([x, x.new_zeros(len(x), self.concat_dim, *x.shape[2:])], dim=1)
         h = regroup(x.permute(0, 2, 3, 4, 1).contiguous(), -1, *x.shape[3:])
         skips: list[Tensor] = []
         for block in self.input_blocks:
@@ -192,8 +199,9 @@ class UNet3D(VideoDenoiser):
                 layers_per_block=self.outline.depth,
                 attention_head_dim=self.head_dim,
             )
-        state = diffusers_format.to_diffusers_state(self.state_dict(), self.outline)
-        network.load_state_dict(state, assign=True)
+        state = self.state_dict()
+        state[STEM] = state[STEM][:, : self.in_dim].contiguous()  # the other channels meet only zeros
+        network.load_state_dict(diffusers_format.to_diffusers_state(state, self.outline), assign=True)
         return {"unet": network.eval()}
 
 
