@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -21,7 +22,8 @@ from ..loop.loss import Loss
 from ..precision import autocast, reporting_overflow
 from ..run_folder import SCORES, append_json_lines, keep_json_lines
 from ..setup.plan import Stage
-from .scoring import Score, Scoring
+from .scores import Score
+from .scoring import Scoring
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +35,15 @@ def bucket_names(data: Data) -> dict[Bucket, str]:
 
 
 class Evaluation(Hook):
-    """Measures `SPLIT_loss` and its parts, the `scoring`, and whatever the task's own `evaluate` adds."""
+    """Measures `SPLIT_loss` and its parts, the `scoring`, and whatever the task's own `evaluate` adds.
+
+    Without a `dataset`, there is only the scoring.
+    """
 
     def __init__(
         self,
         split: str,
-        dataset: Dataset,
+        dataset: Dataset | None,
         rejects: Rejects,
         stage: Stage,
         world: World,
@@ -49,6 +54,8 @@ class Evaluation(Hook):
         self._split, self._dataset, self._rejects = split, dataset, rejects
         self._stage, self._world = stage, world
         self._plan: list[tuple[Bucket, list[int]]] = []
+        if dataset is None:
+            return
         sizes = dict(zip(stage.slots.buckets, stage.slots.batch_sizes, strict=True))
         for slot, pools in SampleOrder(dataset, stage.slots, stage.seed).pools.items():
             size, listed = sizes[slot], sum(len(pool.rows) for pool in pools)
@@ -68,11 +75,25 @@ class Evaluation(Hook):
         with training.inference_task() as model:
             training.metrics |= self.measure(training.task, model, training.step)
         if self.scores and training.world.is_main:
-            lines = ({"step": training.step, "name": n} | score._asdict() for n, score in self.scores.items())
+            lines = ({"step": training.step, "name": n} | score.record() for n, score in self.scores.items())
             append_json_lines(training.run_dir / SCORES, lines)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"teacher": self._scoring.teacher if self._scoring else {}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._scoring:
+            self._scoring.teacher = state["teacher"]
 
     def measure(self, task: Task, model: nn.Module, step: int) -> dict[str, float]:
         """A collective. Call it without gradients."""
+        results = {} if self._dataset is None else self._held_out_results(task, model, step)
+        if self._scoring is not None:
+            self.scores = {f"{self._split}_{n}": s for n, s in self._scoring.measure(task, model).items()}
+            task.release()
+        return results | {name: score.value for name, score in self.scores.items()}
+
+    def _held_out_results(self, task: Task, model: nn.Module, step: int) -> dict[str, float]:
         world = self._world
         with autocast(self._stage.train.precision, world.device):
             mine = [self._losses(task, model, micro, step) for micro in self._batches()]
@@ -83,17 +104,13 @@ class Evaluation(Hook):
         self._rejects.publish()
         losses = sorted(item for found in world.gather(mine) for item in found)
         if not losses:
-            log.warning("No %s row fits a bucket, so there is nothing to evaluate", self._split)
+            log.warning("No %s row fits a bucket, so there is no held-out loss", self._split)
             return {}
-        if self._scoring is not None:
-            self.scores = {f"{self._split}_{n}": s for n, s in self._scoring.measure(task, model).items()}
-            task.release()
         means = {}
         for name in dict.fromkeys(name for _, _, values in losses for name in values):
             terms = [(weight, values[name]) for _, weight, values in losses if name in values]
             means[name] = sum(weight * value for weight, value in terms) / sum(weight for weight, _ in terms)
-        results = {f"{self._split}_{name}": float(value) for name, value in (means | own).items()}
-        return results | {name: score.value for name, score in self.scores.items()}
+        return {f"{self._split}_{name}": float(value) for name, value in (means | own).items()}
 
     def _losses(
         self, task: Task, model: nn.Module, micro: MicroBatch, step: int
@@ -109,6 +126,7 @@ class Evaluation(Hook):
 
     def _batches(self) -> Iterator[MicroBatch]:
         """This rank's batches, each with the generators seeded for it. Unusable rows are left out."""
+        assert self._dataset is not None
         for number in range(self._world.rank, len(self._plan), self._world.size):
             bucket, rows = self._plan[number]
             seed_globally(derive_seed(self._stage.seed, "evaluation", number), self._world.device)

@@ -1,42 +1,36 @@
-"""`eval.metrics`: measures of the clips that the model makes for held-out captions."""
+"""`eval.metrics`: measures of the clips that the model, and its teacher, make for held-out captions."""
 
-import itertools
+import hashlib
+import json
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...utils.arguments import named_parameters
+from ...utils.config.merge import plain
 from ...utils.config.specs import build
 from ...utils.errors import UserError, suggest
-from ...utils.interfaces.base import implements
-from ...utils.interfaces.data import Bucket, Dataset, Pool, pools_of, slot_buckets
+from ...utils.interfaces.base import declared, implements
+from ...utils.interfaces.data import Dataset
 from ...utils.interfaces.metrics import Metric
 from ...utils.interfaces.training import Task
+from ...utils.registry import METRIC
 from ...utils.seeding import derive_seed, seed_globally
-from ..data.loader import usable_samples
-from ..data.order import by_length, shuffled_rows
 from ..distributed.world import World
 from ..precision import autocast, reporting_overflow
 from ..setup.plan import Stage
+from .rows import Batch, ScoredRows, longest_slot
+from .scores import OF_TEACHER, Score, beside_teacher
 
 log = logging.getLogger(__name__)
 
-INPUTS = ("real", "generated", "reconstructed", "captions")
-PIXELS_PER_BATCH = 2**18  # small clips are made many at a time, and large ones alone
-
-
-class Score(NamedTuple):
-    """A result, with all that decides whether it compares with another."""
-
-    value: float
-    extractor: str
-    samples: int
-    clips: str
-    preprocessing: str
+SAMPLED = frozenset({"generated", "resampled"})
+INPUTS = ("real", "generated", "resampled", "reconstructed", "captions")
+CLIPS_TO_COMPARE = 8  # with a teacher's. On one or two, chance alone would often raise the alarm
 
 
 def build_metrics(stage: Stage, task: Task) -> dict[str, Metric]:
@@ -45,6 +39,7 @@ def build_metrics(stage: Stage, task: Task) -> dict[str, Metric]:
     if cfg.eval.metrics and not implements(task.clips_to_score):
         raise UserError(f"eval.metrics: the task '{cfg.task.type}' makes no clips to measure")
     metrics: dict[str, Any] = {}
+    has_teacher = implements(task.generate_as_teacher)
     for index, spec in enumerate(cfg.eval.metrics):
         seed_globally(derive_seed(cfg.seed, "build", "metric", spec.name))
         metric, path = build("eval.metrics", spec), f"eval.metrics[{index}]"
@@ -55,13 +50,18 @@ def build_metrics(stage: Stage, task: Task) -> dict[str, Metric]:
                 f"{path}: {spec.type}.measure takes '{unknown[0]}'. {suggest(unknown[0], INPUTS)}"
             )
         if metric.min_frames > max(cfg.data.frame_lens):
+            if metric.shows_collapse and has_teacher:  # one recipe serves the models of clips and of pictures
+                log.info(
+                    "%s is not measured, since it needs clips of %d frames", spec.name, metric.min_frames
+                )
+                continue
             raise UserError(
                 f"{path}: {spec.type} needs clips of {metric.min_frames} frames, and data.frame_lens has none"
             )
         if "reconstructed" in _inputs(metric) and cfg.auto_encoder is None:
             raise UserError(f"{path}: {spec.type} measures an autoencoder, and this model trains on pixels")
         name = metric.label or spec.name if spec.name == spec.type else spec.name
-        if name in (*metrics, "loss"):
+        if name in (*metrics, "loss") or (has_teacher and name.endswith(OF_TEACHER)):
             raise UserError(f"{path}: val_{name} is taken; give this one another name")
         if "fvd" in name.lower() and spec.type == "frechet" and not spec.i3d:
             raise UserError(f"{path}.name: without the I3D weights (i3d) this is not FVD")
@@ -73,87 +73,167 @@ def _inputs(metric: Metric) -> list[str]:
     return list(named_parameters(type(metric).measure))[1:]
 
 
-class Scoring:
-    """Uses the longest slot, at one length. Each batch has fixed rows and seeds, whichever rank gets it."""
+def _samples(metric: Metric) -> bool:
+    return not SAMPLED.isdisjoint(_inputs(metric))
 
-    def __init__(self, metrics: Mapping[str, Metric], dataset: Dataset, stage: Stage, world: World) -> None:
-        self._metrics, self._dataset, self._stage, self._world = metrics, dataset, stage, world
-        self._slot = max(slot_buckets(stage.data), key=lambda bucket: bucket.frames)
-        self._pools = pools_of(dataset, self._slot)
-        self._plan: list[tuple[Bucket, list[int]]] | None = None
+
+def measures_training_captions(stage: Stage) -> bool:
+    """Whether one of `eval.metrics` does without held-out rows."""
+    return any(declared(METRIC.target(spec), Metric, "shows_collapse") for spec in stage.recipe.eval.metrics)
+
+
+class _Plan(NamedTuple):
+    batches: list[Batch]
+    on_training_rows: bool
+
+
+class Scoring:
+    """Each batch has fixed rows and seeds, whichever rank gets it. The teacher is measured once."""
+
+    def __init__(
+        self,
+        metrics: Mapping[str, Metric],
+        dataset: Dataset | None,
+        stage: Stage,
+        world: World,
+        training: Dataset | None = None,
+    ) -> None:
+        """If `dataset` has no usable row, the metrics that show a collapse take those of `training`."""
+        self.teacher: dict[str, Any] = {}  # its scores and what they depend on, as a checkpoint keeps them
+        self._metrics, self._stage, self._world = metrics, stage, world
+        self._held_out, self._training = (
+            None if each is None else ScoredRows(each, stage, world.device) for each in (dataset, training)
+        )
+        self._plan: _Plan | None = None
 
     def measure(self, task: Task, model: nn.Module) -> dict[str, Score]:
         """A collective. Call it without gradients."""
+        has_teacher = implements(task.generate_as_teacher)
         if self._plan is None:
-            self._plan = self._world.on_main(self._make_plan)
-        networks = nn.ModuleList(m for m in self._metrics.values() if isinstance(m, nn.Module))
-        networks.to(self._world.device)
-        numbers = range(self._world.rank, len(self._plan), self._world.size)
-        with reporting_overflow("eval.metrics", self._stage.train.precision, self._world) as spoiled:
-            mine = {number: self._rows(task, model, *self._plan[number]) for number in numbers}
+            self._plan = self._world.on_main(lambda: self._make_plan(has_teacher))
+        plan = self._plan
+        metrics = self._usable(plan.on_training_rows)
+        scores = self._scores(task, model, plan, metrics, "generated")
+        if not has_teacher:
+            return scores
+        compared = {name: metrics[name] for name in scores if _samples(metrics[name])}
+        scores = beside_teacher(scores, self._teachers_scores(task, model, plan, compared), metrics)
+        for score in scores.values():
+            if score.warning:
+                log.warning("%s", score.warning)
+        return scores
+
+    def _usable(self, on_training_rows: bool) -> dict[str, Metric]:
+        return {name: m for name, m in self._metrics.items() if m.shows_collapse or not on_training_rows}
+
+    def _make_plan(self, has_teacher: bool) -> _Plan:
+        for on_training_rows, rows in ((False, self._held_out), (True, self._training)):
+            if rows is None or not (metrics := self._usable(on_training_rows)):
+                continue
+            may_repeat = has_teacher and all(metric.shows_collapse for metric in metrics.values())
+            least = max(metric.min_frames for metric in metrics.values())
+            if batches := rows.plan(least, CLIPS_TO_COMPARE if may_repeat else 0):
+                if on_training_rows:
+                    log.info("No held-out row fits, so training captions serve for %s", ", ".join(metrics))
+                    if others := [name for name in self._metrics if name not in metrics]:
+                        log.warning("Not measured, for lack of held-out rows: %s", ", ".join(others))
+                return _Plan(batches, on_training_rows)
+        return _Plan([], False)
+
+    def _rows_of(self, plan: _Plan) -> ScoredRows:
+        rows = self._training if plan.on_training_rows else self._held_out
+        assert rows is not None
+        return rows
+
+    def _teachers_scores(
+        self, task: Task, model: nn.Module, plan: _Plan, metrics: Mapping[str, Metric]
+    ) -> dict[str, Score]:
+        if not metrics:
+            return {}
+        cfg = self._stage.recipe
+        settings = plain([cfg.seed, cfg.task, cfg.diffusion, cfg.eval.metrics, cfg.data.caption_prefix])
+        setup = json.dumps([settings, plan, self._rows_of(plan).dataset.fingerprint()], sort_keys=True)
+        digest = hashlib.sha256(setup.encode()).hexdigest()
+        if self.teacher.get("setup") == digest:
+            return {name: Score(**record) for name, record in self.teacher["scores"].items()}
+        log.info("Measuring the teacher's %s", ", ".join(metrics))
+        scores = self._scores(task, model, plan, metrics, "by_teacher")
+        if all(math.isfinite(score.value) for score in scores.values()):  # another precision may mend it
+            self.teacher = {"setup": digest, "scores": {name: s.record() for name, s in scores.items()}}
+        return scores
+
+    def _scores(
+        self, task: Task, model: nn.Module, plan: _Plan, metrics: Mapping[str, Metric], maker: str
+    ) -> dict[str, Score]:
+        """`maker` is the task's name for the clips that count as generated."""
+        world = self._world
+        networks = nn.ModuleList(m for m in metrics.values() if isinstance(m, nn.Module))
+        networks.to(world.device)
+        numbers = range(world.rank, len(plan.batches), world.size)
+        with reporting_overflow("eval.metrics", self._stage.train.precision, world) as spoiled:
+            mine = {
+                number: self._measured(task, model, self._rows_of(plan), plan.batches[number], metrics, maker)
+                for number in numbers
+            }
         networks.cpu()
-        everyone = {number: rows for found in self._world.gather(mine) for number, rows in found.items()}
-        scores = self._world.on_main(lambda: self._summarise([everyone[n] for n in sorted(everyone)]))
+        everyone = {number: rows for found in world.gather(mine) for number, rows in found.items()}
+        results = [everyone[number] for number in sorted(everyone) if everyone[number]]
+        scores = world.on_main(lambda: self._summarise(results, plan, metrics))
         return {name: s._replace(value=math.nan) for name, s in scores.items()} if spoiled else scores
 
-    def _make_plan(self) -> list[tuple[Bucket, list[int]]]:
-        """For the longest length that has a usable row, among those that the metrics can take."""
-        least = max((metric.min_frames for metric in self._metrics.values()), default=1)
-        plans = (self._plan_for(pools) for frames, pools in by_length(self._pools).items() if frames >= least)
-        return next(filter(None, plans), [])
-
-    def _plan_for(self, pools: list[Pool]) -> list[tuple[Bucket, list[int]]]:
-        """Rows that cannot be used are passed over here. The held-out loss names the unreadable ones."""
-        most = None if self._stage.eval.metric_samples == "all" else self._stage.eval.metric_samples
-        rounds = itertools.zip_longest(*map(self._usable, pools))
-        by_bucket: dict[Bucket, list[int]] = {}
-        for bucket, row in itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), most):
-            by_bucket.setdefault(bucket, []).append(row)
-        plan = []
-        for bucket, rows in by_bucket.items():
-            size = max(1, PIXELS_PER_BATCH // (bucket.frames * bucket.width * bucket.height))
-            plan += [(bucket, rows[start : start + size]) for start in range(0, len(rows), size)]
-        return plan
-
-    def _usable(self, pool: Pool) -> Iterator[tuple[Bucket, int]]:
-        rows = shuffled_rows([pool], self._stage.seed)
-        return ((pool.bucket, row) for row, _ in self._loaded(rows, pool.bucket))
-
-    def _loaded(self, rows: Iterable[int], bucket: Bucket) -> Iterator[tuple[int, Any]]:
-        def seed(row: int) -> int:
-            seed_globally(own := derive_seed(self._stage.seed, "scoring", row), self._world.device)
-            return own
-
-        return usable_samples(self._dataset, rows, bucket, seed, [])
-
-    def _rows(self, task: Task, model: nn.Module, bucket: Bucket, rows: list[int]) -> dict[str, Tensor]:
-        samples = dict(self._loaded(rows, bucket))  # a file may have gone since the plan was made
-        if not (rows := list(samples)):
+    def _measured(
+        self,
+        task: Task,
+        model: nn.Module,
+        rows: ScoredRows,
+        planned: Batch,
+        metrics: Mapping[str, Metric],
+        maker: str,
+    ) -> dict[str, Tensor]:
+        samples = dict(rows.load(planned.rows, planned.bucket))  # a file may have gone since the plan
+        if not samples:
             return {}
-        batch = self._dataset.collate(list(samples.values()))
-        seeds = [derive_seed(self._stage.seed, "scoring noise", row) for row in rows]
-        wanted = {name for metric in self._metrics.values() for name in _inputs(metric)}
-        with autocast(self._stage.train.precision, self._world.device):
-            inputs = task.clips_to_score(model, batch, bucket, seeds, wanted)
+        batch = rows.dataset.collate(list(samples.values()))
+        repeat = [planned.repeat] if planned.repeat else []
+
+        def clips(purpose: str, names: set[str]) -> dict[str, Any]:
+            seeds = [derive_seed(self._stage.seed, purpose, row, *repeat) for row in samples]
+            asked = {maker if name == "generated" else name: name for name in names}
+            with autocast(self._stage.train.precision, self._world.device):
+                given = task.clips_to_score(model, batch, planned.bucket, seeds, set(asked))
+            if lacking := sorted(name for name in asked if name not in given):
+                raise UserError(
+                    f"eval.metrics: needs '{lacking[0]}' clips, which the task "
+                    f"'{self._stage.recipe.task.type}' does not give for {self._stage.data.dataset.type}"
+                )
+            return {name: given[key] for key, name in asked.items()}
+
+        wanted = {name for metric in metrics.values() for name in _inputs(metric)}
+        inputs = clips("scoring noise", wanted - {"resampled"})
+        if "resampled" in wanted:
+            inputs["resampled"] = clips("second scoring noise", {"generated"})["generated"]
         found = {}
-        for name, metric in self._metrics.items():
+        for name, metric in metrics.items():
             result = torch.as_tensor(metric.measure(**{key: inputs[key] for key in _inputs(metric)}))
-            if result.shape[:1] != (len(rows),):
+            if result.shape[:1] != (len(samples),):
                 shape = list(result.shape)
                 raise UserError(
-                    f"eval.metrics: {name} should give a row for each of {len(rows)} clips, not {shape}"
+                    f"eval.metrics: {name} should give a row for each of {len(samples)} clips, not {shape}"
                 )
             found[name] = result.cpu()
         return found
 
-    def _summarise(self, batches: list[dict[str, Tensor]]) -> dict[str, Score]:
-        scores, batches = {}, list(filter(None, batches))
-        clips = "; ".join(dict.fromkeys(str(bucket) for bucket, _ in self._plan or ()))
-        for name, metric in self._metrics.items():
-            if (count := sum(len(batch[name]) for batch in batches)) < metric.min_samples:
-                log.warning("%s is not measured: only %d held-out rows fit %s", name, count, self._slot)
+    def _summarise(
+        self, results: list[dict[str, Tensor]], plan: _Plan, metrics: Mapping[str, Metric]
+    ) -> dict[str, Score]:
+        scores = {}
+        clips = "; ".join(dict.fromkeys(str(batch.bucket) for batch in plan.batches))
+        clips += ", for training captions" * plan.on_training_rows
+        for name, metric in metrics.items():
+            if (count := sum(len(result[name]) for result in results)) < metric.min_samples:
+                slot = longest_slot(self._stage)
+                log.warning("%s is not measured: only %d held-out rows fit %s", name, count, slot)
                 continue
-            rows = torch.cat([batch[name] for batch in batches])
-            value = float(metric.summarise(rows))
+            value = float(metric.summarise(torch.cat([result[name] for result in results])))
             scores[name] = Score(value, str(metric.extractor), count, clips, str(metric.preprocessing))
         return scores

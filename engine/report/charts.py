@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from ..evaluation.scores import OF_TEACHER
 from .curves import Curve
 from .records import Run
 
@@ -14,7 +15,7 @@ def number(value: float) -> str:
 
 
 class Chart:
-    """The curve named `title`, of each run that has it."""
+    """The curve named `title`, of each run that has it, and its teacher's value as a level line."""
 
     WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 190, 52, 16, 8, 22
     MOST_DOTS = 40
@@ -23,6 +24,9 @@ class Chart:
         self.title = title
         self.curves = [(run, run.curves[title]) for run in runs if title in run.curves]
         values = [value for _, curve in self.curves for each in curve for value in (each.low, each.high)]
+        taught = title + OF_TEACHER
+        self.levels = [(run, run.curves[taught].last_value) for run in runs if taught in run.curves]
+        values += [value for _, value in self.levels]
         self.is_log = may_be_log and min(values) > 0 and max(values) > LOG_RANGE * min(values)
         self._level: Callable[[float], float] = math.log10 if self.is_log else float
         low, high = self._level(min(values)), self._level(max(values))

@@ -12,6 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...utils.errors import UserError
 from ...utils.files import replacing
+from ..evaluation.scores import OF_TEACHER
 from ..profiling.speed import MEASURED
 from .charts import Chart, number
 from .records import Run, flattened, is_number, read_runs
@@ -62,15 +63,18 @@ def _page(runs: list[Run]) -> str:
     parts = [name for name in names if re.fullmatch(r"val_loss_(t\d+_\d+|\d+f_.*)", name)]
     main = sorted((n for n in names if n not in (*parts, *MEASURED)), key=lambda n: n in ("lr", "grad_norm"))
     speeds = [name for name in names if name in MEASURED]
+    levels = {name + OF_TEACHER for name in names}  # these are drawn in the model's chart
+    drawn = [name for name in main if name not in levels]
     shown = {run: _shown_steps(run, MOST_BYTES // len(runs)) for run in runs}
     return _templates.get_template("page.html").render(
         generator=GENERATOR,
         now=datetime.now().astimezone(),
         runs=runs,
+        warnings=[(run, score) for run in runs for score in run.scores if score.get("warning")],
         latest=_latest(runs, main + speeds),
         charts={
             section: [Chart(name, runs, may_be_log=name not in ("lr", *MEASURED)) for name in group]
-            for section, group in {"curves": main, "held-out": parts, "throughput": speeds}.items()
+            for section, group in {"curves": drawn, "held-out": parts, "throughput": speeds}.items()
         },
         shown=shown,
         prompts=_by_prompt(shown),

@@ -11,6 +11,7 @@ from ..pretrained.feature_extractors import Clip, FrameFeatures
 from .frechet import DEFAULT_NETWORK
 
 BEST_PSNR = 100.0  # of a clip that comes back unchanged
+GRID = 8  # cells along each side of a frame, in which `diversity` compares colours
 
 
 @METRIC.register_class("clip_similarity")
@@ -22,10 +23,11 @@ class ClipSimilarity(Metric, nn.Module):
     """
 
     best_mode = "max"
+    key = "eval.metrics.clip_similarity.pretrained"  # for messages
 
     def __init__(self, pretrained: str = "openai/clip-vit-base-patch32") -> None:
         super().__init__()
-        self.clip = Clip("eval.metrics.clip_similarity.pretrained", pretrained)
+        self.clip = Clip(self.key, pretrained)
         self.tokenizer = self.clip.source and self.clip.source.load_tokenizer()
         self.extractor, self.preprocessing = pretrained, self.clip.preprocessing
 
@@ -58,11 +60,27 @@ class TemporalConsistency(Metric, nn.Module):
 class AmountOfMotion(Metric):
     """The mean length of the optical flow in the generated clips, in pixels per frame."""
 
-    min_frames = 2
+    min_frames, shows_collapse = 2, True
     extractor = "pyramidal Lucas-Kanade flow"
 
     def measure(self, generated: Tensor) -> Tensor:
         return torch.stack([optical_flow(clip[None]).square().sum(dim=1).sqrt().mean() for clip in generated])
+
+
+@METRIC.register_class("diversity")
+class Diversity(Metric):
+    """How far two clips for one caption and two seeds lie apart, from 0 for the same clip to 1.
+
+    It is the root mean square difference between their frames' colours on a coarse grid, on which layout,
+    colour and movement count and grain averages out.
+    """
+
+    best_mode, shows_collapse = "max", True
+    extractor, preprocessing = "mean colours", f"{GRID}x{GRID} cells of each frame"
+
+    def measure(self, generated: Tensor, resampled: Tensor) -> Tensor:
+        cells = F.adaptive_avg_pool2d((generated - resampled).flatten(1, 2), GRID)
+        return cells.square().flatten(1).mean(dim=1).sqrt() / 2
 
 
 @METRIC.register_class("psnr")

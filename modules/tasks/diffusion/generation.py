@@ -140,15 +140,15 @@ class Generation(Task):
         wanted: Collection[str],
     ) -> dict[str, Any]:
         """What metrics take. The model gets the captions, and a first frame if it must. Clips are rounded."""
-        captions, clips = list(batch["caption"]), {"real": batch["video"]}
-        if "reconstructed" in wanted:
-            clips["reconstructed"] = self.reconstruct(batch["video"])
+        captions, real = list(batch["caption"]), batch.get("video")
+        clips = {} if real is None else {"real": real}  # a batch of bare prompts has none
+        if "reconstructed" in wanted and real is not None:
+            clips["reconstructed"] = self.reconstruct(real)
+        options: Any = {"frames": bucket.frames, "size": (bucket.width, bucket.height), "fps": bucket.fps}
+        if self.needs_picture(bucket.frames) and real is not None:
+            options["conditions"] = {FIRST: real[:, 0]}
         if "generated" in wanted:
-            size = bucket.width, bucket.height
-            given: Any = (
-                {"conditions": {FIRST: batch["video"][:, 0]}} if self.needs_picture(bucket.frames) else {}
-            )
-            clips["generated"] = self.generate(
-                model, captions, seeds, frames=bucket.frames, size=size, fps=bucket.fps, **given
-            )
+            clips["generated"] = self.generate(model, captions, seeds, **options)
+        if "by_teacher" in wanted:
+            clips["by_teacher"] = self.generate_as_teacher(captions, seeds, **options)
         return {"captions": captions} | {name: to_pixels(c.to(self.device)) for name, c in clips.items()}
