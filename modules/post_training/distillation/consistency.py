@@ -31,7 +31,7 @@ class ConsistencyDistillation(Distillation):
         self.solver_steps, self.huber_c = solver_steps, huber_c
 
     def loss(self, model: nn.Module, batch: ClipBatch, step: int | None = None) -> Tensor:
-        """Algorithm 1 of the LCM paper. The target network is the student itself, as in VideoLCM."""
+        """Algorithm 1 of the LCM paper. The target is the student itself, with no EMA (Song and Dhariwal 2023)."""
         latents, context = self.prepare(model, batch)
         student, diffusion = self.student(model, context), self.diffusion
         times = to_device(torch.tensor(diffusion.even_timesteps(latents, self.solver_steps)), self.device)
