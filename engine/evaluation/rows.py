@@ -18,8 +18,7 @@ AUTO_PIXELS, AUTO_FEWEST, AUTO_MOST = 2**23, 2, 32  # what `eval.metric_samples=
 
 class Batch(NamedTuple):
     bucket: Bucket
-    rows: list[int]
-    repeat: int  # how often these rows have come before, with other seeds
+    draws: list[tuple[int, int]]  # each clip's row, and how often that has come before with other seeds
 
 
 class ScoredRows:
@@ -28,19 +27,25 @@ class ScoredRows:
     def __init__(self, dataset: Dataset, stage: Stage, device: torch.device) -> None:
         self.dataset, self._seed, self._device = dataset, stage.seed, device
         self.slot = longest_slot(stage)
+        self._enough = min(max(AUTO_PIXELS // _pixels(self.slot), AUTO_FEWEST), AUTO_MOST)
         wanted = stage.eval.metric_samples
-        if wanted == "auto":
-            wanted = min(max(AUTO_PIXELS // _pixels(self.slot), AUTO_FEWEST), AUTO_MOST)
-        self._most: int | None = None if wanted == "all" else wanted
+        self._most: int | None = {"all": None, "auto": self._enough}.get(wanted, wanted)
 
-    def plan(self, min_frames: int, fill_to: int) -> list[Batch]:
-        """For the longest length that has a usable row. A few rows are repeated, up to `fill_to` clips."""
+    def plan(self, min_frames: int, may_repeat: bool) -> list[Batch]:
+        """For the longest length that has a usable row. Too few rows may repeat, up to `auto`'s count."""
         lengths = by_length(pools_of(self.dataset, self.slot))
-        plans = (self._plan_for(pools) for frames, pools in lengths.items() if frames >= min_frames)
-        if not (once := next(filter(None, plans), None)):
+        choices = (self._chosen(pools) for frames, pools in lengths.items() if frames >= min_frames)
+        if not (chosen := next(filter(None, choices), None)):
             return []
-        repeats = min(fill_to, self._most or fill_to) // sum(len(batch.rows) for batch in once)
-        return [batch._replace(repeat=repeat) for repeat in range(max(repeats, 1)) for batch in once]
+        repeats = min(self._enough, self._most or self._enough) // len(chosen) if may_repeat else 1
+        by_bucket: dict[Bucket, list[tuple[int, int]]] = {}
+        for repeat, (bucket, row) in itertools.product(range(max(repeats, 1)), chosen):
+            by_bucket.setdefault(bucket, []).append((row, repeat))
+        plan = []
+        for bucket, draws in by_bucket.items():
+            size = max(1, PIXELS_PER_BATCH // _pixels(bucket))
+            plan += [Batch(bucket, draws[start : start + size]) for start in range(0, len(draws), size)]
+        return plan
 
     def load(self, rows: Iterable[int], bucket: Bucket) -> Iterator[tuple[int, Any]]:
         """Rows that cannot be used are passed over here. The losses name the unreadable ones."""
@@ -51,16 +56,9 @@ class ScoredRows:
 
         return usable_samples(self.dataset, rows, bucket, seed, [])
 
-    def _plan_for(self, pools: list[Pool]) -> list[Batch]:
+    def _chosen(self, pools: list[Pool]) -> list[tuple[Bucket, int]]:
         rounds = itertools.zip_longest(*map(self._usable, pools))
-        by_bucket: dict[Bucket, list[int]] = {}
-        for bucket, row in itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), self._most):
-            by_bucket.setdefault(bucket, []).append(row)
-        plan = []
-        for bucket, rows in by_bucket.items():
-            size = max(1, PIXELS_PER_BATCH // _pixels(bucket))
-            plan += [Batch(bucket, rows[start : start + size], 0) for start in range(0, len(rows), size)]
-        return plan
+        return list(itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), self._most))
 
     def _usable(self, pool: Pool) -> Iterator[tuple[Bucket, int]]:
         rows = shuffled_rows([pool], self._seed)

@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 
 SAMPLED = frozenset({"generated", "resampled"})
 INPUTS = ("real", "generated", "resampled", "reconstructed", "captions")
-CLIPS_TO_COMPARE = 8  # with a teacher's. On one or two, chance alone would often raise the alarm
 
 
 def build_metrics(stage: Stage, task: Task) -> dict[str, Metric]:
@@ -130,9 +129,10 @@ class Scoring:
         for on_training_rows, rows in ((False, self._held_out), (True, self._training)):
             if rows is None or not (metrics := self._usable(on_training_rows)):
                 continue
+            # On one or two clips, chance alone would often raise the alarm.
             may_repeat = has_teacher and all(metric.shows_collapse for metric in metrics.values())
             least = max(metric.min_frames for metric in metrics.values())
-            if batches := rows.plan(least, CLIPS_TO_COMPARE if may_repeat else 0):
+            if batches := rows.plan(least, may_repeat):
                 if on_training_rows:
                     log.info("No held-out row fits, so training captions serve for %s", ", ".join(metrics))
                     if others := [name for name in self._metrics if name not in metrics]:
@@ -190,14 +190,15 @@ class Scoring:
         metrics: Mapping[str, Metric],
         maker: str,
     ) -> dict[str, Tensor]:
-        samples = dict(rows.load(planned.rows, planned.bucket))  # a file may have gone since the plan
-        if not samples:
+        samples = dict(rows.load(list(dict(planned.draws)), planned.bucket))
+        # A file may have gone since the plan was made.
+        if not (draws := [(row, repeat) for row, repeat in planned.draws if row in samples]):
             return {}
-        batch = rows.dataset.collate(list(samples.values()))
-        repeat = [planned.repeat] if planned.repeat else []
+        batch = rows.dataset.collate([samples[row] for row, _ in draws])
+        labels = [f"{row}, {repeat}" if repeat else row for row, repeat in draws]
 
         def clips(purpose: str, names: set[str]) -> dict[str, Any]:
-            seeds = [derive_seed(self._stage.seed, purpose, row, *repeat) for row in samples]
+            seeds = [derive_seed(self._stage.seed, purpose, label) for label in labels]
             asked = {maker if name == "generated" else name: name for name in names}
             with autocast(self._stage.train.precision, self._world.device):
                 given = task.clips_to_score(model, batch, planned.bucket, seeds, set(asked))
@@ -215,10 +216,10 @@ class Scoring:
         found = {}
         for name, metric in metrics.items():
             result = torch.as_tensor(metric.measure(**{key: inputs[key] for key in _inputs(metric)}))
-            if result.shape[:1] != (len(samples),):
+            if result.shape[:1] != (len(draws),):
                 shape = list(result.shape)
                 raise UserError(
-                    f"eval.metrics: {name} should give a row for each of {len(samples)} clips, not {shape}"
+                    f"eval.metrics: {name} should give a row for each of {len(draws)} clips, not {shape}"
                 )
             found[name] = result.cpu()
         return found

@@ -79,8 +79,10 @@ class Diversity(Metric):
     extractor, preprocessing = "mean colours", f"{GRID}x{GRID} cells of each frame"
 
     def measure(self, generated: Tensor, resampled: Tensor) -> Tensor:
-        cells = F.adaptive_avg_pool2d((generated - resampled).flatten(1, 2), GRID)
-        return cells.square().flatten(1).mean(dim=1).sqrt() / 2
+        difference = (generated - resampled).flatten(1, 2)
+        # A square would keep the grain's variance. Even and odd columns share the picture but not the grain.
+        even, odd = (F.adaptive_avg_pool2d(difference[..., first::2], GRID) for first in (0, 1))
+        return (even * odd).flatten(1).mean(dim=1).clamp(min=0).sqrt() / 2
 
 
 @METRIC.register_class("psnr")

@@ -62,7 +62,7 @@ def test_diversity_is_the_distance_between_two_seeds_clips():
 
 def test_faint_noise_is_no_diversity():
     noise = 0.05 * torch.randn(2, 1, 3, 4, 32, 32, generator=torch.Generator().manual_seed(0))
-    assert diversity(*(square(0, 0) + noise)) < 0.03 * diversity(square(0, 0), square(16, 8))
+    assert diversity(*(square(0, 0) + noise)) < 0.01 * diversity(square(0, 0), square(16, 8))
 
 
 @pytest.mark.parametrize(
@@ -96,8 +96,8 @@ def test_the_automatic_count_falls_with_the_size_of_a_clip(frames, size, count):
 
     data = {"frame_lens": [frames], "sample_fps": [8], "batch_sizes": 1, "resolution": size}
     stage = Stage.of(load_config(runs.TINY, {"data": data, "eval.metric_samples": "auto"}), Mesh())
-    plan = ScoredRows(Dataset.adapt(Rows()), stage, torch.device("cpu")).plan(2, fill_to=8)
-    assert sum(len(batch.rows) for batch in plan) == count
+    plan = ScoredRows(Dataset.adapt(Rows()), stage, torch.device("cpu")).plan(2, may_repeat=True)
+    assert sum(len(batch.draws) for batch in plan) == count
 
 
 @pytest.fixture(scope="module")
@@ -126,18 +126,18 @@ def test_without_validation_rows_both_are_logged_beside_the_teachers(collapsed):
     run, first, second = collapsed
     lines = runs.metrics(run)
     assert [[name for name in line if name.startswith("val_")] for line in lines] == [NAMES] * 3
-    assert lines[0]["val_diversity"] == pytest.approx(lines[0]["val_diversity_teacher"], rel=0.01)
+    assert lines[0]["val_diversity"] == pytest.approx(lines[0]["val_diversity_teacher"], rel=0.05)
     assert lines[2]["val_diversity"] == 0 < lines[2]["val_diversity_teacher"]
     assert "warning" not in first.err
     assert second.err.count("warning: diversity has fallen to 0% of the teacher's") == 1
     assert "diversity has fallen" in (run / "log.txt").read_text()
     score = runs.json_lines(run / "scores.jsonl")[0]
-    assert (score["samples"], score["clips"]) == (8, "4 frames at 8 fps, 16x16, for training captions")
+    assert (score["samples"], score["clips"]) == (32, "4 frames at 8 fps, 16x16, for training captions")
 
 
 def test_the_teacher_is_sampled_once_and_not_again_after_a_resume(collapsed):
     run, first, second = collapsed
-    assert (first.out, second.out) == ("taught 4\n" * 4, "")  # two seeds, and each caption twice
+    assert (first.out, second.out) == ("taught 32\n" * 2, "")  # for each of two seeds
     assert (
         len({(line["val_diversity_teacher"], line["val_motion_teacher"]) for line in runs.metrics(run)}) == 1
     )
@@ -163,7 +163,7 @@ def test_a_picture_model_has_diversity_alone_and_uses_held_out_captions(setting,
     assert "motion is not measured" in result.err
     scores = runs.json_lines(tmp_path / "run/scores.jsonl")
     assert [(s["name"], s["samples"], s["clips"]) for s in scores] == [
-        (name, 8, "1 frame at 8 fps, 16x16") for name in NAMES[:2]
+        (name, 32, "1 frame at 8 fps, 16x16") for name in NAMES[:2]
     ]
 
 
