@@ -12,9 +12,10 @@ from ..utils.registry import ENGINE
 from .data.caching import Caching, open_store
 from .distributed.world import World
 from .evaluation.scoring import Scoring, measures_training_captions
+from .setup.kept_base import keep_base
 from .setup.preflight import check_gradient_hooks
 from .setup.run import Run, open_run
-from .setup.starting_weights import begin, keep_base
+from .setup.starting_weights import begin
 from .setup.wiring import build_trainer
 from .signals import stop_requested
 

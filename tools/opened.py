@@ -84,10 +84,10 @@ class Opened(Configured):
         if "task" in stored.state:
             load_own_state(self.task, stored.state["task"])
 
-    @staticmethod
-    def _needs_weights(network: Network) -> bool:
+    def _needs_weights(self, network: Network) -> bool:
+        is_left_out = bool(network.copied) and "networks" in self.stored.info  # the first release stored none
         is_empty = network.shares_base or any(p.is_meta for p in network.module.parameters())
-        return network.is_trained or bool(network.copied) or is_empty
+        return network.is_trained or is_left_out or is_empty
 
     def exported_state(self, name: str = MODEL) -> dict[str, Tensor]:
         """A network's state dict with any adapters merged in, read as it is used.

@@ -2,16 +2,13 @@
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...utils.config.specs import build, is_rehearsable
-from ...utils.deferred import write_safetensors
 from ...utils.errors import UserError
-from ...utils.files import replacing, sync
 from ...utils.interfaces.components import Model
 from ...utils.interfaces.training import Start
 from ...utils.published_names import from_published
@@ -25,14 +22,13 @@ from ..memory.frozen import narrow
 from ..memory.packing import unpacked_state
 from ..optim.param_groups import freeze_unrated
 from .initialise import initialise, materialise, supplied_state, supply
+from .kept_base import kept_base
 from .lora import add_adapters, base_alone, continue_adapters, merge_adapters, train_whole, trained_parameters
 from .networks import Network
 from .plan import Origin, Stage
 from .twins import fill_twin
 
 log = logging.getLogger(__name__)
-
-KEPT_BASE = "base.safetensors"  # in a run folder
 
 
 class Beginning(NamedTuple):
@@ -173,9 +169,11 @@ def build_base(model: Model, origin: Origin, adapters: Stored | None) -> str:
     if origin.init_from is not None:
         if adapters and (kept := kept_base(adapters)):
             origin = origin._replace(init_from=str(kept), stored=None)
-        if not local_path(origin.init_from).exists():
+        if not local_path(str(origin.init_from)).exists():
+            # `init_from` then names the adapters' run, and cannot name their base too.
+            way = f" to `cineloom export {origin.adapter}`, and start from that export" * bool(origin.adapted)
             raise UserError(
-                f"init_from: the adapters' base is no longer at {origin.init_from}; give its new place"
+                f"init_from: the adapters' base is no longer at {origin.init_from}; give its new place{way}"
             )
         supply(model, _initial_weights(model, origin))
     initialise(model, origin.seed)
@@ -190,25 +188,6 @@ def build_base(model: Model, origin: Origin, adapters: Stored | None) -> str:
             "were trained on"
         )
     return digest
-
-
-def kept_base(adapters: Stored) -> Path | None:
-    """The copy that the run of this checkpoint has of its base's weights, if any."""
-    path = adapters.folder.resolve().parent.parent / KEPT_BASE
-    return path if adapters.folder.resolve().parent.name == "checkpoints" and path.is_file() else None
-
-
-def keep_base(origin: Origin, stage: Stage) -> None:
-    """Copy the weights of the run that a LoRA has inherited from, as that run may move on or be deleted."""
-    path, adapters = stage.folder / KEPT_BASE, stage.resumed or origin.adapted
-    if not (stage.recipe.lora and stage.recipe.inherited and origin.init_from):
-        if not stage.resumed:  # a start that saved nothing may have left one
-            path.unlink(missing_ok=True)
-    elif not (stage.resumed and path.is_file()):
-        kept = adapters and kept_base(adapters)
-        with replacing(path) as temporary:
-            write_safetensors(temporary, read_weights(kept) if kept else origin.initial_weights())
-            sync(temporary)
 
 
 def run_strategy(model: nn.Module, origin: Origin, has_weights: bool) -> Start:

@@ -38,58 +38,54 @@ def auto(recipe: Any, earlier: Any, notify: Any) -> dict[str, Any]:
 def _from_run(recipe: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
     recipe = recipe | {"imports": list(dict.fromkeys([*source["imports"], *recipe["imports"]]))}
     defaults = run_defaults(source, recipe) | {"inherited": source}
-    if not _is_post_training(task := _task_class(recipe)):
-        return merge(defaults, recipe)
     # Adapters take about ten times the rate of whole weights.
     rate, had_lora = source["lr"], source["lora"] is not None
     with_lora = rate if rate and had_lora else max(rate or 0, LORA_RATE)
     without = rate / 10 if rate and had_lora else rate or FULL_RATE
-    return _post_training(task, defaults, recipe, with_lora, without)
+    return _whole(defaults, recipe, with_lora, without)
 
 
 def _from_pipeline(
     recipe: dict[str, Any], earlier: Mapping[str, Any], notify: Callable[[str], object]
 ) -> dict[str, Any]:
-    if not _is_post_training(task := _task_class(recipe)):
-        return merge(pipeline_defaults(recipe, earlier, notify), recipe)
-    if recipe["model"].get("pretrained") is None:
-        raise UserError(
-            "init_from: give the run to start from, as init_from=RUN, or a pipeline as model.pretrained"
-        )
-    usual = read_recipe(RECIPES / "finetune.yaml")
-    common = {
-        "data": usual["data"],
-        "lora": usual["lora"],
-        "train": {"precision": usual["train"]["precision"]},
-    }
+    common: dict[str, Any] = {}
+    if _post_training_task(recipe):  # its recipe leaves these open, for a run to decide
+        if recipe["model"].get("pretrained") is None:
+            raise UserError(
+                "init_from: give the run to start from, as init_from=RUN, or a pipeline as model.pretrained"
+            )
+        usual = read_recipe(RECIPES / "finetune.yaml")
+        common = {key: usual[key] for key in ("data", "lora")}
+        common["train"] = {"precision": usual["train"]["precision"]}
     defaults = merge(pipeline_defaults(merge(common, recipe), earlier, notify), common)
-    return _post_training(task, defaults, recipe, LORA_RATE, FULL_RATE)
+    return _whole(defaults, recipe, LORA_RATE, FULL_RATE)
 
 
-def _task_class(recipe: Mapping[str, Any]) -> Any:
+def _whole(defaults: dict[str, Any], recipe: dict[str, Any], lora_rate: float, rate: float) -> dict[str, Any]:
+    """`defaults` are how the source trained and sampled. The rates are its own, with LoRA and without."""
+    if task := _post_training_task(recipe):
+        defaults = task.adjusted_defaults(_as_teacher(defaults, task, recipe), recipe)
+    whole = merge(defaults, recipe)
+    rate = rate if whole.get("lora") is None else lora_rate
+    return whole | {key: _with_rates(whole[key], rate) for key in ("optimizer", "task") if key in whole}
+
+
+def _post_training_task(recipe: Mapping[str, Any]) -> type[PostTraining] | None:
     load_plugins(recipe["imports"])
-    return TASK.target({"type": "diffusion"} | section(recipe, "task"))
+    task = TASK.target({"type": "diffusion"} | section(recipe, "task"))
+    return task if isinstance(task, type) and issubclass(task, PostTraining) else None
 
 
-def _is_post_training(task: Any) -> bool:
-    return isinstance(task, type) and issubclass(task, PostTraining)
-
-
-def _post_training(
-    task: type[PostTraining], defaults: dict[str, Any], recipe: dict[str, Any], *rates: float
-) -> dict[str, Any]:
-    """`defaults` are how the source trained and sampled, and `rates` its own with LoRA and without."""
+def _as_teacher(defaults: dict[str, Any], task: type, recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults of a task that learns from the source."""
     taken, usual = named_parameters(task, inherited=True), named_parameters(DiffusionTask)
     theirs = {key: defaults["task"].get(key, usual[key].default) for key in TASK_KEYS}
-    # A task with a default of its own, such as a student's guidance of 1, knows better than the source.
-    kept = {key: v for key, v in theirs.items() if key in taken and taken[key].default == usual[key].default}
     diffusion, teachers = _sampling(defaults["diffusion"], section(recipe, "diffusion"))
-    teachers["teacher_guidance"] = theirs["guide_scale"]
-    kept |= {key: value for key, value in teachers.items() if key in taken}
-    defaults = task.adjusted_defaults(defaults | {"task": kept, "diffusion": diffusion}, recipe)
-    whole = merge(defaults, recipe)
-    rate = rates[whole.get("lora") is None]
-    return whole | {key: _with_rates(whole[key], rate) for key in ("optimizer", "task") if key in whole}
+    # A task with a default of its own, such as a student's guidance of 1, knows better than the source.
+    own = {key: p.default for key, p in taken.items() if key in theirs and p.default is not p.empty}
+    own = {key: value for key, value in own.items() if value != usual[key].default}
+    offered = theirs | own | teachers | {"teacher_guidance": theirs["guide_scale"]}
+    return defaults | {"task": {k: v for k, v in offered.items() if k in taken}, "diffusion": diffusion}
 
 
 def _sampling(source: dict[str, Any], given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -18,6 +18,8 @@ A pipeline's defaults are those of its teacher, so give these in each call:
 ```python
 pipeline(prompt, {arguments})
 ```
+
+Each step adds fresh noise. Where a pipeline draws that without its `generator`, seed torch too.
 """
 
 
