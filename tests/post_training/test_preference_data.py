@@ -134,9 +134,12 @@ def test_a_list_of_prompts_is_told_from_a_listing_and_split(tmp_path):
     prompts = [f"prompt {n}, of a cat" for n in range(29)] + ["IMG_1.jpg, a snapshot"]
     (path := tmp_path / "list.txt").write_text("\r\n\r\n".join(prompts))
     inherited = {"frame_lens": [1, 8, 4], "sample_fps": [1, 8, 2], "dataset": {"type": "MediaDataset"}}
-    assert suited_data(inherited, {"path": str(path)})["dataset"] == {"type": "PromptDataset"}
+    assert suited_data(inherited, {"path": str(path)}, True)["dataset"] == {"type": "PromptDataset"}
+    assert suited_data({"dataset": {"type": "Own"}}, {"path": "a.csv"}, False) == {
+        "dataset": {"type": "MediaDataset"}
+    }
     listing = data.write_list(tmp_path / "clips.txt", ["a.mp4"])
-    assert suited_data(inherited, {"path": str(listing)}) == inherited | {
+    assert suited_data(inherited, {"path": str(listing)}, True) == inherited | {
         "frame_lens": [8, 4],
         "sample_fps": [8, 2],
     }

@@ -1,0 +1,1 @@
+"""Learning from preferences: from listed pairs of clips, or from pairs that a reward ranks."""
