@@ -28,8 +28,8 @@ class ScoredRows:
         self.dataset, self._seed, self._device = dataset, stage.seed, device
         self.slot = longest_slot(stage)
         self._enough = min(max(AUTO_PIXELS // _pixels(self.slot), AUTO_FEWEST), AUTO_MOST)
-        wanted = stage.eval.metric_samples
-        self._most: int | None = {"all": None, "auto": self._enough}.get(wanted, wanted)
+        wanted = self._enough if stage.eval.metric_samples == "auto" else stage.eval.metric_samples
+        self._most = None if wanted == "all" else wanted
 
     def plan(self, min_frames: int, may_repeat: bool) -> list[Batch]:
         """For the longest length that has a usable row. Too few rows may repeat, up to `auto`'s count."""

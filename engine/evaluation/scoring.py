@@ -203,9 +203,10 @@ class Scoring:
             with autocast(self._stage.train.precision, self._world.device):
                 given = task.clips_to_score(model, batch, planned.bucket, seeds, set(asked))
             if lacking := sorted(name for name in asked if name not in given):
+                cfg = self._stage.recipe
                 raise UserError(
                     f"eval.metrics: needs '{lacking[0]}' clips, which the task "
-                    f"'{self._stage.recipe.task.type}' does not give for {self._stage.data.dataset.type}"
+                    f"'{cfg.task.type}' does not give for {cfg.data.dataset.type}"
                 )
             return {name: given[key] for key, name in asked.items()}
 
