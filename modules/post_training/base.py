@@ -71,7 +71,7 @@ def _sampling_with(diffusion: Any, steps: int | None, sampler: Sampler | None, s
     if unknown := spacing.keys() - attributes(diffusion).keys():
         raise UserError(f"task.teacher_sampling: {type(diffusion).__name__} has no {min(unknown)}")
     other = copy.copy(diffusion)
-    attributes(other).update(spacing, sample_steps=steps or diffusion.sample_steps)
+    attributes(other).update(spacing.items(), sample_steps=steps or diffusion.sample_steps)
     if sampler is not None:
         other.sampler = {"type": sampler} if isinstance(sampler, str) else dict(sampler)
         SAMPLER.check(other.sampler, "task.teacher_sampler", SELECTORS[SAMPLER.key].offered)

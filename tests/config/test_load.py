@@ -31,7 +31,8 @@ def test_a_config_is_an_easydict_with_every_default_filled_in():
 
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_resolved_recipe_resolves_to_itself(tmp_path, recipe):
-    needs = {"model.pretrained": families.write("ltx", tmp_path)} if recipe.stem == "finetune" else {}
+    is_auto = recipe.stem in ("finetune", "distill", "preference")
+    needs = {"model.pretrained": families.write("ltx", tmp_path)} if is_auto else {}
     cfg = load_config(recipe, needs)
     (tmp_path / "config.yaml").write_text(dump_config(cfg))
     assert load_config(tmp_path / "config.yaml") == cfg

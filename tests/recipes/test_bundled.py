@@ -30,7 +30,7 @@ SIZES = {
     "wan_14b_lora": (14_300, 14_400),
     "wan_lora": (1, 1500),
 }
-NEED_A_MODEL = {"finetune"}
+NEED_A_MODEL = {"finetune", "distill", "preference"}
 
 
 @pytest.mark.parametrize("recipe", sorted({path.stem for path in RECIPES.glob("*.yaml")} - NEED_A_MODEL))
