@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 CONFIG, METRICS, SCORES, REJECTED = "config.yaml", "metrics.jsonl", "scores.jsonl", "rejected.jsonl"
 REPORT, CAPTIONS = "report.html", "captions.json"
+KEPT_BASE = "inherited_base.safetensors"  # of a LoRA that started from a run
 CONFIG_HEADER = "# The resolved config of a Cineloom run.\n"
 LOCK = ".lock"
 LOCK_WAIT_SECONDS = 3.0  # the ranks of a job that was just killed need a moment to go

@@ -21,7 +21,7 @@ from ..checkpoint.stored import (
     set_aside,
     step_of,
 )
-from ..run_folder import CONFIG
+from ..run_folder import CONFIG, KEPT_BASE
 from .marks import Mark
 from .mirror import Mirror
 from .records import FIT_FOLDER, FITTED
@@ -49,6 +49,9 @@ def catch_up(run: Mirror, side: Side) -> Mark:
         side.on(0, run.records.download)
     fit = side.on(0, lambda: list(stages[0].remote.children().keys() & {CONFIG, FITTED}))
     lacking = [f"{FIT_FOLDER}/{name}" for name in fit if run.is_keeper and side.rank > 0]
+    has_base = side.on(0, lambda: KEPT_BASE in run.remote.children())
+    if has_base and run.is_keeper and side.rank > 0 and not (run.folder / KEPT_BASE).is_file():
+        lacking.append(KEPT_BASE)
     side.together(partial(run.records.fetch, lacking))
     return last
 

@@ -1,4 +1,4 @@
-"""What a mirror keeps beside the checkpoints: the curves, the log, the previews and the fitted weights."""
+"""What a mirror keeps beside the checkpoints: the curves, the log, the previews and weights made once."""
 
 import errno
 from collections.abc import Iterable
@@ -8,13 +8,13 @@ from ...utils.storage.failures import LocalFault
 from ...utils.storage.remote import Remote
 from ...utils.storage.transfers import download_each, each
 from ..checkpoint.stored import MANIFEST, step_of
-from ..run_folder import CONFIG, METRICS, REJECTED, REPORT, SCORES
+from ..run_folder import CONFIG, KEPT_BASE, METRICS, REJECTED, REPORT, SCORES
 
 FIT_FOLDER, FITTED = "auto_encoder", "weights.safetensors"
 
 _REWRITTEN = (CONFIG, METRICS, SCORES, REJECTED, REPORT, "log.txt", FITTED)
-_PATTERNS = (*_REWRITTEN, "events.out.tfevents.*", "samples/*/*", "adapters/*/*", "sizes/*.npy")
-TOP_NAMES = (*_REWRITTEN, FIT_FOLDER, "samples", "adapters")
+_PATTERNS = (*_REWRITTEN, KEPT_BASE, "events.out.tfevents.*", "samples/*/*", "adapters/*/*", "sizes/*.npy")
+TOP_NAMES = (*_REWRITTEN, KEPT_BASE, FIT_FOLDER, "samples", "adapters")
 
 
 class Records:
@@ -37,6 +37,7 @@ class Records:
         there = self._remote.files()
         seals = (name for name in there if PurePosixPath("/", name).match(f"/checkpoints/*/{MANIFEST}"))
         last = max(map(_step, seals), default=0)
+        there = there if last else {name: there[name] for name in there.keys() - {KEPT_BASE}}  # a new start's
         alike = (name for name in local.keys() & there.keys() if local[name][0] == there[name].size)
         return [name for name in alike if not _is_rewritten(name) and _step(name) <= last]
 

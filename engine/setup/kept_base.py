@@ -6,20 +6,19 @@ from ...utils.deferred import write_safetensors
 from ...utils.files import replacing, sync
 from ..checkpoint.locate import read_weights
 from ..checkpoint.stored import Stored
+from ..run_folder import KEPT_BASE
 from .plan import Origin, Stage
-
-FILE = "inherited_base.safetensors"  # in the run folder
 
 
 def kept_base(adapters: Stored) -> Path | None:
     """The copy in the run folder of this checkpoint, if there is one."""
     checkpoints = adapters.folder.resolve().parent
     is_kept = checkpoints.name == "checkpoints" and adapters.config.get("inherited")
-    return path if is_kept and (path := checkpoints.with_name(FILE)).is_file() else None
+    return path if is_kept and (path := checkpoints.with_name(KEPT_BASE)).is_file() else None
 
 
 def keep_base(origin: Origin, stage: Stage) -> None:
-    path, adapters = stage.folder / FILE, stage.resumed or origin.adapted
+    path, adapters = stage.folder / KEPT_BASE, stage.resumed or origin.adapted
     if (
         stage.recipe.lora
         and stage.recipe.inherited

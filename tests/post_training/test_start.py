@@ -82,10 +82,12 @@ def test_a_pipeline_gives_what_it_gives_to_finetune(pipeline_folder):
 def test_a_resume_needs_its_source_no_more(source_run, tmp_path, lora, caplog):
     source = shutil.copytree(source_run, tmp_path / "source")
     whole = distill(tmp_path / "whole", source, lora=lora)
-    distill(tmp_path / "parts", source, lora=lora, **{"train.steps": 1})
+    mirror = {"checkpoint.mirror": tmp_path / "mirror"}
+    distill(tmp_path / "parts", source, lora=lora, **mirror | {"train.steps": 1})
     with pytest.raises(UserError, match="holds a run that started from"):
         distill(tmp_path / "parts", source_run, lora=lora)
     shutil.rmtree(source)
+    runs.assert_same_state(distill(tmp_path / "elsewhere", source, lora=lora, **mirror), whole)
     runs.assert_same_state(distill(tmp_path / "parts", source, lora=lora), whole)
     assert_teacher_is(whole, source_run)
     assert "no effect" not in caplog.text
