@@ -22,7 +22,10 @@ class ConsistencyDistillation(Distillation):
         huber_c: errors below this count by their square, and larger ones by their size.
     """
 
-    fixed_calls = True
+    usual = (
+        {"optimizer": {"lr": "1x"}},
+        {"optimizer": {"lr": "0.035x"}},
+    )  # at 0.35x, the default model diverges
 
     def __init__(
         self, solver_steps: Annotated[int, Field(ge=2)] = 50, huber_c: PositiveFloat = 0.001, **settings: Any
@@ -39,7 +42,7 @@ class ConsistencyDistillation(Distillation):
         t, earlier = times[index], times[(index + 1).clamp(max=len(times) - 1)]
         x_t = diffusion.add_noise(latents, t)
         with torch.no_grad():
-            x0, eps = self.teachers_estimate(context, x_t, t)
+            x0, eps = diffusion.estimate(self.denoiser(self.teacher, context, self.teacher_guidance), x_t, t)
             target, _ = diffusion.estimate(student, diffusion.add_noise(x0, earlier, eps), earlier)
             # The boundary condition: the last step ends at a clean clip, which stands for itself.
             target = torch.where((index == len(times) - 1).view(-1, *[1] * (x0.ndim - 1)), x0, target)

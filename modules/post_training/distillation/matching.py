@@ -11,12 +11,14 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from ....utils.errors import UserError
 from ....utils.interfaces.components import Denoise
 from ....utils.interfaces.data import ClipBatch
 from ....utils.interfaces.training import Frozen, Trained
 from ....utils.registry import TASK
 from ...diffusion.process import weighted_mean
 from ...tasks.diffusion.inputs import Context
+from ...tasks.diffusion.task import Share
 from ...tasks.diffusion.weights import loss_weights
 from .student import Distillation
 
@@ -34,16 +36,30 @@ class DistributionMatching(Distillation):
     Args:
         critic_updates: how many updates the critic gets for each of the student's.
         critic_optimizer: keys that change the recipe's `optimizer` for the critic, such as `{lr: 1e-5}`.
+        guided_below: the teacher is guided only where the noise's share, `sigma / (alpha + sigma)`, is at most
+            this. At high noise, guidance drives the student's colours too far and its clips together.
     """
+
+    usual = (
+        {"optimizer": {"lr": "0.2x", "betas": [0, 0.99]}},
+        {
+            "optimizer": {"lr": "0.15x", "betas": [0, 0.99]},
+            "task": {"critic_updates": 1, "critic_optimizer": {"lr": "0.35x"}, "guided_below": 0.67},
+        },
+    )
 
     def __init__(
         self,
         critic_updates: PositiveInt = 5,
         critic_optimizer: Mapping[str, Any] | None = None,
+        guided_below: Share = 1.0,
         data: Any = None,
         **settings: Any,
     ) -> None:
         super().__init__(data=data, **settings)
+        if guided_below < 1 and self.model.embeds_guidance:
+            raise UserError("task.guided_below: this model takes its guidance as an input, at all levels")
+        self.guided_below = guided_below
         self.critic, self.critic_optimizer = self.twin(is_trained=True), critic_optimizer or {}
         # With a common factor, the student's turns would meet some slots always, and others never.
         slots = len(data.frame_lens) if data else 1
@@ -88,9 +104,21 @@ class DistributionMatching(Distillation):
             low, high = (round(level * self.diffusion.num_timesteps) for level in _LEVELS)
             t = self.diffusion.draw_timesteps(made).clamp(low, min(high, self.diffusion.num_timesteps - 1))
             x_t = self.diffusion.add_noise(made, t)
-            real, _ = self.teachers_estimate(context, x_t, t)
+            real, _ = self.diffusion.estimate(self._teacher_at(t, context), x_t, t)
             fake, _ = self.diffusion.estimate(critic, x_t, t)
         return matching_loss(made, real, fake, weights)
+
+    def _teacher_at(self, t: Tensor, context: Context) -> Denoise:
+        """Where the noise is too high for guidance, it steers away from the caption itself, and so not at all."""
+        if self.guided_below == 1:
+            return self.denoiser(self.teacher, context, self.teacher_guidance)
+        alpha, sigma = self.diffusion.scales(t, t)
+        is_guided = sigma <= self.guided_below * (alpha + sigma)
+        away_from = context.text.map(
+            lambda own, null: torch.where(is_guided.view(-1, *[1] * (own.ndim - 1)), null, own),
+            self.encoders.null_text,
+        )
+        return self.steered(self.teacher, context, away_from, self.teacher_guidance, self.guidance_rescale)
 
 
 def matching_loss(made: Tensor, real: Tensor, fake: Tensor, weights: Tensor | None = None) -> Tensor:

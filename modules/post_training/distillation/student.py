@@ -1,11 +1,12 @@
 """What both ways of distilling share."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from ....utils.config.merge import merge
 from ....utils.errors import UserError
 from ....utils.interfaces.components import Denoise
 from ...diffusion.process import Process
@@ -18,6 +19,9 @@ class Distillation(PostTraining):
 
     loss_part_names: Sequence[str] = ()  # a student is no denoiser, so that loss says nothing of it
 
+    #: What the recipe leaves open, for a published model (the papers' settings) and for one trained here.
+    usual: ClassVar[tuple[dict[str, Any], dict[str, Any]]] = {}, {}
+
     def __init__(self, p_zero: float = 0.0, guide_scale: float = 1.0, **settings: Any) -> None:
         if p_zero:
             raise UserError(
@@ -29,16 +33,13 @@ class Distillation(PostTraining):
                 "diffusion: distilling needs GaussianDiffusion, FlowMatching or a subclass of them"
             )
 
+    @classmethod
+    def adjusted_defaults(cls, defaults: dict[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
+        published, own = cls.usual
+        return merge(defaults, published if defaults["model"].get("pretrained") else own)
+
     def student(self, model: nn.Module, context: Context) -> Denoise:
         """The model as `sample` calls it: in one pass."""
         if self.model.embeds_guidance:
             context = context._replace(guidance=torch.full_like(context.fps, self.guide_scale))
         return self.denoiser(model, context)
-
-    @torch.no_grad()
-    def teachers_estimate(self, context: Context, x_t: Tensor, t: Tensor) -> Sequence[Tensor]:
-        """The x0 and the eps that the guided teacher sees."""
-        estimate: Sequence[Tensor] = self.diffusion.estimate(
-            self.denoiser(self.teacher, context, self.teacher_guidance), x_t, t
-        )
-        return estimate
