@@ -6,7 +6,7 @@ model: {type: auto}
 task: {type: dmd} # or lcm
 diffusion: {sampler: consistency, sample_steps: 2}
 
-optimizer: {weight_decay: 0}
+optimizer: {type: AdamW, betas: [0, 0.99], weight_decay: 0}
 schedule: {type: cosine, warmup_steps: 50}
 ema: {decay: 0.97}
 

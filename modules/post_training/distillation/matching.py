@@ -41,9 +41,9 @@ class DistributionMatching(Distillation):
     """
 
     usual = (
-        {"optimizer": {"lr": "0.2x", "betas": [0, 0.99]}},
+        {"optimizer": {"lr": "0.2x"}},
         {
-            "optimizer": {"lr": "0.15x", "betas": [0, 0.99]},
+            "optimizer": {"lr": "0.15x"},
             "task": {"critic_updates": 1, "critic_optimizer": {"lr": "0.35x"}, "guided_below": 0.67},
         },
     )
