@@ -5,9 +5,9 @@ import math
 
 import pytest
 import torch
-from support import gradients, jobs, pages, pretend, runs
+from support import families, gradients, jobs, pages, pretend, pretrained, runs
 
-from cineloom import REWARD, Denoiser, UserError
+from cineloom import METRIC, REWARD, Denoiser, UserError
 from cineloom.engine.checkpoint.stored import checkpoint_folder
 from cineloom.modules.diffusion.flow import FlowMatching
 from cineloom.modules.diffusion.gaussian import GaussianDiffusion
@@ -66,12 +66,12 @@ def test_the_loss_is_the_papers(process, anchor):
     assert {name: term.item() for name, term in terms.items()} == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_tie_has_no_gradient_and_no_part_in_the_means():
+def test_a_tie_teaches_nothing_and_is_still_anchored():
     gain, drift = torch.tensor([1.0, 5.0, -3.0, 1.0], requires_grad=True), torch.ones(4, requires_grad=True)
     still = Fit(torch.zeros(4), torch.ones(4))
     terms = preference_loss(Fit(gain, drift), still, torch.tensor([1.0, 0, -1, -1]), beta=2, anchor=1)
     terms["loss"].sum().backward()
-    assert gain.grad.sign().tolist() == [-1, 0, 1, 1] and drift.grad.tolist() == [0.5, 0, 0.5, 0.5]
+    assert gain.grad.sign().tolist() == [-1, 0, 1, 1] and drift.grad.tolist() == [0.5 * 3 / 4] * 4
     assert (terms["accuracy"].item(), terms["margin"].item()) == pytest.approx((2 / 3, 1))
 
 
@@ -204,3 +204,23 @@ def test_it_trains_evaluates_and_previews_on_the_pretend_device(source, folder, 
 def test_without_pairs_or_a_reward_it_says_what_to_give(folder, tmp_path):
     error = jobs.run(*command(folder, tmp_path / "run"), expect=2).err
     assert "has no pairs" in error and "task.reward" in error and not (tmp_path / "run/log.txt").exists()
+
+
+def test_clip_similarity_is_the_metrics_score(tmp_path):
+    spec = {"type": "clip_similarity", "pretrained": str(pretrained.write_clip(tmp_path))}
+    clips, captions = torch.rand(2, 3, 1, 16, 16), ["a dog", "two cats"]
+    torch.testing.assert_close(
+        Reward(spec, CPU)(clips, captions), METRIC.build(spec).measure(clips, captions)
+    )
+
+
+def test_a_pipeline_with_experts_and_a_first_frame_learns_from_a_filled_cache(
+    folder, pipeline_folder, tmp_path
+):
+    settings = families.scaled_down(tmp_path, folder / "pairs.jsonl", pipeline_folder("wan22_picture"))
+    options = [f"{key}={value}" for key, value in settings.items()] + ["eval.every=0", "log.every=1"]
+    jobs.run("cache", "--cfg", "preference", *options)
+    filled = {path: path.stat().st_size for path in (tmp_path / "cache").rglob("*") if path.is_file()}
+    jobs.run("train", "--cfg", "preference", *options)
+    assert filled == {path: path.stat().st_size for path in (tmp_path / "cache").rglob("*") if path.is_file()}
+    assert runs.losses(tmp_path)[0] == pytest.approx(math.log(2))
