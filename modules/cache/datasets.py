@@ -211,7 +211,7 @@ class CachedMedia(CachedRows):
         return sample
 
     def _clip(self, window: Window, caption: str) -> dict[str, Any]:
-        sample = self._sample(window, caption) | {"fps": window.bucket.fps}
+        sample: dict[str, Any] = self._sample(window, caption) | {"fps": window.bucket.fps}
         if (text := self.cache.read_text(caption)) is not None:
             sample["text"], sample["cached"].has_text = text, True
         if self.with_frames and not self.cache.obstacle:

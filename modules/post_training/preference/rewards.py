@@ -43,9 +43,10 @@ class Reward:
         if self._score is None and inspect.isclass(self._target):
             with keeping_generators():  # it has the same weights on every rank, and after a resume
                 seed_globally(0)
-                self._score = built = self._target(**self._arguments)
+                built: Any = self._target(**self._arguments)
             if isinstance(built, nn.Module):
                 built.requires_grad_(False).eval().to(self._device)
+            self._score = built
         return self._score or partial(self._target, **self._arguments)
 
     @torch.no_grad()
