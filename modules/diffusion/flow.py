@@ -138,8 +138,8 @@ class FlowMatching(Process):
         lowest = self.shifted(torch.tensor(1 / TIME_SCALE, dtype=torch.float64, device="cpu"))
         end = 1 / steps if self.even_steps else float(lowest)
         levels = self.shifted(torch.linspace(1, end, steps, dtype=torch.float64, device="cpu"))
-        if self._last_level and steps > 1:
-            levels = 1 - (1 - levels) * (1 - self._last_level) / (1 - levels[-1])
+        if (last := self._last_level(steps)) and steps > 1:
+            levels = 1 - (1 - levels) * (1 - last) / (1 - levels[-1])
         return torch.cat([levels, levels.new_zeros(1)]).float()
 
     def shifted(self, sigma: Tensor) -> Tensor:
@@ -154,13 +154,12 @@ class FlowMatching(Process):
             )
         return {"scheduler": self._scheduler()}
 
-    @property
-    def _last_level(self) -> float | None:
+    def _last_level(self, steps: int) -> float | None:
         """A step from next to no noise would waste one of a student's few, so it ends as even steps do."""
-        if self.last_sigma or self.even_steps or self.sampler["type"] != "consistency":
+        if self.last_sigma or self.even_steps or not self.is_distilled:
             return self.last_sigma
         shift = self.sample_shift or (self._points[0][1] if self._points else self.shift)
-        return shift / (self.sample_steps + shift - 1) if self.sample_steps > 1 else None
+        return shift / (steps + shift - 1) if steps > 1 else None
 
     @property
     def _has_own_levels(self) -> bool:
@@ -171,8 +170,8 @@ class FlowMatching(Process):
         shift = self.sample_shift or self.shift
         if self._has_own_levels:
             return flow_scheduler(self.sampler, flow_shift=shift, prediction_type="flow_prediction")
-        settings: dict[str, Any] = {"shift": shift, "shift_terminal": self._last_level}
-        settings |= {"stochastic_sampling": True} if self.sampler["type"] == "consistency" else {}
+        settings: dict[str, Any] = {"shift": shift, "shift_terminal": self._last_level(self.sample_steps)}
+        settings |= {"stochastic_sampling": True} if self.is_distilled else {}
         if self._points and not self.sample_shift:
             settings |= {"shift": 1.0, "use_dynamic_shifting": True}
             for end, (positions, shift) in zip(("base", "max"), self._points, strict=True):

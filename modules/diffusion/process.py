@@ -53,6 +53,11 @@ class Process(Diffusion, ABC):
     ) -> Sequence[Tensor]:
         """x0 and eps, from the denoiser's prediction."""
 
+    @property
+    def is_distilled(self) -> bool:
+        """Whether it samples as a student does."""
+        return bool(self.sampler["type"] == "consistency")
+
     def levels_for(self, latents: Tensor) -> list[Level]:
         """The levels at which `sample` asks the denoiser for such latents."""
         return self.sampling_levels(self.sample_steps)

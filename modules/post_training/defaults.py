@@ -30,7 +30,13 @@ def auto(recipe: Any, earlier: Any, notify: Any) -> dict[str, Any]:
         if type(start) not in (str, int) or not str(start).strip() or "\0" in str(start):
             raise UserError(f"init_from: should be a path or a URL, got {start!r}")
         if not Path(str(start), "model_index.json").expanduser().is_file():
-            return _from_run(recipe, inherited_recipe(str(start), earlier))
+            source = inherited_recipe(str(start), earlier)
+            if _as_spec(source["diffusion"].get("sampler"))["type"] == "consistency":
+                notify(
+                    f"init_from: {start} is distilled, and the losses take it for a plain denoiser, which "
+                    "may undo that. Start from its teacher, and distil last"
+                )
+            return _from_run(recipe, source)
         recipe |= {"model": model | {"pretrained": str(start)}, "init_from": None}
     return _from_pipeline(recipe, earlier, notify)
 

@@ -46,10 +46,8 @@ class Point(cineloom.Denoiser):
 
 
 def make(kind, process, student, **settings):
-    task = kind(
-        **{"model": student, "auto_encoder": None, "embedder": HashEmbedder(dim=4), "diffusion": process},
-        **{"buckets": [Bucket(1, 8, 2, 2)], "device": CPU, **settings},
-    )
+    parts = {"model": student, "auto_encoder": None, "embedder": HashEmbedder(dim=4), "diffusion": process}
+    task = kind(**parts, buckets=[Bucket(1, 8, 2, 2)], device=CPU, **settings)
     torch.manual_seed(0)
     video = torch.randint(256, (64, 1, 2, 2, 3), dtype=torch.uint8)
     return task, {"video": video, "caption": ["a red fox"] * 64, "fps": torch.full((64,), 8.0)}
@@ -121,6 +119,38 @@ def test_the_consistency_loss_compares_two_points_of_the_teachers_trajectory(nam
         assert found.item() == pytest.approx(expected.item(), rel=1e-3, abs=1e-6)
     loss.mean().backward()
     assert student.mean.grad.abs() > 0.01  # it would cancel if the target had a gradient too
+
+
+def test_the_consistency_target_has_the_students_dropout_masks():
+    process, draws = PROCESSES["flow"](), []
+    task, batch = make(ConsistencyDistillation, process, Point(process, 0.1))
+    task.model.register_forward_pre_hook(lambda *_: draws.append(torch.rand(4)))
+    task.loss(task.model, batch, 0)
+    task.loss(task.model, batch, 1)
+    assert torch.equal(draws[0], draws[1]) and not torch.equal(draws[1], draws[2])
+
+
+def test_a_trajectory_has_no_more_steps_than_the_process():
+    process = GaussianDiffusion(num_timesteps=20)
+    with pytest.raises(UserError, match=r"task.solver_steps: should be at most .*\(20\), got 50"):
+        make(ConsistencyDistillation, process, Point(process, 0.1))
+
+
+@pytest.mark.parametrize("own", [1, 2, 8])
+def test_a_flows_student_takes_even_steps_however_many_are_asked_for(own):
+    levels = PROCESSES["flow"](sample_steps=own).sampling_levels(4)
+    assert (levels[0].sigma, levels[-1].sigma) == pytest.approx((1, 0.5))
+
+
+def test_options_of_guidance_on_a_student_get_one_warning(caplog):
+    process = PROCESSES["flow"](sample_steps=1)
+    task, _ = make(ConsistencyDistillation, process, Point(process, 0.1))
+    for options in [{}, {"guidance": 1}, {"guidance": 3}, {"negative_prompt": "dull"}] * 2:
+        task.generate(task.model, ["a fox"], [0], **options)
+    assert caplog.messages == [
+        "A distilled model has its guidance built in, and 3 comes on top of that",
+        "negative_prompt has no effect at a guidance of 1",
+    ]
 
 
 def test_the_students_turns_meet_every_slot():

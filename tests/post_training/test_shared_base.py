@@ -74,6 +74,21 @@ def test_twins_compute_what_whole_copies_do(savings):
     assert not [*teacher.parameters()] and sum(g.abs().sum() for g in found[2].values()) > 1
 
 
+def test_a_frozen_twin_draws_the_models_dropout_masks():
+    lora = Config(LORA, dropout=0.3)
+    model = VideoDiT(in_dim=3, context_dim=4, dim=24, depth=2, num_heads=2, patch_size=(1, 2, 2), dropout=0.3)
+    shake(model)
+    add_adapters(model, lora, 0)
+    fill_twin(twin := Twin(lambda: model), model, lora, is_trained=False)
+
+    def output(network, seed):
+        torch.manual_seed(seed)
+        return network(torch.linspace(-1, 1, 96).view(1, 3, 2, 4, 4), torch.ones(1), torch.ones(1, 2, 4))
+
+    torch.testing.assert_close(output(twin, 0), output(model, 0))
+    assert not torch.allclose(output(twin, 0), output(twin, 1)) and not twin.state_dict()
+
+
 @pytest.fixture(scope="module")
 def reference(source_run, tmp_path_factory):
     run = tmp_path_factory.mktemp("reference")

@@ -126,6 +126,14 @@ def test_a_run_of_the_first_release_is_a_source_and_its_encoders_are_kept(tmp_pa
     assert_teacher_is(student, name, 1e-4)
 
 
+def test_a_student_as_a_source_gets_a_warning(source_run, tmp_path):
+    student, notices = shutil.copytree(source_run, tmp_path / "student"), []
+    edit_config(student, "sampler: ddim", "sampler: consistency")
+    for source in (source_run, student):
+        load_config("preference", {"init_from": source}, notices.append)
+    assert len(notices) == 1 and f"{student} is distilled" in notices[0]
+
+
 def test_an_unsuitable_source_is_refused_by_name(source_run, tmp_path):
     (tmp_path / "weights.safetensors").touch()
     other = shutil.copytree(source_run, tmp_path / "other")

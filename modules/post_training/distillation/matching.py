@@ -29,15 +29,15 @@ _LEVELS = 0.02, 0.98  # of the timesteps' range. At its very ends, both scores a
 
 @TASK.register_class("dmd")
 class DistributionMatching(Distillation):
-    """The student's clips are moved towards what the teacher finds likely, and away from what it makes already.
+    """Moves the student's clips towards what the teacher finds likely, and away from what it makes now.
 
     A critic learns the second. Of the data, only the captions, the shapes and any conditions count.
 
     Args:
         critic_updates: how many updates the critic gets for each of the student's.
         critic_optimizer: keys that change the recipe's `optimizer` for the critic, such as `{lr: 1e-5}`.
-        guided_below: the teacher is guided only where the noise's share, `sigma / (alpha + sigma)`, is at most
-            this. At high noise, guidance drives the student's colours too far and its clips together.
+        guided_below: the teacher is guided only where the noise's share, `sigma / (alpha + sigma)`, is at
+            most this. At high noise, guidance drives the student's colours too far and its clips together.
     """
 
     usual = (
@@ -79,9 +79,8 @@ class DistributionMatching(Distillation):
     def loss(self, model: nn.Module, batch: ClipBatch, step: int | None = None) -> dict[str, Tensor]:
         latents, context = self.prepare(model, batch)
         keeps_first = bool(context.opening and self.model.opening_use.is_kept)
-        weights = loss_weights(
-            None, latents, keeps_first
-        )  # a loss mask is of another clip than the student's
+        # A loss mask is of another clip than the student's.
+        weights = loss_weights(None, latents, keeps_first)
         is_students_turn = not (model.training and (step or 0) % self.every)
         with torch.set_grad_enabled(is_students_turn and torch.is_grad_enabled()):
             made = self._simulated(self.student(model, context), latents)
@@ -109,7 +108,7 @@ class DistributionMatching(Distillation):
         return matching_loss(made, real, fake, weights)
 
     def _teacher_at(self, t: Tensor, context: Context) -> Denoise:
-        """Where the noise is too high for guidance, it steers away from the caption itself, and so not at all."""
+        """At too high a noise, guidance steers away from the caption itself, and so not at all."""
         if self.guided_below == 1:
             return self.denoiser(self.teacher, context, self.teacher_guidance)
         alpha, sigma = self.diffusion.scales(t, t)
@@ -122,7 +121,7 @@ class DistributionMatching(Distillation):
 
 
 def matching_loss(made: Tensor, real: Tensor, fake: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Each sample's loss, whose gradient is equation 7 of DMD (Yin et al. 2023) with the weight of equation 8.
+    """Each sample's loss, whose gradient is equation 7 of DMD (Yin et al. 2023), weighted by equation 8.
 
     `real` and `fake` are the clean clips that the teacher and the critic see in a noisy copy of `made`.
     """

@@ -1,6 +1,8 @@
 """The diffusion task's side that makes clips: for `sample`, for previews and for metrics."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,10 +15,13 @@ from ....utils.interfaces.data import Bucket, ClipBatch, bucket_to_sample
 from ....utils.interfaces.training import Task
 from ...conditions.files import File, read_still
 from ...diffusion.guidance import guided
+from ...diffusion.process import Process
 from ...pixels import check_shape, latent_shape, to_pixels
 from .conditioning import Conditioning
 from .encoders import Encoders
 from .inputs import Context, bind
+
+log = logging.getLogger(__name__)
 
 FIRST = "first_frame"
 
@@ -70,19 +75,37 @@ class Generation(Task):
         if self.model.embeds_guidance and (negative_prompt or guidance_rescale):
             option = "negative_prompt" if negative_prompt else "guidance_rescale"
             raise UserError(f"{option}: this model takes its guidance as an input, and makes no second pass")
+        scale = self.guide_scale if guidance is None else guidance
+        self._warn_of_guidance(scale, negative_prompt=negative_prompt, guidance_rescale=guidance_rescale)
         negative = self.negative_prompt if negative_prompt is None else negative_prompt
         text, negative_text = self.encoders.texts(prompts, [negative] * len(prompts))
         denoise = self.steered(
             model,
             Context(text, rates, given if self.conditioning.chosen else None, opening),
             negative_text,
-            self.guide_scale if guidance is None else guidance,
+            scale,
             self.guidance_rescale if guidance_rescale is None else guidance_rescale,
         )
         latents = self.diffusion.sample(denoise, noise.to(self.device), steps=steps, generators=generators)
         if opening and self.model.opening_use.is_kept:
             latents = torch.cat([opening.latents, latents[:, :, 1:]], dim=2)
         return self.encoders.decode(latents, as_float)
+
+    def _warn_of_guidance(self, scale: float, **options: object) -> None:
+        """Of `options` that need a second pass where there is none, and of a second pass by a student."""
+        is_student = isinstance(self.diffusion, Process) and self.diffusion.is_distilled
+        warnings = set[str]()
+        if scale == 1:
+            warnings = {f"{name} has no effect at a guidance of 1" for name in options if options[name]}
+        elif is_student and not self.model.embeds_guidance:
+            warnings = {f"A distilled model has its guidance built in, and {scale:g} comes on top of that"}
+        for warning in sorted(warnings - self._warned):
+            log.warning("%s", warning)
+        self._warned.update(warnings)
+
+    @cached_property
+    def _warned(self) -> set[str]:
+        return set()
 
     def steered(
         self, network: nn.Module, context: Context, away_from: TextEmbedding, scale: float, rescale: float
