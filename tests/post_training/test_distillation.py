@@ -153,6 +153,11 @@ def test_options_of_guidance_on_a_student_get_one_warning(caplog):
     ]
 
 
+def test_a_student_with_another_sampler_gets_a_warning(caplog):
+    make(DistributionMatching, process := FlowMatching(), Point(process, 0.1))
+    assert caplog.messages == ["diffusion.sampler: a student learns to sample with consistency, not euler"]
+
+
 def test_the_students_turns_meet_every_slot():
     process, data = PROCESSES["flow"](), Config(frame_lens=[1, 1], dataset={})
     task, _ = make(DistributionMatching, process, Point(process, 0.0), critic_updates=4, data=data)

@@ -1,5 +1,6 @@
 """What both ways of distilling share."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -12,6 +13,8 @@ from ....utils.interfaces.components import Denoise
 from ...diffusion.process import Process
 from ...tasks.diffusion.inputs import Context
 from ..base import PostTraining
+
+log = logging.getLogger(__name__)
 
 
 class Distillation(PostTraining):
@@ -32,6 +35,9 @@ class Distillation(PostTraining):
             raise UserError(
                 "diffusion: distilling needs GaussianDiffusion, FlowMatching or a subclass of them"
             )
+        if not self.diffusion.is_distilled and self.device.type != "meta":
+            sampler = self.diffusion.sampler["type"]
+            log.warning("diffusion.sampler: a student learns to sample with consistency, not %s", sampler)
 
     @classmethod
     def adjusted_defaults(cls, defaults: dict[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
