@@ -122,6 +122,14 @@ def test_a_rewards_arguments_are_checked(register):
             Reward(spec, CPU)
 
 
+def test_motion_is_no_reward_for_a_model_of_pictures():
+    task = scaling_task(FlowMatching(), reward="motion")
+    task.check_data([])
+    task.buckets = [BUCKET._replace(frames=1)]
+    with pytest.raises(UserError, match="needs clips of 2 frames"):
+        task.check_data([])
+
+
 def test_a_class_is_built_once_and_draws_nothing_from_the_run(register):
     @REWARD.register_class()
     class Judge(torch.nn.Module):

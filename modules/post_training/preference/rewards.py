@@ -39,6 +39,11 @@ class Reward:
                 raise UserError(f"{KEY}: {self._name} is called with no '{name}'. {suggest(name, INPUTS)}")
         self._arguments = REWARD.check(self._spec, offered=() if inspect.isclass(target) else INPUTS)
 
+    @property
+    def min_frames(self) -> int:
+        """Shorter clips all tie."""
+        return AmountOfMotion.min_frames if self._target is motion else 1
+
     def load(self) -> Callable[..., Any]:
         if self._score is None and inspect.isclass(self._target):
             with keeping_generators():  # it has the same weights on every rank, and after a resume

@@ -81,6 +81,8 @@ class Preference(PostTraining):
             if is_prompts or (isinstance(dataset, Clips) and not dataset.has_pairs):
                 raise UserError(f"data.path: {NO_PAIRS}")
             return
+        if (least := self.reward.min_frames) > max(bucket.frames for bucket in self.buckets):
+            raise UserError(f"task.reward: needs clips of {least} frames, and data.frame_lens has none")
         if is_prompts and any(self.needs_picture(bucket.frames) for bucket in self.buckets):
             raise UserError("data.path: this model starts from a picture, so give clips and not prompts")
         if self.device.type != "meta":
