@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import cycle
 from pathlib import Path
 
 import av
@@ -9,19 +10,17 @@ import av
 from .stitching import stitch
 
 SIZE, FPS, SECONDS = (1280, 720), 25, 3600
+PARTS = 5  # of about five minutes each. They are played again until the hour is full.
 
 
 def write_hour(clips: Path, folder: Path) -> tuple[Path, Path]:
     """The folders of the hour and of the tenth. Files that are there already are used again."""
     hour, tenth = folder / "hour" / "hour.mp4", folder / "tenth" / "tenth.mp4"
     if not (hour.exists() and tenth.exists()):
-        parts, frames = [], 0
-        while frames < SECONDS * FPS:
-            (reel,) = stitch(
-                clips, folder / f"part_{len(parts)}", 200 + len(parts), [(SIZE, FPS)], len(parts)
-            )
-            parts.append(reel.path)
-            frames += reel.segments[-1].end
+        parts = [
+            stitch(clips, folder / f"part_{view}", 200 + view, [(SIZE, FPS)], view)[0].path
+            for view in range(PARTS)
+        ]
         _join(parts, hour, SECONDS * FPS)
         _join(parts, tenth, SECONDS * FPS // 10)
     return hour.parent, tenth.parent
@@ -32,7 +31,7 @@ def _join(parts: Sequence[Path], path: Path, frames: int) -> None:
     path.parent.mkdir(exist_ok=True)
     with av.open(str(parts[0])) as first, av.open(str(path), "w") as out:
         stream, done = out.add_stream_from_template(first.streams.video[0]), 0
-        for part in parts:
+        for part in cycle(parts):
             with av.open(str(part)) as source:
                 video = source.streams.video[0]
                 shift = int(Fraction(done, FPS) / video.time_base)
