@@ -24,8 +24,12 @@ if TYPE_CHECKING:  # reading a config needs no fsspec
 CHUNK_BYTES = 1 << 20
 MAX_LINE_LENGTH = 1 << 26
 UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_CYRILLIC = ("cp1251", "koi8-r", "cp866")
-CODE_PAGES = ("cp1252", "cp1250", "gb18030", "cp932", "cp949", *_CYRILLIC)
+#: Each with what a text must hold for it. A lone "ê" or "à" would pass for Polish or for a Russian word.
+CODE_PAGES = {
+    **dict.fromkeys(("cp1252", "gb18030", "cp932", "cp949"), b""),
+    "cp1250": rb"[\x80-\xff][\0-\x7f]*[\x80-\xff]",
+    **dict.fromkeys(("cp1251", "koi8-r", "cp866"), rb"[\x80-\xff]{3}"),
+}
 
 _PLAIN = bytes(range(32, 127)) + b"\t\n\r"
 _PLAIN_STRETCH = re.compile(rb"(?<=[\n\r -~]{8})(?:[\n\r -~]{8})+(?=[\n\r -~]{8})")
@@ -127,10 +131,10 @@ def _decode(file: BinaryIO, path: Location) -> Iterator[str]:
 
 
 def _encoding(data: bytes, path: Location) -> str:
-    sample = _PLAIN_STRETCH.sub(b"", data)  # chardet weighs only the start of its input
-    # A lone French "à" would pass for a Russian word, so Cyrillic is on offer only for longer ones.
-    pages = CODE_PAGES if re.search(rb"[\x80-\xff]{3}", data) else CODE_PAGES[: -len(_CYRILLIC)]
-    found = chardet.detect(sample, include_encodings=UNICODE + pages, compat_names=False)
+    # chardet weighs only the start of its input, and needs ten bytes to see UTF-16.
+    sample = _PLAIN_STRETCH.sub(b"", data) * (5 if len(data) < 10 and 0 in data else 1)
+    pages = [page for page, needed in CODE_PAGES.items() if re.search(needed, data)]
+    found = chardet.detect(sample, include_encodings=[*UNICODE, *pages], compat_names=False)
     if found["encoding"] is None:
         raise _binary(path)
     return found["encoding"]

@@ -30,6 +30,8 @@ def test_utf16_without_a_mark_is_read_in_other_scripts(write, clean):
         ("euc-kr", "고양이가 소파에서 자고 있다"),
         ("cp1252", "Un homme marche à la plage"),
         ("cp1252", "un garçon élégant près de la fenêtre"),
+        ("cp1252", "a crêpe"),
+        ("cp1252", "£5 note"),
         ("cp1250", "mężczyzna idzie plażą z psem"),
         ("cp1251", "кошка спит на диване"),
         ("koi8-r", "кошка спит на диване"),
@@ -43,6 +45,11 @@ def test_one_caption_anywhere_among_plain_lines_is_read(write, encoding, caption
     plain = "a dog runs along the beach\n"
     clean = plain * before + caption + "\n" * bool(after) + plain * after
     assert read_text(write({"a.txt": clean.encode(encoding)}) / "a.txt") == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_mark_is_read_however_short(write, encoding):
+    assert read_text(write({"a.txt": "cat".encode(encoding)}) / "a.txt") == "cat"
 
 
 def test_files_that_are_not_utf8_are_recorded_with_a_line(write):
