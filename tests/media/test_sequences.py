@@ -147,3 +147,7 @@ def test_a_look_tells_black_frozen_and_identical_clips(tmp_path, folder):
     assert inspect(mp4).pictures == inspect(mkv).pictures != looks[0].pictures
     assert inspect(MediaFile(str(folder / "frame_1.png")))[:3] == ((64, 48, 0, 0), False, False)
     assert inspect(MediaFile(str(folder), frame_rate=6))[:3] == ((64, 48, 2, 6), False, False)
+
+
+def test_read_clip_gives_each_frame_of_a_folder_once(folder):
+    assert painted_indices(read_clip(folder, 12, 30)) == list(range(12))

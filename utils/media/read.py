@@ -114,11 +114,14 @@ def read_clip(
     """Read a clip as uint8 RGB [frames, height, width, 3]. An image is a clip of one frame.
 
     Frame k is the picture on screen `start + k / fps` seconds after the first frame. With a `size` of
-    (width, height), the picture is scaled to cover it and cropped as `crop` says.
+    (width, height), the picture is scaled to cover it and cropped as `crop` says. A local folder of
+    numbered pictures plays at `fps`.
 
     Raises `Unfit` if the file is too short, and `Unreadable` if it is missing or damaged.
     """
     file = path if isinstance(path, MediaFile) else MediaFile(os.fspath(path)).connected()
+    if file.frame_rate is None and os.path.isdir(file.path):  # noqa: PTH112
+        file = file._replace(frame_rate=fps)
     try:
         return read(file, frames, fps, start, size, crop, backend)
     except Unusable as error:
