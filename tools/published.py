@@ -9,7 +9,7 @@ from typing import Any
 from ..engine.checkpoint.stored import MANIFEST, Weights
 from ..engine.distributed.world import choose_device
 from ..engine.profiling.out_of_memory import advising_on_memory
-from ..modules.datasets.listing.source import media_files
+from ..modules.datasets.video.inputs import media_files
 from ..modules.models.captioners.video_language import VideoCaptioner
 from ..modules.pretrained.hub import CONFIG, Published, find
 from ..utils.config import Overrides

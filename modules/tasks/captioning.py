@@ -28,8 +28,8 @@ from ..cache.encodings import Encodings
 from ..cache.layouts import ByFrame
 from ..cache.store import FileStore
 from ..cache.writer import ClipWriter
-from ..datasets.listing.source import media_files
 from ..datasets.video.captions import CaptionDataset, read_middle
+from ..datasets.video.inputs import media_files
 from ..metrics.captions import bleu4, cider
 from .language_model import next_token_loss
 

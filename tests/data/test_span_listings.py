@@ -207,6 +207,7 @@ def test_unread_columns_that_may_change_a_row_are_named(tmp_path, kind):
     listing = read_listing(write(tmp_path, kind, [{"path": "a.mp4", "text": "x"} | harmless | telling]))
     (warning,) = listing.warnings
     assert warning.endswith("means: 4 ('startFrame', 'clip_end', 'bbox', 'short_caption')")
+    assert listing.notes[-1].endswith("not read: 4 ('gender', 'aesthetic score', 'num_frames', 'url')")
 
 
 @pytest.mark.parametrize("tail", ["", "d.mp4,untidy,\n"])

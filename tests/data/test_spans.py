@@ -18,6 +18,7 @@ from cineloom.modules.cache.datasets import CachedMedia
 from cineloom.modules.cache.encodings import Encodings
 from cineloom.modules.cache.layouts import ByFrame
 from cineloom.modules.cache.store import FileStore
+from cineloom.modules.datasets.video.inputs import media_files
 from cineloom.utils.errors import Unreadable
 from cineloom.utils.media.decoder import Decoder
 
@@ -176,3 +177,8 @@ def test_spans_read_the_same_from_a_url(tmp_path, long, s3):
         with opened(tmp_path, path, CLIPS, f"data.download_dir={tmp_path / 'downloads'}") as (_, batches):
             videos.append(batches[0].batch["video"])
     assert torch.equal(*videos)
+
+
+def test_predict_takes_files_that_are_cut_already_whole(tmp_path, long):
+    (file,) = media_files(listed(tmp_path, [{"path": long, "start": 90, "end": 96}]))
+    assert file.excerpt is None

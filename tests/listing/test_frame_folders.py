@@ -1,10 +1,13 @@
 """Which folders of numbered pictures are clips."""
 
+import numpy as np
 import pytest
+from PIL import Image
+from support.data import opened
 
 from cineloom.modules.datasets.listing import read_listing
 from cineloom.modules.datasets.listing.sidecars import SidecarWriter
-from cineloom.modules.datasets.listing.source import media_files
+from cineloom.modules.datasets.video.inputs import media_files
 from cineloom.utils.errors import UserError
 
 
@@ -81,3 +84,17 @@ def test_predict_takes_a_frame_folder_as_one_input_and_no_masks(write, samples):
     assert (photo.path, clip.path, clip.frame_rate) == (str(folder / "a.jpg"), str(folder / "take.1"), 16)
     SidecarWriter().write(folder / "take.1", "written")
     assert samples(folder)[1] == ("take.1", ["written"])
+
+
+def test_by_default_a_recipe_takes_each_frame_once(write, tmp_path):
+    folder = write({"d/walk.txt": "walks", "d/walk/.keep": ""}) / "d"
+    for number in range(4):
+        Image.new("L", (16, 16), 50 * number).save(folder / f"walk/{number}.png")
+    fingerprints = set()
+    for rate in (8, 24):
+        with opened(tmp_path, folder, f"data.sample_fps=[1, {rate}]") as (splits, _):
+            train = splits["train"]
+            video = train.load(0, train.buckets[1], np.random.default_rng(0))["video"]
+            assert np.unique(video).tolist() == [0, 50, 100, 150]
+            fingerprints.add(train.fingerprint())
+    assert len(fingerprints) == 2

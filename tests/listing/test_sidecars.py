@@ -8,7 +8,7 @@ from PIL import Image
 from support.layouts import tar
 
 from cineloom.modules.datasets.listing import read_listing
-from cineloom.modules.datasets.listing.source import media_files
+from cineloom.modules.datasets.video.inputs import media_files
 from cineloom.utils.errors import UserError
 
 RTF = rb"{\rtf1\ansi\ansicpg1252{\fonttbl\f0\fcharset0 Arial;}\f0\fs24 a caf\'e9 \uc0\u55357 \u56328 }"
@@ -131,3 +131,9 @@ def test_a_prepared_folder_is_its_listing_wherever_it_lies(write, samples, tmp_p
     (tmp_path / "raw/sets/out/metadata.jsonl").unlink()
     with pytest.raises(UserError, match=r"no metadata\.jsonl yet"):
         read_listing(tmp_path / "raw/sets/out")
+
+
+def test_a_span_in_a_json_caption_is_named_as_unread(write):
+    listing = read_listing(write({"a.mp4": "", "a.json": '{"caption": "x", "start": 2, "end": 4, "id": 7}'}))
+    assert listing.warnings[0].endswith("may change what a row means: 2 ('start', 'end')")
+    assert listing.notes == ["Other columns, which are not read: 1 ('id')"]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...modules.datasets.video.clips import Clips
 from ...modules.datasets.video.findings import FindingsWriter, findings_folder
-from ...modules.datasets.video.sources import Rows, read_source, stray_masks
+from ...modules.datasets.video.sources import Defaults, Rows, read_source, stray_masks
 from ...modules.datasets.video.verdicts import Verdict, judge_all
 from ...utils.config import Config, load_config, resolve_config
 from ...utils.config.merge import override
@@ -47,7 +47,7 @@ def check(
     if sheet is not None:
         _prepare_sheet(sheet, sources)
     storage = Storage(data.download_dir, data.download_limit_gb, config.parallel.timeout)
-    rows = Rows([read_source(source, "PATH", None, storage, bool(data.caption_prefix)) for source in sources])
+    rows = Rows([read_source(source, "PATH", None, storage, Defaults.of(data)) for source in sources])
     if as_json:  # the summary has all this otherwise
         _log_listings(rows)
 

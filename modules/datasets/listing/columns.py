@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ....utils.errors import UserError, suggest
 from .rows import NotAListing, Options, Rows, Where, batched
 from .span_columns import fold as fold
-from .span_columns import span_roles, telling_columns
+from .span_columns import span_roles
 from .spans import read_spans
 
 # The columns that mark each table layout, as `fold` spells them.
@@ -73,9 +73,11 @@ class Columns:
 
 def note_columns(rows: Rows, header: Sequence[str], read: Iterable[str]) -> None:
     """Take in what the columns that are not read say about the rows."""
-    rows.unread |= dict.fromkeys(telling_columns(header, read))
+    known = set(read)
     if "captioned_by" in header:  # `cineloom prepare` wrote it
         rows.crops.usual = "xywh"
+        known |= {"captioned_by", "motion", "sharpness", "exposure"}
+    rows.unread |= dict.fromkeys(column for column in header if column not in known and column.strip())
 
 
 def is_file_column(column: str) -> bool:

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from ....utils.media import animation
 from ....utils.media.types import MediaFile
-from .files import DEFAULT_FRAME_RATE, MEDIA_SUFFIXES, suffix_pattern
+from .files import MEDIA_SUFFIXES, suffix_pattern
 from .listing import Listing
 
 _LATER_SUFFIXES = (".heic", ".heif", ".hif", ".apng")  # the first release did not know these
 _ROWS_TO_TRY = 100
 
 
-def with_kinds(listing: Listing, frame_rate: float | None) -> Listing:
+def with_kinds(listing: Listing, frame_rate: float | None, default_rate: float) -> Listing:
     """`frame_rate` is the source's key."""
     # One pass over all names leaves the few that need a closer look.
     rows = np.flatnonzero(~_ends(listing.names, MEDIA_SUFFIXES - {*_LATER_SUFFIXES, *animation.SUFFIXES}))
@@ -27,7 +27,7 @@ def with_kinds(listing: Listing, frame_rate: float | None) -> Listing:
         how = "HEIC files are photos and .apng files are clips"
         listing = replace(listing, differences=[*listing.differences, how])
     listing = _with_animations(listing, [rows[_ends(names, [suffix])] for suffix in animation.SUFFIXES])
-    return _with_rate(listing, rows[~_ends(names, MEDIA_SUFFIXES)], frame_rate)
+    return _with_rate(listing, rows[~_ends(names, MEDIA_SUFFIXES)], frame_rate, default_rate)
 
 
 def _with_animations(listing: Listing, by_suffix: list[NDArray[np.intp]]) -> Listing:
@@ -50,13 +50,17 @@ def _file(listing: Listing, rows: NDArray[np.intp], number: int) -> MediaFile:
     return listing.file(int(rows[number])).whole()
 
 
-def _with_rate(listing: Listing, without_suffix: NDArray[np.intp], frame_rate: float | None) -> Listing:
+def _with_rate(
+    listing: Listing, without_suffix: NDArray[np.intp], frame_rate: float | None, default_rate: float
+) -> Listing:
     """Say at what rate frame folders play, or that the key does nothing."""
     rows = without_suffix[:_ROWS_TO_TRY].tolist()
     if listing.layout == "frame_folders" or any(listing.file(row).frame_rate for row in rows):
         origin = "as 'frame_rate' says" if frame_rate else "the default of the source key 'frame_rate'"
-        note = f"Frame folders play at {frame_rate or DEFAULT_FRAME_RATE:g} fps, {origin}."
-        return replace(listing, notes=[*listing.notes, note])
+        rate = float(frame_rate or default_rate)
+        note = f"Frame folders play at {rate:g} fps, {origin}."
+        extras = {**listing.extras, "frame_rate": pa.repeat(rate, len(listing))}  # for the fingerprint
+        return replace(listing, notes=[*listing.notes, note], extras=extras)
     if frame_rate:
         warning = "'frame_rate' does nothing here: it is for folders of numbered pictures that are clips"
         return replace(listing, warnings=[*listing.warnings, warning])

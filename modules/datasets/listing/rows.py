@@ -29,6 +29,7 @@ from .files import (
 )
 from .listing import Listing, TextColumn, offsets_of, text_lengths
 from .mask_column import MaskColumn
+from .span_columns import is_telling
 
 MAX_CAPTION_LENGTH = 65_536
 MAX_NAME_LENGTH = 4096
@@ -232,7 +233,7 @@ class Rows:
             sizes=sizes,
             partial=layout in ("openvid", "webvid"),
             splits=frozenset(self._splits),
-            notes=self.notes + [f"{what}: {count:,}." for what, count in self._counts.items() if count],
+            notes=self._all_notes(),
             _captions=pa.LargeListArray.from_arrays(offsets_of(counts), texts),
             _files=self.shards or self.loose,
             masks=masks,
@@ -251,9 +252,14 @@ class Rows:
 
     def _all_warnings(self) -> list[str]:
         counted = [f"{what}: {n:,}, such as {self._examples[what]}" for what, n in self._warned.items()]
-        names = ", ".join(f"'{printable(column[:40])}'" for column in islice(self.unread, 12))
-        unread = f"Columns that are not read, and may change what a row means: {len(self.unread):,} ({names})"
-        return [*self.warnings, *self.crops.warnings, *counted, *[unread] * bool(self.unread)]
+        what = "Columns that are not read, and may change what a row means"
+        unread = _named(what, list(filter(is_telling, self.unread)))
+        return [*self.warnings, *self.crops.warnings, *counted, *unread]
+
+    def _all_notes(self) -> list[str]:
+        counted = [f"{what}: {count:,}." for what, count in self._counts.items() if count]
+        others = [column for column in self.unread if not is_telling(column)]
+        return [*self.notes, *counted, *_named("Other columns, which are not read", others)]
 
     def with_suffix(self, ids: pa.Array) -> pa.Array:
         """`<id>.mp4` for each id that is not a file name already."""
@@ -317,6 +323,12 @@ def batched(entries: Iterator[Sequence[Any]]) -> Iterator[tuple[Where, list[pa.A
     while batch := list(islice(entries, BATCH_ROWS)):
         places, *columns = zip(*batch, strict=True)
         yield places.__getitem__, [pa.array(column) for column in columns]
+
+
+def _named(what: str, columns: Sequence[str]) -> list[str]:
+    """A line that counts the columns and names the first, if there are any."""
+    names = ", ".join(f"'{printable(column[:40])}'" for column in columns[:12])
+    return [f"{what}: {len(columns):,} ({names})"] if columns else []
 
 
 def _as_cells(entry: Entry | Found) -> tuple[Any, ...]:

@@ -68,6 +68,8 @@ class Caption(NamedTuple):
     unused: Sequence[Location] = ()
     """The later sidecars that are not empty either."""
     differences: Sequence[str] = ()
+    unread: Sequence[str] = ()
+    """The other keys of its JSON."""
 
 
 def content(path: Location) -> Content:
@@ -103,20 +105,20 @@ def read_caption(sidecars: Sequence[Content], options: Options) -> Caption:
     """The captions of the first sidecar that has any, or the fault of a bad one before it."""
     found = Caption(None)
     for index, (path, data) in enumerate(sidecars):
-        differences: list[str] = []
         try:
-            captions = _captions_in(path, data, options, differences)
+            own = _caption_in(path, data, options)
         except UserError as error:
             fault = Unreadable("bad caption file", str(error))
             return Caption([], str(path), fault, differences=["a bad caption file is one unusable row"])
-        if captions and any(map(str.strip, captions)):
+        if own.captions and any(map(str.strip, own.captions)):
+            differences = list(own.differences)
             differences += ["an empty caption file yields to a full one"] * (found.captions is not None)
             if path.name.lower().endswith(_LONG_SUFFIXES):
                 differences.append("files such as a.caption.txt hold the caption of a")
             later = sidecars[index + 1 :]
             unused = [other for other, text in later if _is_filled(text)]
-            return Caption(captions, str(path), None, unused, differences)
-        if captions is not None:
+            return own._replace(unused=unused, differences=differences)
+        if own.captions is not None:
             found = Caption([], str(path))
     return found
 
@@ -131,6 +133,7 @@ class CaptionTally:
     def add(self, caption: Caption) -> None:
         self._fault = self._fault or caption.fault
         self._any_read |= caption.fault is None and caption.captions is not None
+        self._rows.unread |= dict.fromkeys(caption.unread)
         for how in caption.differences:
             self._rows.differs(how)
         for path in caption.unused:
@@ -156,29 +159,26 @@ def _is_filled(data: bytes | UserError) -> bool:
     return isinstance(data, UserError) or bool(data.strip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe"))
 
 
-def _captions_in(
-    path: Location, data: bytes | UserError, options: Options, differences: list[str]
-) -> list[str] | None:
-    """None for JSON that is about something else."""
+def _caption_in(path: Location, data: bytes | UserError, options: Options) -> Caption:
     if isinstance(data, UserError):
         raise data
     text, name = decode_text(data, path), str(path)
     if path.suffix.lower() == ".json":
         record = parse_json(text, name)
         if not isinstance(record, dict) or (key := caption_column(list(record), options, name)) is None:
-            return None
-        captions = as_captions(record[key], name)
+            return Caption(None)
+        found = Caption(as_captions(record[key], name), name, unread=[k for k in record if k != key])
     elif text.lstrip().startswith("{\\rtf"):
-        captions = [_rich_text(text, path)]
-        differences.append("caption files in RTF give their text")
+        found = Caption([_rich_text(text, path)], name, differences=["caption files in RTF give their text"])
     else:
-        captions = [text]
-    if (length := max((len(caption.strip()) for caption in captions), default=0)) > MAX_CAPTION_LENGTH:
+        found = Caption([text], name)
+    length = max((len(caption.strip()) for caption in found.captions or ()), default=0)
+    if length > MAX_CAPTION_LENGTH:
         raise UserError(
             f"{path}: the caption is {length:,} characters long, over the limit of {MAX_CAPTION_LENGTH:,}. "
             "Shorten it."
         )
-    return captions
+    return found
 
 
 def _rich_text(text: str, path: Location) -> str:

@@ -5,22 +5,19 @@ from pathlib import Path
 from typing import Literal
 
 from ....utils.errors import UserError, suggest
-from ....utils.media.types import MediaFile
 from ....utils.storage.paths import Location, Storage
-from ....utils.text import CODE_PAGES, Encodings, read_text, recorded_encodings
-from .files import DEFAULT_FRAME_RATE, LooseFiles, is_media, media_file, mentions_media, split_suffix
+from ....utils.text import CODE_PAGES, Encodings, recorded_encodings
+from .files import DEFAULT_FRAME_RATE, is_media
 from .folder import Read, read_folder
 from .formats import LAYOUTS, recognise
-from .frame_folders import find_clips
 from .kinds import with_kinds
-from .labels import sort_media
 from .listing import Listing
 from .loose import read_file
 from .masks import FOUND_LAYOUTS, with_masks
 from .rows import CropFormat, Options, Rows, Split
 from .shards import is_pattern, is_shard, match_shards, read_shards
 from .unlisted import look_around
-from .walk import PREPARED_LISTING, scan, walk
+from .walk import PREPARED_LISTING, scan
 
 _ROWS_TO_FIND = 4
 
@@ -36,6 +33,7 @@ def read_listing(
     masks: str | Location | Literal[False] | None = None,
     storage: Storage | None = None,
     frame_rate: float | None = None,
+    default_rate: float = DEFAULT_FRAME_RATE,
     spans: bool | None = None,
     crops: CropFormat | Literal[False] | None = None,
 ) -> Listing:
@@ -44,8 +42,8 @@ def read_listing(
     `root` is where a listing's relative paths start. `layout` and `caption_column` decide where detection
     cannot. `split` selects among the splits that the source declares, and is ignored if it declares none.
     `names_as_captions` gives a loose file without a sidecar its name as a caption. `masks` is a folder of
-    loss masks, or False to ignore all masks. `frame_rate` is that of frame folders. Each place may be a
-    URL, which `storage` reads. No media file is decoded.
+    loss masks, or False to ignore all masks. Frame folders play at `frame_rate`, or else at `default_rate`.
+    Each place may be a URL, which `storage` reads. No media file is decoded.
     """
     storage = storage or Storage()
     path = storage.locate(path)
@@ -60,56 +58,17 @@ def read_listing(
             raise UserError(f"The 'masks' of {path} is {folder}, which is not a folder.")
         masking: Location | Literal[False] | None = False if masks is False else folder
         options = Options(root, layout, caption_column, split, names_as_captions, masking, storage)
-        options = replace(options, frame_rate=frame_rate, spans=spans, crops=crops)
+        options = replace(options, frame_rate=frame_rate or default_rate, spans=spans, crops=crops)
         with recorded_encodings() as encodings:
             listing, labelled = _read(path, options)
-        listing = with_masks(with_kinds(_with_encodings(listing, encodings), frame_rate), labelled, options)
+        listing = with_kinds(_with_encodings(listing, encodings), frame_rate, default_rate)
+        listing = with_masks(listing, labelled, options)
         if listing.is_remote:  # so that forked workers inherit the folders' listings, and do not each ask
             for row in range(min(len(listing), _ROWS_TO_FIND)):
                 listing.file(row), listing.mask(row)
         return listing
     except OSError as error:
         raise UserError(f"{error.filename or path} cannot be read: {error.strerror}.") from error
-
-
-def media_files(source: str | Location) -> list[MediaFile]:
-    """A media file, the samples below a folder, or those that a listing or a plain list names.
-
-    A folder that `cineloom prepare` wrote, or that has no media, stands for its listing.
-    """
-    storage = Storage()
-    path = storage.locate(source)
-    if path.is_file() and is_media(path.name):
-        return [media_file(storage, str(path))]
-    if path.is_file() and path.suffix.lower() in (".txt", ".list", ".lst"):
-        names = [line.strip() for line in read_text(path).split("\n") if line.strip()]
-        if names and all(is_media(name) and not mentions_media(split_suffix(name)[0]) for name in names):
-            loose = LooseFiles(storage, str(path.parent), search=True)
-            return [loose.find(name.replace("\\", "/"), row) for row, name in enumerate(names)]
-    if path.is_dir() and (files := _loose_files(path, storage)):
-        return files
-    try:
-        listing = read_listing(path, storage=storage)
-    except UserError as error:
-        if path.is_dir() and not scan(path).is_prepared:
-            raise UserError(f"{path} has no pictures or videos, nor a listing of them. {error}") from None
-        raise
-    return [listing.file(row) for row in range(len(listing))]
-
-
-def _loose_files(path: Location, storage: Storage) -> list[MediaFile]:
-    if (top := scan(path)).is_prepared:
-        return []
-    folders = list(walk(top, []))
-    clips = find_clips(folders, Rows(Options(storage=storage), path))
-    files = []
-    for folder in folders:
-        if folder.prefix in clips:
-            place = folder.path if folder.path.name == folder.name else folder.path.resolve()
-            files.append(media_file(storage, str(place))._replace(frame_rate=DEFAULT_FRAME_RATE))
-        else:
-            files += (media_file(storage, str(folder.path / name)) for name in sort_media(folder.files)[0])
-    return files
 
 
 def _with_encodings(listing: Listing, encodings: Encodings) -> Listing:

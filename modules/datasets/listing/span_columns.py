@@ -1,7 +1,7 @@
 """Which columns say what part of its file a row is, and which unread ones look as if they might."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 #: For each role, its columns as `fold` spells them. The preferred one is first.
 SPAN_COLUMNS = {
@@ -39,12 +39,7 @@ def span_roles(header: Sequence[str]) -> dict[str, str]:
     return roles
 
 
-def telling_columns(header: Iterable[str], read: Iterable[str]) -> list[str]:
-    """The columns that are not read, though their names suggest that they change what a row means."""
-    known = set(read)
-    return [column for column in header if column not in known and _TELLING.search(_words(column))]
-
-
-def _words(column: str) -> str:
+def is_telling(column: str) -> bool:
+    """Whether its name suggests that it changes what a row means."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z\d])", " ", column)
-    return re.sub(r"[\W_]+", " ", spaced).strip().casefold()
+    return bool(_TELLING.search(re.sub(r"[\W_]+", " ", spaced).strip().casefold()))

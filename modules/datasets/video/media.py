@@ -21,7 +21,15 @@ from ..synthetic.sample_sets import write_for_all
 from .bucketing import longest_filled, nearest_size
 from .clips import Clips, CropMode
 from .measures import Measures
-from .sources import Rows, read_declared_test, read_held_out, read_source, read_training, stray_masks
+from .sources import (
+    Defaults,
+    Rows,
+    read_declared_test,
+    read_held_out,
+    read_source,
+    read_training,
+    stray_masks,
+)
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +70,7 @@ class MediaDataset(Clips):
             paths = str(write_for_all(_WRITERS[sample_set], run_dir, world))
         val_fraction = 0.0 if data.val_path else data.val_fraction
         rows, self._validation = read_training(
-            paths, self._storage, val_fraction, self.scored_rows, bool(data.caption_prefix)
+            paths, self._storage, val_fraction, self.scored_rows, Defaults.of(data)
         )
         self._use(rows, crop, flip)
         self._repeats = rows.repeats()
@@ -82,10 +90,13 @@ class MediaDataset(Clips):
 
     def held_out(self, split: Literal["val", "test"]) -> "MediaDataset | None":
         """The rows of `data.val_path` or `data.test_path`, or else those that `data.path` holds back."""
+        defaults = Defaults.of(self._data)
         if paths := self._data[f"{split}_path"]:
-            rows = read_held_out(paths, split, self.rows, self._storage, bool(self._prefix))
+            rows = read_held_out(paths, split, self.rows, self._storage, defaults)
         else:
-            rows = self._validation if split == "val" else read_declared_test(self.rows, self._storage)
+            rows = (
+                self._validation if split == "val" else read_declared_test(self.rows, self._storage, defaults)
+            )
         if not len(rows):
             return None
         other = copy.copy(self)

@@ -19,6 +19,7 @@ from ....utils.errors import UserError
 from ....utils.storage.paths import Location, Storage, normal_path
 from ....utils.storage.urls import is_url
 from ..listing import Listing, read_listing
+from ..listing.files import DEFAULT_FRAME_RATE
 from .precut import is_cut_already
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,23 @@ AUTO_FRACTION, AUTO_MAX_FRACTION = 0.02, 0.2
 AUTO_MIN_ROWS = 20  # a smaller set needs every row for training
 
 Split = Literal["train", "val", "test"]
+
+
+class Defaults(NamedTuple):
+    """What the recipe decides, where a source does not."""
+
+    has_prefix: bool = False
+    """With a caption prefix, a file that has no caption needs none."""
+    frame_rate: float = DEFAULT_FRAME_RATE
+
+    @classmethod
+    def of(cls, data: Any) -> "Defaults":
+        """Frame folders play at the fastest rate of the clips' slots, so that no frame repeats."""
+        rates = [fps for frames, fps in zip(data.frame_lens, data.sample_fps, strict=True) if frames > 1]
+        return cls(bool(data.caption_prefix), max(rates or data.sample_fps))
+
+
+_PLAIN = Defaults()
 
 
 class Part(NamedTuple):
@@ -79,19 +97,18 @@ class Rows:
 
 
 def read_source(
-    source: Source, key: str, split: Split | None, storage: Storage, has_prefix: bool = False
+    source: Source, key: str, split: Split | None, storage: Storage, defaults: Defaults = _PLAIN
 ) -> Part:
-    """`key` is the config key that named the source. A source with one split gives it, whatever its name.
-
-    With a caption prefix, a file that has no caption needs none.
-    """
+    """`key` is the config key that named the source. A source with one split gives it, whatever its name."""
 
     def read(split: Split | None, spans: bool | None = source.spans) -> Listing:
         options: dict[str, Any] = {"layout": source.layout, "caption_column": source.caption_column}
-        options |= {"names_as_captions": not has_prefix, "masks": source.masks, "storage": storage}
+        options |= {"names_as_captions": not defaults.has_prefix, "masks": source.masks, "storage": storage}
         options |= {"frame_rate": source.frame_rate, "spans": spans, "crops": source.crops}
         try:
-            return read_listing(source.path, root=source.root, split=split, **options)
+            return read_listing(
+                source.path, root=source.root, split=split, default_rate=defaults.frame_rate, **options
+            )
         except UserError as error:
             raise UserError(f"{key}: {error}") from None
 
@@ -111,8 +128,8 @@ def read_source(
     return Part(listing, np.arange(len(listing), dtype=np.int32), source)
 
 
-def read_split(paths: Any, key: str, split: Split | None, storage: Storage, has_prefix: bool) -> list[Part]:
-    parts = [read_source(source, key, split, storage, has_prefix) for source in as_sources(paths)]
+def read_split(paths: Any, key: str, split: Split | None, storage: Storage, defaults: Defaults) -> list[Part]:
+    parts = [read_source(source, key, split, storage, defaults) for source in as_sources(paths)]
     for listing, _, _ in parts:
         log.info("%s: %s rows in %s, read as %s", key, f"{len(listing):,}", listing.path, listing.layout)
         for note in listing.notes:
@@ -139,15 +156,15 @@ def read_training(
     storage: Storage,
     val_fraction: float | Literal["auto"],
     wanted: int = 0,
-    has_prefix: bool = False,
+    defaults: Defaults = _PLAIN,
 ) -> tuple[Rows, Rows]:
     """The training and validation rows. A listing's own validation split comes before the hashed one.
 
     For a small set, `auto` rises towards `wanted` rows.
     """
-    train = read_split(paths, "data.path", "train", storage, has_prefix)
+    train = read_split(paths, "data.path", "train", storage, defaults)
     val = {
-        number: read_source(part.source, "data.path", "val", storage)
+        number: read_source(part.source, "data.path", "val", storage, defaults._replace(has_prefix=False))
         for number, part in enumerate(train)
         if val_fraction == "auto" and part.declares("val")
     }
@@ -182,20 +199,20 @@ def _tell_of_whole_files(share: float, held: int, listings: Sequence[Listing]) -
         )
 
 
-def read_held_out(paths: Any, split: Split, train: Rows, storage: Storage, has_prefix: bool) -> Rows:
+def read_held_out(paths: Any, split: Split, train: Rows, storage: Storage, defaults: Defaults) -> Rows:
     """The rows of `data.val_path` or `data.test_path`. They are taken as given, even if training has them."""
     key = f"data.{split}_path"
-    rows = Rows(read_split(paths, key, split, storage, has_prefix))
+    rows = Rows(read_split(paths, key, split, storage, defaults))
     if shared := sum(_shared(part, other).sum() for part in train.parts for other in rows.parts):
         log.warning("%s: %s of its files are in the training data too", key, f"{shared:,}")
     return rows
 
 
-def read_declared_test(train: Rows, storage: Storage) -> Rows:
+def read_declared_test(train: Rows, storage: Storage, defaults: Defaults) -> Rows:
     """The test rows of those training sources that declare a test split."""
-    return Rows(
-        [read_source(p.source, "data.path", "test", storage) for p in train.parts if p.declares("test")]
-    )
+    sources = [part.source for part in train.parts if part.declares("test")]
+    plain = defaults._replace(has_prefix=False)
+    return Rows([read_source(source, "data.path", "test", storage, plain) for source in sources])
 
 
 def validation_share(fraction: float | Literal["auto"], rows: int, wanted: int = 0) -> float:
