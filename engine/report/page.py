@@ -8,10 +8,10 @@ from datetime import datetime
 from pathlib import Path
 
 import numpy as np
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...utils.errors import UserError
 from ...utils.files import replacing
+from ...utils.pages import templates_beside
 from ..profiling.speed import MEASURED
 from .charts import Chart, number
 from .records import Run, flattened, is_number, read_runs
@@ -22,13 +22,7 @@ GENERATOR = '<meta name="generator" content="Cineloom report">'
 SCORE_KEYS = ("name", "step", "value", "samples", "extractor", "clips", "preprocessing")
 
 _CONTROL = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f]")
-_templates = Environment(
-    loader=FileSystemLoader(Path(__file__).with_name("templates")),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+_templates = templates_beside(__file__)
 _templates.tests["run"] = lambda value: isinstance(value, Run)
 _templates.filters |= {
     "number": number,

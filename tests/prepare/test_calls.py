@@ -274,3 +274,29 @@ def _in_a_folder_of_its_own(arguments):
 def test_captions_are_made_on_a_card(raw, out, model):
     result = pretend.run("prepare", raw, "--out", out, "--captioner", model)
     assert result.peak_bytes > 0 and all(row["captioned_by"] for row in rows(out))
+
+
+def test_every_kind_of_edit_is_kept(prepare, raw, out, model):
+    prepare(captioner=model)
+    first, second, third = rows(out)
+    halves = [first | {"crop": [x, 0, 64, 72], "caption": f"at {x}"} for x in (0, 64)]
+    del second["crop"]
+    rewrite(out, [*halves, second | {"tag": 1}, third | {"end": 6.5, "path": "../raw/a.mp4"}])
+    for _ in range(2):
+        prepare("--max-seconds", 2)
+        left, right, *parts, trimmed = rows(out)
+        assert [left, right] == [half | {"captioned_by": "user"} for half in halves]
+        assert [(part["tag"], "crop" in part) for part in parts] == [(1, False)] * 2
+        assert trimmed == third | {"end": 6.5}
+    rewrite(out, [])
+    prepare()
+    assert not rows(out)
+
+
+def test_videos_that_leave_the_listing_are_named_and_a_captioned_copy_stays(prepare, raw, out, tmp_path):
+    prepare()
+    for name in ("a.mp4", "b.mp4"):
+        write(tmp_path / "other" / name, scene(7))
+    (tmp_path / "other/b.txt").write_text("mine")
+    assert f"Give all folders in each call: 1, such as {raw / 'a.mp4'}" in prepare(raw=tmp_path / "other")
+    assert [row["caption"] for row in rows(out)] == ["mine"]

@@ -55,7 +55,7 @@ def test_a_span_reads_back_as_its_own_frames_across_stretches(found, tmp_path, m
         assert errors.max() < 6
 
 
-@pytest.mark.parametrize("light", [(255,), (255, 255, 255), (120, 60, 30)])
+@pytest.mark.parametrize("light", [(255,), (255, 255, 255), (120, 60, 30), (50, 110, 170, 110, 50)])
 def test_a_flash_is_no_cut(found, light):
     frames = scene(1, 70, pace=2)
     for at, added in enumerate(light, 30):
@@ -172,3 +172,21 @@ def test_damage_costs_only_the_rest_of_its_stretch(prepare, tmp_path, monkeypatc
     kept, dropped = rows(tmp_path / "out"), rows(tmp_path / "out", "dropped")
     assert [(row["start"], row["end"]) for row in kept] == [(0, 1.6), (3.2, 4.8)]
     assert dropped[0]["detail"].startswith("not a video") and dropped[-1]["detail"].startswith("damaged")
+
+
+def test_a_jump_between_takes_from_one_camera_is_a_cut(found):
+    ground = scene(1)[0]
+    takes = [cv2.circle(ground.copy(), (x + at, 36), 9, (0, 0, 0), -1) for x in (20, 80) for at in range(30)]
+    assert found(takes) == [(0, 30, None), (30, 60, None)]
+
+
+def test_a_few_frames_of_a_brighter_shot_are_no_flash(found):
+    dark = [frame // 4 for frame in scene(1, 80)]
+    assert found(dark[:40] + scene(2, 4) + dark[40:])[:2] == [(0, 40, None), (40, 44, "too short")]
+
+
+def test_the_same_frames_at_another_rate_are_a_repeat_and_the_better_copy_stays(prepare, tmp_path):
+    write(tmp_path / "raw/a.mp4", [cv2.resize(frame, (48, 28)) for frame in scene(1, 90, pace=2)], fps=30)
+    write(tmp_path / "raw/b.mp4", scene(1, 90, pace=2))
+    prepare()
+    assert [row["path"][-5:] for row in rows(tmp_path / "out")] == ["b.mp4"]

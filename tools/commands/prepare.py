@@ -27,7 +27,6 @@ from ..prepare.edits import Key
 from ..prepare.export import encode
 from ..prepare.footage import find_videos
 from ..prepare.library import Library
-from ..prepare.listings import SIDECAR, USER
 from ..prepare.output import WORK, Output
 from ..prepare.review import PAGES
 from ..prepare.thresholds import Thresholds
@@ -90,14 +89,15 @@ def _job(request: _Request, cfg: Config, world: World) -> None:
             for (file, _), result in zip(jobs, crew.run("export", "clip", encode, jobs), strict=True):
                 if isinstance(result, Unusable):
                     log.warning("Not exported: %s: %s", file, result)
+        elif output and (out / _CLIPS).is_dir():
+            log.warning("%s is as an earlier call left it. --export brings it up to date", out / _CLIPS)
         if output:
             output.warn()
             print(*output.summary(), sep="\n")
 
 
 def _uncaptioned(output: Output, captions: Captions) -> list[tuple[Key, MediaFile]]:
-    entries = [entry for entry in output.kept if entry.row["captioned_by"] not in (USER, SIDECAR)]
-    entries = [entry for entry in entries if not captions.is_current(entry.key)]
+    entries = [entry for entry in output.kept if entry.takes_a_caption and not captions.is_current(entry.key)]
     if again := sum(entry.row["captioned_by"] is not None for entry in entries):
         log.info("%s captions were made with another model or prompt, and are made again", f"{again:,}")
     return list({entry.key: entry.file for entry in entries}.items())
@@ -109,7 +109,7 @@ def _asking(captioner: str | None, prompt: str | None, frames: int | None) -> As
             raise UserError("--prompt and --frames are for a captioner, but --captioner is none")
         return None
     return Asking(
-        video_language.DEFAULT_CAPTIONER if captioner is None else captioner,
+        video_language.DEFAULT_CAPTIONER if captioner is None else captioner.rstrip("/"),
         video_language.DEFAULT_PROMPT if prompt is None else prompt,
         video_language.DEFAULT_FRAMES if frames is None else frames,
     )

@@ -19,16 +19,18 @@ def measure_sides(grey: Pixels) -> list[int]:
     A bar ends in a straight, sharp edge, which the dark parts of a night scene lack.
     """
     rims = grey[:, 0], grey[0], grey[:, -1], grey[-1]
-    if (level := min(float(rim.mean()) for rim in rims)) > _BRIGHTEST_BAR:
+    if min(float(rim.mean()) for rim in rims) > _BRIGHTEST_BAR:
         return [0] * 8
     down, across = (cv2.reduce(grey, axis, cv2.REDUCE_AVG, dtype=cv2.CV_32F).ravel() for axis in (0, 1))
     sides = (grey.T, down), (grey, across), (grey.T[::-1], down[::-1]), (grey[::-1], across[::-1])
-    dark, bars = zip(*(_side(lines, means - level, level) for lines, means in sides), strict=True)
+    dark, bars = zip(*(_side(lines, means) for lines, means in sides), strict=True)
     return [*dark, *bars]
 
 
-def _side(lines: Pixels, rises: NDArray[np.floating], level: float) -> tuple[int, int]:
-    """`rises` is each line's mean above the bar's `level`."""
+def _side(lines: Pixels, means: NDArray[np.floating]) -> tuple[int, int]:
+    if (level := float(means[0])) > _BRIGHTEST_BAR:
+        return 0, 0
+    rises = means - level
     dark = int(np.argmax(rises > _DARK))
     if rises[dark] <= _DARK:
         return len(lines), 0

@@ -5,6 +5,7 @@ suspects for each shot, so the work grows with the footage and not with its squa
 only if it also moves in the same way, which another take from the same camera does not.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -55,27 +56,52 @@ def make_print(luma: Floats, times: NDArray[np.floating], box: tuple[float, floa
     return np.asarray(frames.round().reshape(len(frames), -1), np.uint8)
 
 
-def find_repeats(count: int, print_of: Callable[[int], Pixels], least: float) -> Iterator[Repeat]:
-    """Of shots that repeat each other the first stays, unless it is a short excerpt of a later one."""
-    index, gone = _Index(count, print_of), np.zeros(count, bool)
-    for shot in range(count):
+def find_repeats(
+    rates: Sequence[float],
+    print_of: Callable[[int], Pixels],
+    least: float,
+    is_better: Callable[[int, int], bool],
+) -> Iterator[Repeat]:
+    """Among shots of these frame `rates`.
+
+    Of two that repeat each other the first stays, unless it is an excerpt of the other, or that is better.
+    """
+    index, gone = _Index(len(rates), print_of), np.zeros(len(rates), bool)
+    for shot, rate in enumerate(rates):
         note_progress()
-        own, matches = _normalised(print_of(shot)), []
+        own, replaced = _normalised(print_of(shot)), []
         covered = np.zeros(len(own), bool)
         for other in index.suspects(own, shot, gone):
-            theirs = _normalised(print_of(other))
-            overlap, similarity = _compare(own, theirs)
-            if similarity >= least:
-                covered[overlap] = True
-                matches.append((other, similarity, (overlap.stop - overlap.start) / len(theirs)))
+            match = _match(own, _normalised(print_of(other)), rate / rates[other])
+            if match.similarity < least:
+                continue
+            if match.share > 0.8:
+                replaced.append(Repeat(other, shot, match.similarity))
+            if match.share <= 0.8 or not is_better(shot, other):
+                covered[match.overlap] = True
             if covered.mean() >= _COVERED:
-                gone[shot] = True
-                yield Repeat(shot, *matches[0][:2])
+                replaced = [Repeat(shot, other, match.similarity)]
                 break
-        for other, similarity, share in () if gone[shot] else matches:
-            if share > 0.8:
-                gone[other] = True
-                yield Repeat(other, shot, similarity)
+        gone[[repeat.shot for repeat in replaced]] = True
+        yield from replaced
+
+
+class _Match(NamedTuple):
+    overlap: slice
+    """The frames of one print that lie on the other."""
+    share: float
+    """Of the other."""
+    similarity: float
+
+
+def _match(own: Floats, theirs: Floats, speed: float) -> _Match:
+    """A copy at another frame rate keeps the times, or keeps the frames and so plays at that `speed`."""
+    matches = []
+    for pace in (1.0, speed) if 0.02 < abs(math.log(speed)) < 1 else (1.0,):
+        played = theirs[np.arange(0.5, len(theirs), pace).astype(int)]
+        overlap, similarity = _compare(own, played)
+        matches.append(_Match(overlap, (overlap.stop - overlap.start) / len(played), similarity))
+    return max(matches, key=lambda match: match.similarity)
 
 
 class _Index:

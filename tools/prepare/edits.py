@@ -1,8 +1,8 @@
 """What the user has changed in `metadata.jsonl`, found by comparing it with what was last written there."""
 
 import json
-import logging
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -14,7 +14,7 @@ from ...utils.text import read_text
 from .footage import Video
 from .json_lines import Row, read_rows, write_rows
 
-log = logging.getLogger(__name__)
+USER = "user"
 
 Key = tuple[str, float, float]  # a video's identity, a start and an end
 
@@ -42,7 +42,9 @@ class Edit:
     end: float
     kind: Literal["changed", "removed", "added"]
     fields: Row = field(default_factory=dict)
-    """The changed ones, or all of an added row."""
+    """The changed ones. None stands for one that was deleted."""
+    rows: list[Row] = field(default_factory=list)
+    """The added lines, which take the place of any shot with this span."""
 
     def overlap(self, start: float, end: float) -> float:
         return min(self.end, end) - max(self.start, start)
@@ -59,6 +61,8 @@ class Edits:
         self._edits = {key_of(edit.video, edit.start, edit.end): edit for edit in stored}
         self.listed: set[Key] = set()
         """The spans that were last written."""
+        self.paths: dict[str, str] = {}
+        """Their files, each with its identity."""
         self._compare({str(video.path): video.identity for video in videos if video.identity})
         self._by_video: dict[str, list[Edit]] = defaultdict(list)
         for edit in self._edits.values():
@@ -74,16 +78,17 @@ class Edits:
         """The edit of this span, or of one that is mostly the same, as after a change of thresholds."""
         if edit := self.exact(video, start, end):
             return edit
-        near = [
+        edits = self._by_video.get(video, ())
+        removed = [edit for edit in edits if edit.kind == "removed"]
+        if 2 * sum(max(0, edit.overlap(start, end)) for edit in removed) > end - start:
+            return max(removed, key=lambda edit: edit.overlap(start, end))
+        changed = [
             edit
-            for edit in self._by_video.get(video, ())
-            if (edit.kind == "removed" and 2 * edit.overlap(start, end) > end - start)
-            or (
-                edit.kind == "changed"
-                and 2 * edit.overlap(start, end) > min(end - start, edit.end - edit.start)
-            )
+            for edit in edits
+            if edit.kind == "changed"
+            and 2 * edit.overlap(start, end) > min(end - start, edit.end - edit.start)
         ]
-        return max(near, key=lambda edit: edit.overlap(start, end), default=None)
+        return max(changed, key=lambda edit: edit.overlap(start, end), default=None)
 
     def write_listing(self, rows: Sequence[tuple[str, Row]]) -> None:
         """Replace the listing with these rows, each after its video's identity.
@@ -105,35 +110,43 @@ class Edits:
 
     def _compare(self, identities: Mapping[str, str]) -> None:
         written: dict[Key, list[Row]] = defaultdict(list)  # copies of a file share their keys
-        earlier = {}
         for record in read_rows(self._written):
             row = record["row"]
             written[key_of(record["video"], row["start"], row["end"])].append(row)
-            earlier[row["path"]] = record["video"]
-        self.listed, present = set(written), set()
+            self.paths[row["path"]] = record["video"]
+        self.listed = set(written)
+        if not self._listing.exists():  # it is written afresh
+            return
+        present: dict[Key, list[Row]] = defaultdict(list)
         for row in _user_rows(self._listing):
-            video = earlier.get(row["path"]) or identities.get(row["path"], row["path"])
-            present.add(key := key_of(video, row["start"], row["end"]))
-            edit = self._edits.get(key)
-            if key not in written:
-                fields = {name: value for name, value in row.items() if name not in ("reason", "detail")}
-                self._edits[key] = Edit(
-                    video, row["start"], row["end"], "added", fields | {"captioned_by": None}
-                )
-            elif changes := min((_changes(old, row) for old in written[key]), key=len):
-                edit = self._edits[key] = edit or Edit(video, row["start"], row["end"], "changed")
-                edit.fields |= changes
-            elif edit is not None and edit.kind == "removed":  # a kill came before the listing was replaced
-                del self._edits[key]
-        for key in written.keys() - present if present else ():  # Without a listing, it is written afresh.
-            fields = self._edits[key].fields if key in self._edits else {}
-            self._edits[key] = Edit(*key, "removed", fields)
+            row["path"] = os.path.normpath(self._listing.absolute().parent / row["path"])
+            video = self.paths.get(row["path"]) or identities.get(row["path"], row["path"])
+            present[key_of(video, row["start"], row["end"])].append(row)
+        authors = {repr(row["caption"]): row["captioned_by"] for rows in written.values() for row in rows}
+        for key in [*present, *sorted(written.keys() - present.keys())]:
+            old, new, edit = written.get(key, []), present.get(key, []), self._edits.get(key)
+            if not new:
+                self._edits[key] = Edit(*key, "removed", edit.fields if edit else {})
+            elif len(new) > len(old) or (edit and edit.kind == "added"):
+                self._edits[key] = Edit(*key, "added", rows=[_as_added(row, authors) for row in new])
+            else:
+                fields = edit.fields if edit else {}
+                for row in new:
+                    fields |= min((_changes(before, row) for before in old), key=len)
+                self._edits.pop(key, None)
+                self._edits |= {key: Edit(*key, "changed", fields)} if fields else {}
 
 
 def _changes(old: Row, new: Row) -> Row:
-    return {
-        name: value for name, value in new.items() if name not in _NOT_EDITABLE and value != old.get(name)
-    }
+    names = (name for name in old | new if name not in _NOT_EDITABLE)
+    return {name: new.get(name) for name in names if new.get(name) != old.get(name)}
+
+
+def _as_added(row: Row, authors: Mapping[str, str | None]) -> Row:
+    """A caption keeps its author when only its line's times were changed."""
+    caption = row.get("caption") or ""
+    kept = {name: value for name, value in row.items() if name not in ("reason", "detail")}
+    return kept | {"caption": caption, "captioned_by": authors.get(repr(caption), USER) if caption else None}
 
 
 def _user_rows(listing: Path) -> Iterable[Row]:
@@ -142,7 +155,7 @@ def _user_rows(listing: Path) -> Iterable[Row]:
             continue
         try:
             row = json.loads(line)
-            fault = None if _is_span(row) else "it needs a 'path', and a 'start' and an 'end' in seconds"
+            fault = None if _is_span(row) else "it needs a 'path', and a 'start' and a later 'end' in seconds"
         except json.JSONDecodeError as error:
             fault = f"it is not JSON ({error.msg}, at character {error.colno})"
         if fault is not None:
@@ -156,6 +169,5 @@ def _user_rows(listing: Path) -> Iterable[Row]:
 def _is_span(row: Any) -> bool:
     if not (isinstance(row, dict) and isinstance(row.get("path"), str)):
         return False
-    return all(
-        isinstance(time, int | float) and math.isfinite(time) for time in map(row.get, ("start", "end"))
-    )
+    start, end = row.get("start"), row.get("end")
+    return isinstance(start, int | float) and isinstance(end, int | float) and 0 <= start < end < math.inf

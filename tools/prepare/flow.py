@@ -26,6 +26,12 @@ class Unexplained:
         new, moved = map(_grey, self._aligned(first, second))
         return np.asarray(cv2.absdiff(moved, new), np.uint8)
 
+    def at_most(self, first: int, second: int) -> float:
+        """What remains in the fiftieth of the picture that changes most. Colour counts for half."""
+        new, moved = self._aligned(first, second)
+        changes = (cv2.absdiff(moved, new).mean(axis=2) + cv2.absdiff(_grey(moved), _grey(new))) / 2
+        return float(np.sort(changes, None)[-changes.size // 50 :].mean())
+
     def _between(self, first: int, second: int) -> float:
         """The mean difference in colour that remains once the first is moved onto the second."""
         new, moved = self._aligned(first, second)

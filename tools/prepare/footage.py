@@ -88,7 +88,7 @@ def _video(path: Path, sidecars: list[Path]) -> Video:
         return Video(path, "", "", fault=fault)
     try:
         identity = _identity(MediaFile(str(path)))
-        version = hashlib.sha256(f"{identity} {path.stat().st_mtime_ns}".encode()).hexdigest()[:24]
+        version = f"{identity}-{path.stat().st_mtime_ns}"
     except (Unreadable, OSError) as error:
         return Video(path, "", "", fault=str(error))
     caption = read_caption([content(sidecar) for sidecar in sidecars], Options())

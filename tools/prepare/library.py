@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +47,7 @@ class Library:
     def update(self, crew: Crew) -> int:
         """Do what earlier calls left undone, and return how many videos were decoded. A collective."""
         videos, world = self._videos.values(), crew.world
+        world.on_main(self._prune)
         new = world.on_main(lambda: [video for video in videos if not self._is_scanned(video)])
         surveys = crew.run("open", "file", divide, [(video.file,) for video in new])
         jobs = world.on_main(
@@ -87,6 +89,13 @@ class Library:
             paths = [path for _, path in self._stretches(video) if path not in self._lost]
             self._traces[video.version] = Trace(paths)
         return pick_stills(self._traces[video.version], start, end)
+
+    def _prune(self) -> None:
+        """Delete the traces of these videos from before they were last touched."""
+        identities = {video.identity for video in self._videos.values()}
+        for folder in self._root.glob("*-*"):
+            if folder.name not in self._videos and folder.name.partition("-")[0] in identities:
+                shutil.rmtree(folder)
 
     def _survey(self, video: Video) -> _Survey:
         info, starts = json.loads((self._root / video.version / "survey.json").read_bytes())

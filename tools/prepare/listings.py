@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from ...utils.media.types import Box, Excerpt, MediaFile
 from .captions import Captions
-from .edits import Edit, Edits, Key, key_of
+from .edits import USER, Edit, Edits, Key, key_of
 from .footage import Video
 from .json_lines import Row
 from .selection import Judged
 
-USER, SIDECAR = "user", "sidecar"
+SIDECAR = "sidecar"
 
 
 class Entry(NamedTuple):
@@ -26,6 +26,13 @@ class Entry(NamedTuple):
     @property
     def key(self) -> Key:
         return key_of(self.identity, self.row["start"], self.row["end"])
+
+    @property
+    def takes_a_caption(self) -> bool:
+        """Whether a model may give it one, or another."""
+        if self.edit and self.edit.rows:
+            return not self.row["caption"]
+        return self.row["captioned_by"] not in (USER, SIDECAR)
 
     @property
     def file(self) -> MediaFile:
@@ -68,9 +75,11 @@ def _of_shots(spans: Sequence[Judged], edits: Edits) -> Iterator[Entry]:
         if edit := edits.of(video.identity, shot.start, shot.end):
             if edit.kind == "added":
                 continue
-            is_exact = edit is edits.exact(video.identity, shot.start, shot.end)
-            row |= {name: value for name, value in edit.fields.items() if is_exact or name == "caption"}
-            row |= {"captioned_by": USER} if "caption" in edit.fields else {}
+            row = {
+                name: v for name, v in (row | edit.fields).items() if edit.fields.get(name, True) is not None
+            }
+            if "caption" in edit.fields:
+                row |= {"caption": edit.fields["caption"] or "", "captioned_by": USER}
         if shot.reason is not None:
             row |= {"reason": shot.reason, "detail": shot.detail}
         elif edit and edit.kind == "removed":
@@ -82,8 +91,6 @@ def _added(videos: Sequence[Video], edits: Edits) -> Iterator[Entry]:
     by_path = {str(video.path): video for video in videos}
     by_identity = {video.identity: video for video in reversed(videos)}
     for edit in edits:
-        if edit.kind == "added":
-            video = by_path.get(edit.fields["path"]) or by_identity.get(edit.video)  # it may have been moved
-            row = edit.fields | ({"path": str(video.path)} if video else {})
-            row |= {"captioned_by": USER} if row.get("caption") else {"caption": "", "captioned_by": None}
-            yield Entry(row, edit.video, video, edit)
+        for row in edit.rows:
+            video = by_path.get(row["path"]) or by_identity.get(edit.video)  # it may have been moved
+            yield Entry(row | ({"path": str(video.path)} if video else {}), edit.video, video, edit)

@@ -10,11 +10,11 @@ from typing import Any
 from ...modules.datasets.listing.files import printable
 from ...modules.datasets.listing.walk import PREPARED_LISTING
 from .captions import Captions
-from .edits import Edits, key_of
+from .edits import USER, Edits, key_of
 from .footage import Video
 from .json_lines import write_rows
 from .library import Library
-from .listings import SIDECAR, USER, Entry, entries, unreadable
+from .listings import SIDECAR, Entry, entries, unreadable
 from .review import INDEX, write_review
 from .selection import Judged, select
 from .thresholds import Thresholds
@@ -31,6 +31,8 @@ class Output:
         self._out, self._videos, self._library, self._captions = out, videos, library, captions
         self._spans: list[Judged] = []
         self._edits = self._read_edits()  # now, so that a broken line is reported before any work
+        present = {video.identity for video in videos}
+        self._absent = sorted(path for path, video in self._edits.paths.items() if video not in present)
         self.kept: list[Entry] = []
         self.dropped: list[Entry] = []
 
@@ -38,7 +40,9 @@ class Output:
         def standing(span: Judged) -> int:
             """A new copy must not push out a shot that has been captioned, edited or deleted."""
             place = span.video.identity, span.shot.start, span.shot.end
-            return 2 if self._edits.of(*place) else int(key_of(*place) in self._edits.listed)
+            if self._edits.of(*place):
+                return 3
+            return 2 if span.video.sidecar else int(key_of(*place) in self._edits.listed)
 
         self._spans = select(self._videos, self._library, thresholds, standing)
 
@@ -62,17 +66,19 @@ class Output:
         videos = {entry.video for entry in self.kept if entry.video and entry.video.sidecar}
         videos -= {entry.video for entry in self.kept if entry.row["captioned_by"] in (SIDECAR, USER)}
         placed = {id(entry.edit) for entry in self.kept}
+        listed = {entry.row["path"] for entry in self.kept + self.dropped}
         unused = {
+            "Videos that left the listing, since RAW no longer has them. Give all folders in each call": [
+                path for path in self._absent if path not in listed
+            ],
             "Files that are unreadable, wholly or in part": [
                 f"{row['path']}: {row['detail']}" for row in faults
             ],
             "Caption files not used, since each of their videos has several shots": sorted(
                 str(video.path) for video in videos
             ),
-            "Edited captions that are on no kept shot now, and return when their shots do": [
-                repr(edit.fields["caption"])
-                for edit in self._edits
-                if edit.kind == "changed" and "caption" in edit.fields and id(edit) not in placed
+            "Edits that are on no kept shot now, and return when their shots do": [
+                repr(edit.fields) for edit in self._edits if edit.kind == "changed" and id(edit) not in placed
             ],
         }
         for what, examples in unused.items():
@@ -100,7 +106,7 @@ class Output:
         return Edits(self._out / PREPARED_LISTING, self._out / WORK, self._videos)
 
     def _write_review(self) -> None:
-        sizes = {video.path: {"width": width, "height": height} for video, _, (width, height) in self._spans}
+        sizes = {video.path: {"width": info.width, "height": info.height} for video, _, info in self._spans}
         videos = {str(video.path): video for video in self._videos if video.path in sizes}
 
         def stills(row: Mapping[str, Any]) -> list[bytes]:

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
 from ...utils.files import replacing
+from ...utils.pages import templates_beside
 from ...utils.storage.urls import is_url
 
 INDEX = "review.html"
@@ -168,13 +167,7 @@ def _visible(text: object) -> str:
     return _UNSHOWABLE.sub(spelt, str(text))
 
 
-_templates = Environment(
-    loader=FileSystemLoader(Path(__file__).with_name("templates")),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+_templates = templates_beside(__file__)
 _templates.filters |= {
     "base64": lambda data: base64.b64encode(data).decode(),
     "clock": _clock,

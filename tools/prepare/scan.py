@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import av
 import cv2
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 
 from ...utils.errors import Unreadable
 from ...utils.media.picture import Pixels
@@ -22,6 +22,7 @@ from .traces import THUMBNAIL, writing_trace
 STRETCH_SECONDS = 60
 """About so much of a video is one job, and is all that a kill can undo."""
 
+_SAMPLED_SIDE = 8 * THUMBNAIL
 _SCORED_PER_SECOND = 4
 _SCORED_SIDE, _STILL_SIDE, _FLOW_SIDE = 384, 192, 96
 
@@ -50,8 +51,7 @@ def scan(file: MediaFile, stretch: Stretch, path: Path, progress: Progress) -> N
     """Write the stretch's trace to `path`. If it is damaged, the trace ends there and says why."""
     cv2.setNumThreads(1)
     timeline, first, end = stretch
-    thumbnails = Painter(timeline, (THUMBNAIL, THUMBNAIL), Crop("stretch"))
-    thumbnail, scorer = np.empty((THUMBNAIL, THUMBNAIL, 3), np.uint8), _Scorer(timeline)
+    thumbnails, scorer = _Thumbnails(timeline), _Scorer(timeline)
     with (
         writing_trace(path) as trace,
         file.open(progress) as source,
@@ -64,12 +64,25 @@ def scan(file: MediaFile, stretch: Stretch, path: Path, progress: Progress) -> N
                     break
                 if tick >= first:
                     time = (tick - timeline.first) / timeline.ticks_per_second
-                    thumbnails.paint(frame, thumbnail)
-                    trace.add(time, thumbnail, scorer.score(frame, time))
+                    trace.add(time, thumbnails.of(frame), scorer.score(frame, time))
         except Unreadable as error:
             if error.kind == "cannot open":  # that may pass
                 raise
             trace.fail(str(error))
+
+
+class _Thumbnails:
+    def __init__(self, timeline: Timeline) -> None:
+        self._painter = Painter(timeline, (THUMBNAIL, THUMBNAIL), Crop("stretch"))
+        self._sampler = VideoReformatter()
+
+    def of(self, frame: av.VideoFrame) -> Pixels:
+        # Averaging every pixel of a large frame would take half as long as decoding it.
+        if min(frame.width, frame.height) > 2 * _SAMPLED_SIDE and not frame.format.has_palette:
+            sides = _SAMPLED_SIDE, _SAMPLED_SIDE
+            frame = self._sampler.reformat(frame, *sides, interpolation=Interpolation.POINT, threads=1)
+        self._painter.paint(frame, thumbnail := np.empty((THUMBNAIL, THUMBNAIL, 3), np.uint8))
+        return thumbnail
 
 
 class _Scorer:

@@ -14,7 +14,7 @@ from .traces import BLACK, WHITE
 
 _RANGE = (WHITE - BLACK) / 255
 _FLAT = 4  # levels between the darkest and the brightest part of a blank frame
-_FROZEN_SECONDS = 1.5  # A shot may hold still for less.
+_FROZEN_SECONDS = 1.0  # A shot may hold still for less.
 _REMNANT_SECONDS = 0.4
 _SPECKS = 3  # So many of a thumbnail's pixels may be noise.
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...utils.media.types import MediaInfo
 from ...utils.progress import note_progress
 from .duplicates import find_repeats
 from .footage import Video
@@ -22,8 +23,7 @@ _LIMITS = {
 class Judged(NamedTuple):
     video: Video
     shot: Shot
-    size: tuple[int, int]
-    """Of the whole picture."""
+    info: MediaInfo
 
 
 def select(
@@ -31,8 +31,8 @@ def select(
 ) -> list[Judged]:
     """Every span of every video in order, with a reason where it is dropped.
 
-    Of shots that repeat each other, the one of the highest `standing` stays, then the one from the file with
-    the largest picture, then the first.
+    Of shots that repeat each other, the one of the highest `standing` stays. Among equals the first does,
+    unless another is both larger and sharper.
     """
     spans = [
         span for video in videos if not library.fault(video) for span in _judged(video, library, thresholds)
@@ -40,10 +40,16 @@ def select(
     if thresholds.duplicate_similarity == 1:
         return spans
     good = [number for number, span in enumerate(spans) if span.shot.reason is None]
-    good.sort(key=lambda number: (-standing(spans[number]), -spans[number].size[0] * spans[number].size[1]))
-    repeats = find_repeats(
-        len(good), lambda at: library.print_of(*spans[good[at]][:2]), thresholds.duplicate_similarity
-    )
+    good.sort(key=lambda number: -standing(spans[number]))
+
+    def is_better(shot: int, other: int) -> bool:
+        new, old = spans[good[shot]], spans[good[other]]
+        is_larger = new.info.width * new.info.height > old.info.width * old.info.height
+        is_sharper = (new.shot.sharpness or 0) > 1.1 * (old.shot.sharpness or 0)
+        return is_larger and is_sharper and standing(new) == standing(old)
+
+    rates, least = [spans[number].info.fps for number in good], thresholds.duplicate_similarity
+    repeats = find_repeats(rates, lambda at: library.print_of(*spans[good[at]][:2]), least, is_better)
     for repeat in list(repeats):
         span, (video, original, _) = spans[good[repeat.shot]], spans[good[repeat.original]]
         detail = (
@@ -56,11 +62,11 @@ def select(
 
 def _judged(video: Video, library: Library, thresholds: Thresholds) -> Iterator[Judged]:
     note_progress()
-    size = library.info(video)[:2]
+    info = library.info(video)
     for shot in library.shots(video):
         if shot.reason is None and (fault := next(_faults(shot, thresholds), None)):
             shot = replace(shot, reason=fault[0], detail=fault[1])
-        yield Judged(video, shot, size)
+        yield Judged(video, shot, info)
 
 
 def _faults(shot: Shot, thresholds: Thresholds) -> Iterator[tuple[str, str]]:

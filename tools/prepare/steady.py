@@ -65,15 +65,22 @@ class Steady:
             back = np.flatnonzero(added < np.maximum(2, 0.12 * np.maximum.accumulate(added)))
             if first <= end or not len(back):
                 continue
-            # A fade through white comes back too, but it rises by even steps.
-            peak = added[: back[0]].max()
-            if added[:2].max() < 0.7 * peak or rises[max(0, first - 2) : first].sum() > peak / 3:
+            # The top of a fade through white comes back too, but the brightness was rising before it.
+            if rises[max(0, first - 2) : first].sum() > added[: back[0]].max() / 5:
                 continue
             luma = self.luma(first - 1, first + back[0] + 1)
             darkest = cv2.erode(np.minimum(luma[0], luma[-1]), np.ones((3, 3), np.uint8))  # it may have moved
             darker = luma[1:-1] < darkest - 12
-            if darker.mean() < 0.03 and np.ptp(luma[0]) > _FLASH_RISE:
+            if darker.mean() < 0.03 and np.ptp(luma[0]) > _FLASH_RISE and _shows_through(luma[0], luma[1]):
                 yield first, (end := first + int(back[0]))
+
+
+def _shows_through(before: Floats, lit: Floats) -> bool:
+    """A flash whites the picture out or leaves it visible, unlike a few frames of a brighter shot."""
+    shapes = (before - before.mean()).ravel(), (lit - lit.mean()).ravel()
+    return bool(
+        np.quantile(lit, 0.25) > 180 or np.vdot(*shapes) > 0.4 * np.prod(np.linalg.norm(shapes, axis=1))
+    )
 
 
 def runs(mask: Mask) -> list[tuple[int, int]]:
