@@ -71,23 +71,24 @@ class Edits:
     def __iter__(self) -> Iterator[Edit]:
         return iter(self._edits.values())
 
-    def exact(self, video: str, start: float, end: float) -> Edit | None:
-        return self._edits.get(key_of(video, start, end))
-
     def of(self, video: str, start: float, end: float) -> Edit | None:
         """The edit of this span, or of one that is mostly the same, as after a change of thresholds."""
-        if edit := self.exact(video, start, end):
-            return edit
-        edits = self._by_video.get(video, ())
+        exact, edits = self._edits.get(key_of(video, start, end)), self._by_video.get(video, ())
+        if exact and (exact.kind != "changed" or key_of(video, start, end) in self.listed):
+            return exact
         removed = [edit for edit in edits if edit.kind == "removed"]
         if 2 * sum(max(0, edit.overlap(start, end)) for edit in removed) > end - start:
             return max(removed, key=lambda edit: edit.overlap(start, end))
-        changed = [
-            edit
-            for edit in edits
-            if edit.kind == "changed"
-            and 2 * edit.overlap(start, end) > min(end - start, edit.end - edit.start)
-        ]
+        changed = (
+            [exact]
+            if exact
+            else [
+                edit
+                for edit in edits
+                if edit.kind == "changed"
+                and 2 * edit.overlap(start, end) > min(end - start, edit.end - edit.start)
+            ]
+        )
         return max(changed, key=lambda edit: edit.overlap(start, end), default=None)
 
     def write_listing(self, rows: Sequence[tuple[str, Row]]) -> None:
