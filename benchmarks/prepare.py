@@ -1,10 +1,10 @@
 """Measures `cineloom prepare` on reels that are stitched from real clips.
 
-    python benchmarks/prepare.py quality CLIPS [--seeds 100 101 102]
+    python benchmarks/prepare.py quality CLIPS [--seeds 110 111 112]
     python benchmarks/prepare.py speed CLIPS [--folder DIR]
 
 CLIPS has the folders actions/, formats/ and mixed/ (`video/` of the outside test data). The thresholds were
-tuned on seeds below 100. `speed` encodes an hour of 720p, which `--folder` keeps for the next time, and runs
+tuned on seeds below 110. `speed` encodes an hour of 720p, which `--folder` keeps for the next time, and runs
 PySceneDetect's command beside ours. Memory is the peak proportional set size (PSS) of all processes.
 
 It exits 1 if a target is missed.
@@ -106,7 +106,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["quality", "speed"])
     parser.add_argument("clips", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101, 102])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[110, 111, 112])
     parser.add_argument("--folder", type=Path, help="where the reels go (default: a temporary folder)")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:

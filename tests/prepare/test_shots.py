@@ -190,3 +190,11 @@ def test_the_same_frames_at_another_rate_are_a_repeat_and_the_better_copy_stays(
     write(tmp_path / "raw/b.mp4", scene(1, 90, pace=2))
     prepare()
     assert [row["path"][-5:] for row in rows(tmp_path / "out")] == ["b.mp4"]
+
+
+def test_a_night_sky_between_bars_is_no_bar(found, tmp_path):
+    frames = scene(1)
+    for frame in frames:
+        frame[:20] = frame[-20:] = 22
+    found(boxed(frames, 24, 0))
+    assert rows(tmp_path / "out")[0]["crop"] == [24, 0, WIDTH - 48, HEIGHT]

@@ -37,8 +37,15 @@ def _side(lines: Pixels, means: NDArray[np.floating]) -> tuple[int, int]:
     rise = rises[dark : dark + _EDGE_LINES]
     edge = dark + int(np.argmax(rise >= 0.75 * rise.max()))
     is_straight = (lines[edge] > level + _LIT).mean() >= _LIT_SHARE
-    is_sharp = rise.max() > 4 * rises[max(0, dark - _EDGE_LINES // 2)] + _DARK
-    return dark, edge if dark and is_straight and is_sharp else 0
+    before = max(0, dark - _EDGE_LINES // 2)
+    is_sharp = rise.max() > 4 * rises[before] + _DARK
+    return dark, edge if dark and is_straight and is_sharp and _is_even(lines[: max(1, before)]) else 0
+
+
+def _is_even(bar: Pixels) -> bool:
+    """Along its length, as a night sky is not. Several lines are averaged, against noise."""
+    darkest, brightest = np.quantile(bar[:: max(1, len(bar) // 16)].mean(axis=0), [0.05, 0.95])
+    return bool(brightest - darkest <= _LIT + 8 / len(bar) ** 0.5)
 
 
 def picture_box(sides: NDArray[np.integer], width: int, height: int) -> Box:
