@@ -22,7 +22,7 @@ from .traces import THUMBNAIL, writing_trace
 STRETCH_SECONDS = 60
 """About so much of a video is one job, and is all that a kill can undo."""
 
-_SAMPLED_SIDE = 8 * THUMBNAIL
+_SAMPLED_SIDE = 5 * THUMBNAIL
 _SCORED_PER_SECOND = 4
 _SCORED_SIDE, _STILL_SIDE, _FLOW_SIDE = 384, 192, 96
 
@@ -78,7 +78,7 @@ class _Thumbnails:
 
     def of(self, frame: av.VideoFrame) -> Pixels:
         # Averaging every pixel of a large frame would take half as long as decoding it.
-        if min(frame.width, frame.height) > 2 * _SAMPLED_SIDE and not frame.format.has_palette:
+        if min(frame.width, frame.height) > 3 * _SAMPLED_SIDE and not frame.format.has_palette:
             sides = _SAMPLED_SIDE, _SAMPLED_SIDE
             frame = self._sampler.reformat(frame, *sides, interpolation=Interpolation.POINT, threads=1)
         self._painter.paint(frame, thumbnail := np.empty((THUMBNAIL, THUMBNAIL, 3), np.uint8))
