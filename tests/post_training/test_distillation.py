@@ -182,6 +182,11 @@ def test_each_method_has_its_own_rates(source_run, pipeline_folder):
     assert (published.task.critic_updates, published.task.guided_below) == (5, 1)
 
 
+def test_a_student_does_not_inherit_a_last_level_near_zero(pipeline_folder):
+    cfg = load_config("distill", [f"model.pretrained={pipeline_folder('ltx')}"])
+    assert cfg.diffusion.last_sigma is None and cfg.task.teacher_sampling.last_sigma == 0.1
+
+
 @pytest.fixture(scope="module")
 def flow_run(tmp_path_factory, clips):
     settings = {"run_dir": tmp_path_factory.mktemp("flow"), "data.path": clips, "log.report": False}

@@ -19,24 +19,33 @@ def measure_sides(grey: Pixels) -> list[int]:
     A bar ends in a straight, sharp edge, which the dark parts of a night scene lack.
     """
     rims = grey[:, 0], grey[0], grey[:, -1], grey[-1]
-    if (level := min(float(rim.mean()) for rim in rims)) > _BRIGHTEST_BAR:
+    if min(float(rim.mean()) for rim in rims) > _BRIGHTEST_BAR:
         return [0] * 8
     down, across = (cv2.reduce(grey, axis, cv2.REDUCE_AVG, dtype=cv2.CV_32F).ravel() for axis in (0, 1))
     sides = (grey.T, down), (grey, across), (grey.T[::-1], down[::-1]), (grey[::-1], across[::-1])
-    dark, bars = zip(*(_side(lines, means - level, level) for lines, means in sides), strict=True)
+    dark, bars = zip(*(_side(lines, means) for lines, means in sides), strict=True)
     return [*dark, *bars]
 
 
-def _side(lines: Pixels, rises: NDArray[np.floating], level: float) -> tuple[int, int]:
-    """`rises` is each line's mean above the bar's `level`."""
+def _side(lines: Pixels, means: NDArray[np.floating]) -> tuple[int, int]:
+    if (level := float(means[0])) > _BRIGHTEST_BAR:
+        return 0, 0
+    rises = means - level
     dark = int(np.argmax(rises > _DARK))
     if rises[dark] <= _DARK:
         return len(lines), 0
     rise = rises[dark : dark + _EDGE_LINES]
     edge = dark + int(np.argmax(rise >= 0.75 * rise.max()))
     is_straight = (lines[edge] > level + _LIT).mean() >= _LIT_SHARE
-    is_sharp = rise.max() > 4 * rises[max(0, dark - _EDGE_LINES // 2)] + _DARK
-    return dark, edge if dark and is_straight and is_sharp else 0
+    before = max(0, dark - _EDGE_LINES // 2)
+    is_sharp = rise.max() > 4 * rises[before] + _DARK
+    return dark, edge if dark and is_straight and is_sharp and _is_even(lines[: max(1, before)]) else 0
+
+
+def _is_even(bar: Pixels) -> bool:
+    """Along its length, as a night sky is not. Several lines are averaged, against noise."""
+    darkest, brightest = np.quantile(bar[:: max(1, len(bar) // 16)].mean(axis=0), [0.05, 0.95])
+    return bool(brightest - darkest <= _LIT + 8 / len(bar) ** 0.5)
 
 
 def picture_box(sides: NDArray[np.integer], width: int, height: int) -> Box:

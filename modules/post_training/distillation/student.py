@@ -41,6 +41,9 @@ class Distillation(PostTraining):
 
     @classmethod
     def adjusted_defaults(cls, defaults: dict[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
+        if last := defaults["diffusion"].get("last_sigma"):  # a student's last step would do next to nothing
+            teachers = {"teacher_sampling": {"last_sigma": last}}
+            defaults = merge(defaults, {"diffusion": {"last_sigma": None}, "task": teachers})
         published, own = cls.usual
         return merge(defaults, published if defaults["model"].get("pretrained") else own)
 
