@@ -1,5 +1,7 @@
 """Finds the black bars around a picture."""
 
+from typing import Any
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +29,7 @@ def measure_sides(grey: Pixels) -> list[int]:
     return [*dark, *bars]
 
 
-def _side(lines: Pixels, means: NDArray[np.floating]) -> tuple[int, int]:
+def _side(lines: Pixels, means: NDArray[Any]) -> tuple[int, int]:
     if (level := float(means[0])) > _BRIGHTEST_BAR:
         return 0, 0
     rises = means - level

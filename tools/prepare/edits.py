@@ -133,7 +133,8 @@ class Edits:
             else:
                 fields = edit.fields if edit else {}
                 for row in new:
-                    fields |= min((_changes(before, row) for before in old), key=len)
+                    fewest = min((_changes(before, row) for before in old), key=len)
+                    fields |= fewest
                 self._edits.pop(key, None)
                 self._edits |= {key: Edit(*key, "changed", fields)} if fields else {}
 
