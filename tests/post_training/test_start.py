@@ -74,7 +74,7 @@ def test_a_pipeline_gives_what_it_gives_to_finetune(pipeline_folder):
     assert all(cfg[key] == tuned[key] for key in ("model", "auto_encoder", "embedder", "data", "lora"))
     assert (cfg.task.teacher_guidance, cfg.task.teacher_steps) == (tuned.task.guide_scale, 50)
     changed = load_config("distill", overrides | {"diffusion.last_sigma": 0.5})
-    assert changed.task.teacher_sampling == {"last_sigma": 0.1} and not cfg.task.teacher_sampling
+    assert changed.task.teacher_sampling == {"last_sigma": 0.1} and changed.diffusion.last_sigma == 0.5
     assert load_config("distill", {"init_from": pipeline_folder("modelscope")}).diffusion.mean_type == "eps"
 
 
