@@ -129,9 +129,11 @@ class Watchdog:
                 if (silences := silences + 1) > LOOKS:
                     cause = Unresponsive("rank 0 died or got stuck: its machine has stopped answering", [0])
         if isinstance(cause, Unresponsive):
-            self.verdict = cause
-        # After a verdict no rank will raise, and they stay only until all have heard it.
-        if cause and not self._done.wait(2 * POLL_SECONDS if self.verdict else 2 * GRACE_SECONDS):
+            # Ranks stay until all have heard it. The first to go frees the others from where they were.
+            self.verdict, stack = cause, self._activity.stack()
+            self._done.wait(2 * POLL_SECONDS)
+            self._leave(cause, self._world.rank, stack)
+        elif cause and not self._done.wait(2 * GRACE_SECONDS):
             self._leave(cause, self._world.rank, self._activity.stack())
 
 

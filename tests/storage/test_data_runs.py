@@ -65,7 +65,7 @@ def test_a_run_whose_server_goes_away_ends_as_a_local_one(s3, clips, late, tmp_p
     job.wait_until(lambda: logged_steps(run_dir))
     with s3.away():
         is_back.set()
-        shutil.rmtree(tmp_path / "downloads")
+        (tmp_path / "downloads").rename(tmp_path / "gone")  # at once, since the job may still write there
         runs.train(tmp_path / "local", clips)
         assert job.running()
     assert job.wait().code == 0, job.err
