@@ -193,6 +193,8 @@ def test_a_run_starts_at_log_2_and_resumes_on_other_ranks(source, folder, tmp_pa
     )
     assert last["margin"] and last["drift"] > 0
 
+    jobs.run(*command(folder, tmp_path / "again", *own, f"resume={checkpoint_folder(one, 2)}"))
+    runs.assert_same_state(tmp_path / "again", one)
     jobs.run(*command(folder, two, *own, *other, f"resume={checkpoint_folder(one, 2)}"), ranks=2)
     runs.assert_same_state(two, one, 1e-4)
     assert runs.metrics(two) == [pytest.approx(last, rel=1e-2)]
