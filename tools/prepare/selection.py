@@ -32,7 +32,7 @@ def select(
     """Every span of every video in order, with a reason where it is dropped.
 
     Of shots that repeat each other, the one of the highest `standing` stays. Among equals the first does,
-    unless another is both larger and sharper.
+    unless another is both much larger and sharper.
     """
     spans = [
         span for video in videos if not library.fault(video) for span in _judged(video, library, thresholds)
@@ -44,7 +44,8 @@ def select(
 
     def is_better(shot: int, other: int) -> bool:
         new, old = spans[good[shot]], spans[good[other]]
-        is_larger = new.info.width * new.info.height > old.info.width * old.info.height
+        # Between files of nearly one size, the scaling sways the sharpness more than the quality does.
+        is_larger = new.info.width * new.info.height > 3 * old.info.width * old.info.height
         is_sharper = (new.shot.sharpness or 0) > 1.1 * (old.shot.sharpness or 0)
         return is_larger and is_sharper and standing(new) == standing(old)
 
