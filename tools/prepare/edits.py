@@ -80,16 +80,12 @@ class Edits:
         if 2 * sum(max(0, edit.overlap(start, end)) for edit in removed) > end - start:
             return max(removed, key=lambda edit: edit.overlap(start, end))
         changed = (
-            [exact]
-            if exact
-            else [
-                edit
-                for edit in edits
-                if edit.kind == "changed"
-                and 2 * edit.overlap(start, end) > min(end - start, edit.end - edit.start)
-            ]
+            edit
+            for edit in edits
+            if edit.kind == "changed"
+            and 2 * edit.overlap(start, end) > min(end - start, edit.end - edit.start)
         )
-        return max(changed, key=lambda edit: edit.overlap(start, end), default=None)
+        return exact or max(changed, key=lambda edit: edit.overlap(start, end), default=None)
 
     def write_listing(self, rows: Sequence[tuple[str, Row]]) -> None:
         """Replace the listing with these rows, each after its video's identity.
@@ -152,7 +148,7 @@ def _as_added(row: Row, authors: Mapping[str, str | None]) -> Row:
 
 
 def _user_rows(listing: Path) -> Iterable[Row]:
-    for number, line in enumerate(read_text(listing).split("\n") if listing.exists() else (), 1):
+    for number, line in enumerate(read_text(listing).split("\n"), 1):
         if not line.strip():
             continue
         try:

@@ -33,7 +33,7 @@ def find_fades(steady: Steady, cuts: Mask) -> Mask:
 
 def _ramps(steady: Steady, cuts: Mask) -> Iterator[tuple[int, int]]:
     """Two frames within each fade to or from black or white: the brightness moves one way, to near that."""
-    means = steady.measure(lambda luma: luma.mean(axis=(1, 2))) - BLACK
+    means = steady.means - BLACK
     steps = np.diff(means)
     for sign in (1, -1):
         going = sign * steps > 0.1

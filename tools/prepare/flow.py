@@ -19,7 +19,7 @@ class Unexplained:
         self._flow.setFinestScale(0)
         self._flow.setPatchStride(3)
         self._grid = np.indices((THUMBNAIL, THUMBNAIL), np.float32)[::-1].transpose(1, 2, 0)
-        self.between = lru_cache(64)(self._between)
+        self._aligned = lru_cache(64)(self._align)
 
     def in_luma(self, first: int, second: int) -> Pixels:
         """The difference in luma that remains once the first is moved onto the second, pixel by pixel."""
@@ -32,12 +32,12 @@ class Unexplained:
         changes = (cv2.absdiff(moved, new).mean(axis=2) + cv2.absdiff(_grey(moved), _grey(new))) / 2
         return float(np.sort(changes, None)[-changes.size // 50 :].mean())
 
-    def _between(self, first: int, second: int) -> float:
+    def between(self, first: int, second: int) -> float:
         """The mean difference in colour that remains once the first is moved onto the second."""
         new, moved = self._aligned(first, second)
         return float(cv2.absdiff(moved, new).mean())
 
-    def _aligned(self, first: int, second: int) -> tuple[Pixels, Pixels]:
+    def _align(self, first: int, second: int) -> tuple[Pixels, Pixels]:
         old, new = (self._steady.picture(min(max(0, at), len(self._steady) - 1)) for at in (first, second))
         flow = self._flow.calc(_grey(new), _grey(old), None)  # type: ignore[call-overload]
         moved = cv2.remap(old, self._grid + flow, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)

@@ -15,7 +15,7 @@ from ...utils.media.picture import Pixels
 from ...utils.media.sweep import entry_points, frames_from
 from ...utils.media.timeline import Timeline, survey
 from ...utils.media.types import Box, Crop, MediaFile, Progress
-from ...utils.media.video import Painter
+from ...utils.media.video import Painter, within
 from .bars import measure_sides, picture_box
 from .traces import THUMBNAIL, writing_trace
 
@@ -105,7 +105,7 @@ class _Scorer:
         self._painter.paint(frame, picture)
         grey, sides = np.asarray(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), np.uint8), self._sides(frame)
         box = picture_box(np.array([sides]), *self._shown) if any(sides[4:]) else Box(0, 0, *self._shown)
-        inside = _within(grey, box.scaled(self._shown, self._size))
+        inside = within(grey, box.scaled(self._shown, self._size))
         edges = cv2.Laplacian(inside[1:-1, 1:-1] if min(inside.shape) > 2 else inside, cv2.CV_16S)
         return {
             "sides": sides,
@@ -129,13 +129,9 @@ class _Scorer:
         if last is None:
             return None
         flow = self._flow.calc(last[1], small, None)  # type: ignore[call-overload]
-        flow = _within(flow, box.scaled(self._shown, (_FLOW_SIDE, _FLOW_SIDE))) * self._shown / _FLOW_SIDE
+        flow = within(flow, box.scaled(self._shown, (_FLOW_SIDE, _FLOW_SIDE))) * self._shown / _FLOW_SIDE
         moved = float(np.hypot(flow[..., 0], flow[..., 1]).mean())
         return 100 * moved / max(box.width, box.height) / (time - last[0])
-
-
-def _within(picture: Pixels, box: Box) -> Pixels:
-    return picture[box.y : box.y + box.height, box.x : box.x + box.width]
 
 
 def _fitted(size: tuple[int, int], longest: int) -> tuple[int, int]:

@@ -28,8 +28,11 @@ class Steady:
         self.fps = 1 / max(float(np.median(steps)), 1e-3) if len(steps) else 1.0
         self.shown = np.arange(len(trace))
         """For each frame, the one that stands for it."""
-        for first, end in list(self._flashes()):
+        means = self.measure(lambda luma: luma.mean(axis=(1, 2)))
+        for first, end in list(self._flashes(means)):
             self.shown[first:end] = first - 1
+        self.means = means[self.shown]
+        """The mean luma of each frame."""
 
     def __len__(self) -> int:
         return len(self.trace)
@@ -56,10 +59,9 @@ class Steady:
             )
         return np.concatenate(parts)
 
-    def _flashes(self) -> Iterator[tuple[int, int]]:
+    def _flashes(self, means: Floats) -> Iterator[tuple[int, int]]:
         """Light is added for a moment: the picture brightens at once, darkens nowhere, and comes back."""
-        means, end = self.measure(lambda luma: luma.mean(axis=(1, 2))), 0
-        rises = np.diff(means, prepend=means[0])
+        rises, end = np.diff(means, prepend=means[0]), 0
         for first in np.flatnonzero(rises > _FLASH_RISE).tolist():
             added = means[first : first + self.frames(_FLASH_SECONDS, least=3) + 1] - means[first - 1]
             back = np.flatnonzero(added < np.maximum(2, 0.12 * np.maximum.accumulate(added)))

@@ -120,7 +120,7 @@ class Converter:
         if self._has_alpha:
             rgba = frame.to_ndarray(format="rgba", threads=1)
             if rgba[..., 3].min() < 255:
-                picture = to_rgb(Image.fromarray(_within(rgba, region)))
+                picture = to_rgb(Image.fromarray(within(rgba, region)))
                 return np.asarray(picture.resize(size, Image.Resampling.BILINEAR))
         if region is None:
             return self._rgb(frame, size, self._scaler)
@@ -128,7 +128,7 @@ class Converter:
         # That vanishes in a picture of half the size.
         splits_samples = region.x % 2 or region.y % 2
         if size == region[2:] or self._has_alpha or (splits_samples and 2 * size[0] > region.width):
-            pixels = _within(self._rgb(frame, (frame.width, frame.height), self._unpacker), region)
+            pixels = within(self._rgb(frame, (frame.width, frame.height), self._unpacker), region)
             if size == region[2:]:
                 return pixels
             return self._rgb(av.VideoFrame.from_ndarray(pixels, "rgb24"), size, self._scaler)
@@ -174,7 +174,8 @@ class Converter:
         return np.asarray(self._packer.reformat(rgb, format="rgb24", threads=1).to_ndarray(), np.uint8)
 
 
-def _within(pixels: NDArray[Any], region: Box | None) -> Pixels:
+def within(pixels: NDArray[Any], region: Box | None) -> Pixels:
+    """A view of that part of a picture [height, width, ...]."""
     if region is None:
         return pixels
     return pixels[region.y : region.y + region.height, region.x : region.x + region.width]
