@@ -4,13 +4,12 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from ..utils.errors import UserError
 from ..utils.interfaces.base import implements
-from ..utils.interfaces.training import Picture, Task
+from ..utils.interfaces.training import LabelledPicture, Picture, Task
 from ..utils.registry import VISUAL
 from ..utils.seeding import derive_seed
 from .tasks.diffusion import DiffusionTask
@@ -26,7 +25,7 @@ class SideBySide:
     """A sample for each of `preview.prompts`; then real clips, each beside its reconstruction and a sample.
 
     With `conditions`, a further sample follows for each, which is given that one of the real clip. So does
-    one from the first frame, for a model that works with and without it.
+    one from the first frame, for a model that works with and without it. Each column is labelled.
 
     Args:
         count: how many real clips.
@@ -75,39 +74,37 @@ class SideBySide:
         return len(self._prompts) + self._count
 
     def render(self, model: nn.Module, index: int) -> Picture:
-        task, is_real, seed = (
-            self._task,
-            index >= len(self._prompts),
-            derive_seed(self._seed, "preview noise", index),
-        )
-        if is_real:
+        task, seed = self._task, derive_seed(self._seed, "preview noise", index)
+        if index >= len(self._prompts):
             batch, bucket = self._examples(index - len(self._prompts))
-            caption, is_real = batch["caption"][0], "video" in batch  # a list of prompts has no clips
-            panels = [batch["video"], task.reconstruct(batch["video"])] if is_real else []
+            caption, real = batch["caption"][0], batch.get("video")  # a list of prompts has no clips
             options = {"frames": bucket.frames, "size": (bucket.width, bucket.height), "fps": bucket.fps}
         else:
-            caption, panels, options = self._prompts[index], [], dict(self._given)
+            caption, real, options = self._prompts[index], None, dict(self._given)
             bucket = task.bucket_for(None, None, None)
+        panels = [] if real is None else [("real", real), ("reconstruction", task.reconstruct(real))]
         is_ours = isinstance(task, DiffusionTask)
         if is_ours and task.needs_picture(bucket.frames) and "conditions" not in options:
-            clip = panels[0] if is_real else self._examples(0)[0]["video"]
+            clip = self._examples(0)[0]["video"] if real is None else real
             options["conditions"] = task.read_conditions({FIRST: clip[0, 0].numpy()}, bucket)
         panels += [self._sample(model, caption, seed, inputs, options) for inputs in self._inputs]
-        if is_real and is_ours:
+        if real is not None and is_ours:
             further = [
-                {name: task.conditioning.of_clip(name, panels[0])}
+                {name: task.conditioning.of_clip(name, real)}
                 for name in task.conditioning.usable(bucket.frames)
             ]
             if (use := task.model.opening_use) and use.is_kept and bucket.frames > 1:
-                further.insert(0, {FIRST: panels[0][:, 0]})
+                further.insert(0, {FIRST: real[:, 0]})
             for given in further:
                 conditions = {"conditions": options.get("conditions", {}) | given}
                 panels.append(self._sample(model, caption, seed, self._inputs[0], options | conditions))
-        return Picture(torch.cat(panels, dim=3)[0].numpy(), bucket.fps, caption)
+        return LabelledPicture.of([(label, clips[0].numpy()) for label, clips in panels], bucket.fps, caption)
 
     def _sample(
         self, model: nn.Module, caption: str, seed: int, inputs: Collection[str], shape: dict[str, Any]
-    ) -> Tensor:
+    ) -> tuple[str, Tensor]:
+        """Its label, and the sample."""
+
         def without_fps(x: Tensor, t: Tensor, fps: Tensor | None = None, **others: Any) -> Any:
             return model(x, t, **others)
 
@@ -115,4 +112,11 @@ class SideBySide:
         sample: Tensor = self._task.generate(
             model if "fps" in inputs else without_fps, [prompt], [seed], **shape, **self._options
         )
-        return sample
+        return _label(inputs, shape.get("conditions", {})), sample
+
+
+def _label(inputs: Collection[str], conditions: Collection[str]) -> str:
+    """What a sample was given beyond the text and the frame rate, and which of those it lacked."""
+    lacking = [word for name, word in (("y", "text"), ("fps", "fps")) if name not in inputs]
+    label = f"sample with {' and '.join(conditions)}" if conditions else "sample"
+    return f"{label} without {' or '.join(lacking)}" if lacking else label

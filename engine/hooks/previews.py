@@ -8,9 +8,9 @@ from ...utils.config import Config
 from ...utils.config.specs import build
 from ...utils.files import write_text
 from ...utils.interfaces.data import Bucket, Dataset
-from ...utils.interfaces.training import Hook, Picture, Task, Training, Visual
+from ...utils.interfaces.training import Hook, LabelledPicture, Picture, Task, Training, Visual
 from ...utils.media.write import write_image, write_video
-from ...utils.pictures import captioned, contact_sheet
+from ...utils.pictures import captioned, contact_sheet, labelled
 from ...utils.seeding import derive_seed, seed_globally
 from ..data.loader import MicroBatches
 from ..data.order import SampleOrder
@@ -47,12 +47,18 @@ class Previews(Hook):
         with watching, training.inference_task() as model, autocast(self._precision, world.device):
             for index in range(world.rank, len(self._visual), world.size):
                 seed_globally(derive_seed(self._seed, "preview", index), world.device)
-                mine[index] = Picture(*self._visual.render(model, index))
+                mine[index] = _with_labels(self._visual.render(model, index))
         training.task.release()
         pictures = {index: picture for found in world.gather(mine) for index, picture in found.items()}
         if world.is_main and pictures:
             folder = preview_folder(training.run_dir, training.step)
             _write([pictures[index] for index in sorted(pictures)], folder)
+
+
+def _with_labels(picture: Picture) -> Picture:
+    frames, fps, caption = picture
+    columns = picture.columns if isinstance(picture, LabelledPicture) else ()
+    return Picture(labelled(frames, columns) if columns else frames, fps, caption)
 
 
 def _write(pictures: list[Picture], folder: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -292,6 +292,19 @@ class Picture(NamedTuple):
     frames: np.ndarray  # uint8 [frames, height, width, 3]
     fps: float
     caption: str
+
+
+class LabelledPicture(Picture):
+    """A picture whose columns get headings. Like any other, it unpacks into frames, fps and a caption."""
+
+    columns: Sequence[tuple[str, int]] = ()  # from the left, each one's label and its width in pixels
+
+    @classmethod
+    def of(cls, panels: Sequence[tuple[str, np.ndarray]], fps: float, caption: str) -> Self:
+        """Side by side, each under its label: uint8 clips `[frames, height, width, 3]`."""
+        picture = cls(np.concatenate([frames for _, frames in panels], axis=2), fps, caption)
+        picture.columns = [(label, frames.shape[2]) for label, frames in panels]
+        return picture
 
 
 class Visual(Protocol):
