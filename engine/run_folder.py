@@ -22,7 +22,7 @@ from ..utils.files import make_folder, replacing, sync, write_text
 log = logging.getLogger(__name__)
 
 CONFIG, METRICS, SCORES, REJECTED = "config.yaml", "metrics.jsonl", "scores.jsonl", "rejected.jsonl"
-REPORT, CAPTIONS = "report.html", "captions.json"
+CHANGES, LOG, REPORT, CAPTIONS = "changes.jsonl", "log.txt", "report.html", "captions.json"
 KEPT_BASE = "inherited_base.safetensors"  # of a LoRA that started from a run
 CONFIG_HEADER = "# The resolved config of a Cineloom run.\n"
 LOCK = ".lock"

@@ -1,7 +1,6 @@
 """What `templates/page.html` shows. The page has no script, and its policy forbids loading anything."""
 
 import base64
-import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -15,6 +14,7 @@ from ...utils.pages import templates_beside
 from ..evaluation.scores import OF_TEACHER
 from ..profiling.speed import MEASURED
 from .charts import Chart, number
+from .marks import as_text, marks_of
 from .records import Run, flattened, is_number, read_runs
 
 MOST_STEPS = 8
@@ -60,6 +60,7 @@ def _page(runs: list[Run]) -> str:
     levels = {name + OF_TEACHER for name in names}  # these are drawn in the model's chart
     drawn = [name for name in main if name not in levels]
     shown = {run: _shown_steps(run, MOST_BYTES // len(runs)) for run in runs}
+    marks = marks_of(runs)
     return _templates.get_template("page.html").render(
         generator=GENERATOR,
         now=datetime.now().astimezone(),
@@ -67,9 +68,10 @@ def _page(runs: list[Run]) -> str:
         warnings=[(run, score) for run in runs for score in run.scores if score.get("warning")],
         latest=_latest(runs, main + speeds),
         charts={
-            section: [Chart(name, runs, may_be_log=name not in ("lr", *MEASURED)) for name in group]
+            section: [Chart(name, runs, marks, may_be_log=name not in ("lr", *MEASURED)) for name in group]
             for section, group in {"curves": drawn, "held-out": parts, "throughput": speeds}.items()
         },
+        marks=marks,
         shown=shown,
         prompts=_by_prompt(shown),
         score_keys=SCORE_KEYS,
@@ -96,7 +98,7 @@ def _differing(runs: Sequence[Run]) -> list[list[str]]:
     """Each config key on which the runs differ, with their values."""
     configs = [flattened(run.config) for run in runs]
     rows = [
-        [key, *(json.dumps(c[key], ensure_ascii=False, default=str) if key in c else "" for c in configs)]
+        [key, *(as_text(c[key]) if key in c else "" for c in configs)]
         for key in dict.fromkeys(key for config in configs for key in config)
     ]
     return [row for row in rows if len(set(row[1:])) > 1]

@@ -10,8 +10,10 @@ from typing import Any
 
 from ...utils.config.parse import read_yaml
 from ...utils.errors import UserError
+from ...utils.storage.urls import without_secrets
 from ...utils.text import read_text
 from ..run_folder import CONFIG, METRICS, REJECTED, SCORES, read_json_lines, read_previews
+from .changes import read_changes
 from .curves import Curve
 
 MOST_REJECTED = 200
@@ -31,6 +33,7 @@ class Run:
     rejected: list[dict[str, Any]]  # the first ones
     rejected_count: int
     previews: dict[int, list[tuple[Path, str]]]  # by step: each file, and its caption
+    changes: list[dict[str, Any]]  # of its settings, as `read_changes` gives them
 
     @property
     def colour(self) -> str:
@@ -95,12 +98,13 @@ def _read(folder: Path, place: int, name: str) -> Run:
         place,
         name,
         read_yaml(folder / CONFIG),
-        read_text(folder / CONFIG),
+        without_secrets(read_text(folder / CONFIG)),
         dict(curves),
         scores,
         first_rejected,
         len(first_rejected) + sum(1 for _ in rejected),
         previews,
+        [change for change in read_changes(folder) if curves and change["step"] < last],
     )
 
 
