@@ -12,21 +12,27 @@ from torch.distributed.tensor.experimental import implicit_replication
 from ...utils.config.specs import build
 from ...utils.errors import UserError
 from ..checkpoint.stored import MODEL
+from ..distributed.matrices import SharedMatrices
 from ..distributed.shards import local
 from ..setup.networks import Network
 from .ema import ShardedEma
+from .hidden import describe_split, hidden_matrices, working_dtype
 from .param_groups import rate_groups
 
 
 class Optimization:
-    def __init__(self, network: Network, mesh: DeviceMesh | None, factors: Mapping[str, float]) -> None:
+    def __init__(
+        self, network: Network, mesh: DeviceMesh | None, factors: Mapping[str, float], precision: str = "fp32"
+    ) -> None:
         """`factors` multiply the gradients of the parameters that they name."""
         assert network.optimizer and network.schedule
         self.network, module, spec = network, network.module, network.optimizer
         trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self.parameters = list(trainable.values())
         groups = [{"params": g, "lr_factor": f} for f, g in rate_groups(module, spec.lr_factors).items()]
-        self.optimizer = build("optimizer", spec, params=groups)
+        dtype = working_dtype(precision, self.parameters[0].is_cuda)
+        hidden = SharedMatrices(hidden_matrices(spec, module), mesh, dtype)
+        self.optimizer = build("optimizer", spec, params=groups, hidden_matrices=hidden)
         if (
             not isinstance(self.optimizer, torch.optim.Optimizer)
             or "lr" not in self.optimizer.param_groups[0]
@@ -45,7 +51,9 @@ class Optimization:
 
     def describe(self) -> str:
         name = type(self.network.module).__name__ if self.network.name == MODEL else self.network.name
-        return f"{name} ({sum(parameter.numel() for parameter in self.parameters):,} parameters)"
+        split = describe_split(self.network.optimizer or {}, self.network.module)
+        count = sum(parameter.numel() for parameter in self.parameters)
+        return f"{name} ({count:,} parameters{split and f', {split}'})"
 
     def has_turn(self, step: int) -> bool:
         return step % self.network.every == 0

@@ -9,7 +9,10 @@ from torch.utils._pytree import tree_leaves
 
 from ...utils.config.specs import build
 from ...utils.registry import OPTIMIZER
+from ..distributed.matrices import SharedMatrices
 from .adamw import AdamW, AdamW8bit
+from .hidden import is_matrix
+from .muon import Muon
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Groups = list[dict[str, Any]]
@@ -36,6 +39,28 @@ def adamw_8bit(
 ) -> torch.optim.Optimizer:
     """AdamW with about 2 bytes of state for a parameter, in place of 8."""
     return AdamW8bit(params, lr, betas, eps, weight_decay)
+
+
+@OPTIMIZER.register_function("Muon")
+def muon(
+    params: Groups,
+    lr: NonNegativeFloat = 1e-4,
+    betas: tuple[Decay, Decay] = (0.9, 0.999),
+    eps: PositiveFloat = 1e-8,
+    weight_decay: NonNegativeFloat = 0.0,
+    momentum: Decay = 0.95,
+    iterations: Annotated[int, Field(ge=2, le=8)] = 4,
+    hidden_matrices: Any = frozenset(),
+) -> torch.optim.Optimizer:
+    """Orthogonalised momentum of AdamW's size for the hidden matrices, and AdamW for the rest.
+
+    Args:
+        betas: AdamW's, for the rest.
+        momentum: Nesterov's, for the hidden matrices.
+        iterations: of the orthogonalisation. Each reaches directions that are four times weaker.
+    """
+    hidden = hidden_matrices or SharedMatrices(p for group in params for p in group["params"] if is_matrix(p))
+    return Muon(params, hidden, momentum, iterations, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
 
 @OPTIMIZER.register_function("SGD")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..devices import to_device
+from ..hidden_matrices import find_hidden_matrices
 from ..layer_names import OriginalNames
 from .base import Portable, lacking
 
@@ -194,6 +195,10 @@ class Model(Portable, nn.Module):
         None holds another, and only a block's own forward touches its parameters.
         """
         return _blocks_within(self)
+
+    def hidden_matrices(self) -> Sequence[nn.Parameter]:
+        """The weights that Muon orthogonalises: by default, all between the input and the output layers."""
+        return find_hidden_matrices(self, self.repeated_blocks())
 
     def sequence_split(self) -> SequenceSplit | None:
         """How ranks can share a clip's tokens. A subclass must repeat this, as it may mix them elsewhere."""

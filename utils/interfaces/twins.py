@@ -46,6 +46,10 @@ class Twin(Model):
         self._paths = list(parts)
         self.train(self.training)
 
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """None but its adapters, which count in any network. Its other parts lie outside the blocks."""
+        return []
+
     def forward(self, *arguments: Any, **named: Any) -> Any:
         if self._model is None:
             raise UserError("task: a teacher or a critic is there only in training and in `evaluate`")
