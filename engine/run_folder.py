@@ -74,6 +74,11 @@ def write_config(cfg: Config, folder: Path) -> None:
     write_text(folder / CONFIG, CONFIG_HEADER + dump_config(cfg))
 
 
+def settings_of(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's config without its copy of the bundled recipes, for comparing runs."""
+    return {key: value for key, value in cfg.items() if key != "recipes"}
+
+
 def read_json_lines(path: Path, *numbers: str) -> Iterator[dict[str, Any]]:
     """The whole lines of a JSON Lines file, each of which must have these `numbers`. It may be absent."""
     return (record for _, record in _parsed(path, numbers) if record is not None)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 from ...utils.files import sync, write_text
 from ...utils.interfaces.training import Hook, Training
 from ...utils.storage.urls import without_secrets
-from ..checkpoint.changes import Change, config_changes
+from ..checkpoint.changes import Change, config_changes, why_no_effect
 from ..report.changes import read_changes
 from ..run_folder import CHANGES, append_json_lines
 from ..setup.plan import Stage
@@ -49,7 +49,7 @@ def _changes(stage: Stage, listing: str) -> list[Change]:
     changes = [
         change
         for change in config_changes(resumed.config, stage.record)
-        if change.key not in _OF_RANKS and not change.key.startswith("auto_encoder.fit_")
+        if change.key not in _OF_RANKS and not why_no_effect(change, stage.record)
     ]
     if (before := resumed.info["micro_batches_per_update"]) == stage.per_update:
         changes = [change for change in changes if change.key != "train.grad_accum"]

@@ -8,7 +8,7 @@ from ...utils.config.merge import plain
 from ...utils.errors import UserError
 from ...utils.interfaces.training import Hook, Training
 from ...utils.registry import HOOK
-from ..run_folder import preview_folder, read_previews
+from ..run_folder import preview_folder, read_previews, settings_of
 
 
 @HOOK.register_class("wandb")
@@ -52,7 +52,7 @@ class WeightsAndBiases(Hook):
                 resume="allow",
                 name=self._name or training.run_dir.name,
                 dir=str(training.run_dir),
-                config=plain(training.cfg),
+                config=settings_of(plain(training.cfg)),
                 settings=wandb.Settings(console="off", quiet=True),
                 **self._options,
             )

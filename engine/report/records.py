@@ -12,7 +12,7 @@ from ...utils.config.parse import read_yaml
 from ...utils.errors import UserError
 from ...utils.storage.urls import without_secrets
 from ...utils.text import read_text
-from ..run_folder import CONFIG, METRICS, REJECTED, SCORES, read_json_lines, read_previews
+from ..run_folder import CONFIG, METRICS, REJECTED, SCORES, read_json_lines, read_previews, settings_of
 from .changes import read_changes
 from .curves import Curve
 
@@ -97,7 +97,7 @@ def _read(folder: Path, place: int, name: str) -> Run:
     return Run(
         place,
         name,
-        read_yaml(folder / CONFIG),
+        settings_of(read_yaml(folder / CONFIG)),
         without_secrets(read_text(folder / CONFIG)),
         dict(curves),
         scores,
