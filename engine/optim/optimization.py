@@ -22,7 +22,7 @@ from .param_groups import rate_groups
 
 class Optimization:
     def __init__(
-        self, network: Network, mesh: DeviceMesh | None, factors: Mapping[str, float], precision: str = "fp32"
+        self, network: Network, mesh: DeviceMesh | None, factors: Mapping[str, float], precision: str
     ) -> None:
         """`factors` multiply the gradients of the parameters that they name."""
         assert network.optimizer and network.schedule
@@ -42,7 +42,9 @@ class Optimization:
             raise UserError(f"optimizer.lr_factors: {spec.type} drops the groups that it is given")
         self._built = [dict(group) for group in self.optimizer.param_groups]
         self.schedule = build("schedule", network.schedule)
-        self.ema = ShardedEma(module, network.ema_decay, mesh) if network.ema_decay else None
+        self.ema = (
+            ShardedEma(module, network.ema_decay, mesh, network.warms_ema) if network.ema_decay else None
+        )
         self._factors = [float(factors.get(name, 1)) for name in trainable] if factors else None
 
     @property

@@ -21,6 +21,7 @@ from ..distributed.sequence.splitter import Splitter
 from ..distributed.world import World
 from ..evaluation.held_out import Evaluation
 from ..evaluation.scoring import Scoring
+from ..hooks.changes import ChangeRecord
 from ..hooks.metrics import MetricsWriter, ProgressBar
 from ..hooks.previews import Previews
 from ..hooks.profiler import Profiler
@@ -65,6 +66,7 @@ def build_trainer(
 
     hooks: dict[str, Hook] = {}
     recipe, listing = stage.recipe, datasets["train"].fingerprint()
+    hooks["changes"] = ChangeRecord(stage, str(listing))
     if stage.eval.every and ("val" in read or scoring):
         hooks["evaluation"] = Evaluation("val", read.get("val"), rejects, stage, world, scoring)
     if recipe.preview.every:
@@ -114,7 +116,12 @@ def _build_updater(
         savings.wrap(network.module, *shapes)
     parallel = Parallel(networks, stage.mesh, world, stage.seed, type(parts.task), train.precision, splitter)
     optimizations = {
-        name: Optimization(network, parallel.device_mesh, beginning.gradient_factors if name == MODEL else {})
+        name: Optimization(
+            network,
+            parallel.device_mesh,
+            beginning.gradient_factors if name == MODEL else {},
+            train.precision,
+        )
         for name, network in networks.items()
         if network.is_trained
     }
