@@ -10,12 +10,9 @@ from ...utils.files import sync, write_text
 from ...utils.interfaces.training import Hook, Training
 from ...utils.storage.urls import without_secrets
 from ..checkpoint.changes import Change, config_changes, why_no_effect
-from ..report.changes import read_changes
+from ..report.changes import beyond_ranks, read_changes
 from ..run_folder import CHANGES, append_json_lines
 from ..setup.plan import Stage
-
-# These follow the ranks at hand. Of all that, only the size of an update changes what is learned.
-_OF_RANKS = ("parallel.nproc", "parallel.shard_size", "parallel.sequence")
 
 
 class ChangeRecord(Hook):
@@ -46,15 +43,8 @@ def _changes(stage: Stage, listing: str) -> list[Change]:
     """Since the checkpoint that `stage` continues."""
     if not (resumed := stage.resumed):
         return []
-    changes = [
-        change
-        for change in config_changes(resumed.config, stage.record)
-        if change.key not in _OF_RANKS and not why_no_effect(change, stage.record)
-    ]
-    if (before := resumed.info["micro_batches_per_update"]) == stage.per_update:
-        changes = [change for change in changes if change.key != "train.grad_accum"]
-    else:
-        changes.append(Change("micro-batches per update", before, stage.per_update))
+    changes = [c for c in config_changes(resumed.config, stage.record) if not why_no_effect(c, stage.record)]
+    changes = beyond_ranks(changes, resumed.info["micro_batches_per_update"], stage.per_update)
     if (before := resumed.info["listing"]) != listing:
         changes.append(Change("data listing", before, listing))
     return changes

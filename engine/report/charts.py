@@ -18,7 +18,7 @@ def number(value: float) -> str:
 class Chart:
     """The curve named `title`, of each run that has it, with that run's marks and its teacher's value."""
 
-    WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 190, 52, 16, 14, 22
+    WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 190, 52, 16, 8, 22
     MOST_DOTS = 40
     LABEL_ROOM = 34  # marks that are closer together share a label
 

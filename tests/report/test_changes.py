@@ -93,11 +93,9 @@ def test_each_change_is_listed_and_marked_at_its_step_on_every_curve(changed_twi
 
 def test_going_back_on_other_ranks_drops_the_later_marks_and_adds_none(run):
     before = [line for line in recorded(run) if line[0] == 2]
-    shutil.rmtree(run / "checkpoints/step_00000006")
-    train(run, "optimizer.lr=0.02", "train.steps=5")
+    back = [f"resume={run / 'checkpoints/step_00000004'}", "optimizer.lr=0.02", "train.steps=5"]
+    train(run, *back, ranks=2)  # each rank takes one of the two micro-batches
     assert recorded(run) == [*before, (4, "train.steps", 4, 5)]
-    train(run, "optimizer.lr=0.02", "train.steps=6", ranks=2)  # each rank takes one of the two micro-batches
-    assert recorded(run) == [*before, (4, "train.steps", 4, 5), (5, "train.steps", 5, 6)]
 
 
 def test_another_size_of_update_and_other_data_are_changes(run):
@@ -147,6 +145,7 @@ def test_of_the_first_releases_log_only_the_starts_that_led_to_the_curves_count(
         *start(1, "of.the.fit: 1 -> 2"),
         training,
         *start(2, 'task.negative_prompt: "a -> b" -> "c: d"'),
+        *start(3, "train.grad_accum: 1 -> 2"),  # on half the ranks
         *start(6, "abandoned: 1 -> 2"),
         *start(4, 'cut.short: 1 -> "a')[:2],
         *start(4, "optimizer.lr: 0.02 -> 1e-05"),
