@@ -112,6 +112,25 @@ def share_out(matrices: Sequence[Tensor], ranks: int) -> list[Round]:
     return rounds
 
 
+def working_bytes(matrices: Sequence[Tensor], layout: Layout, dtype: torch.dtype) -> int:
+    """The most that a rank holds in a round: its part of the tensors, and all that is made of them."""
+    most = 0
+    for owned in share_out(matrices, layout.replicas * layout.shards):
+        parts = sum(matrix.numel() for matrix in _joined(owned)) // layout.shards
+        for own in owned:
+            values = sum(matrix.numel() for matrix in own)
+            stacks = (len(found) * _held(*shape) for shape, found in _by_shape(own).items())
+            gathered = (layout.replicas + 1) * values * (layout.replicas > 1)
+            work = values * (layout.shards > 1) + max([gathered, 2 * values * (layout.shards > 1), *stacks])
+            most = max(most, parts * own[0].itemsize + work * dtype.itemsize if own else 0)
+    return most
+
+
+def _held(rows: int, columns: int) -> int:
+    """The values that an iteration holds: the matrix as given, before and after, and two Gram matrices."""
+    return 3 * rows * columns + 2 * min(rows, columns) ** 2
+
+
 def cost(matrix: Tensor) -> int:
     """The multiplications to form its smaller Gram matrix, square that, and multiply by the result."""
     short, long = sorted((len(matrix), matrix.shape[1:].numel()))
@@ -120,12 +139,16 @@ def cost(matrix: Tensor) -> int:
 
 def _apply(function: Function, matrices: Sequence[Tensor], dtype: torch.dtype) -> None:
     """In place, with one call for all of a shape."""
+    for shape, found in _by_shape(matrices).items():
+        stacked = _packed(found, found[0].new_empty(0, dtype=dtype), len(found) * found[0].numel())
+        _unpack(function(stacked.view(-1, *shape)).flatten(), found)
+
+
+def _by_shape(matrices: Sequence[Tensor]) -> dict[tuple[int, int], list[Tensor]]:
     alike = defaultdict(list)
     for matrix in matrices:
         alike[len(matrix), matrix.shape[1:].numel()].append(matrix)
-    for shape, found in alike.items():
-        stacked = _packed(found, found[0].new_empty(0, dtype=dtype), len(found) * found[0].numel())
-        _unpack(function(stacked.view(-1, *shape)).flatten(), found)
+    return alike
 
 
 def _rows(whole: Tensor, shard: int, shards: int) -> Tensor:

@@ -10,8 +10,10 @@ from ...utils.errors import UserError
 from ...utils.interfaces.data import all_buckets
 from ..checkpoint.stored import MODEL
 from ..distributed.footprint import inference_bytes, training_bytes
+from ..distributed.matrices import Layout, working_bytes
 from ..distributed.sequence.degrees import degrees_for
-from ..optim.optimizers import state_share
+from ..optim.hidden import hidden_matrices, working_dtype
+from ..optim.optimizers import state_bytes
 from ..setup.assembly import Parts
 from ..setup.plan import Stage
 from .budget import Budget
@@ -64,7 +66,7 @@ class Training(Estimator):
         for sketch in self.sketches.values():
             network = sketch.network
             trained = total_bytes(p for p in sketch.stored_as("fp32").parameters() if p.requires_grad)
-            moments = trained * state_share(network.optimizer) if network.optimizer else 0
+            moments = state_bytes(network.optimizer, sketch.stored_as("fp32")) if network.optimizer else 0
             average = trained * bool(network.ema_decay)
             rows["gradients"] += trained / mesh.shards
             rows["optimizer state"] += moments / mesh.shards
@@ -112,6 +114,8 @@ class Training(Estimator):
             "fetched blocks": self._fetched(train),
         }
         phases = [Estimate(update, {"offloaded activations": passes.host})]
+        if work := self._once("matrices", self._matrix_work):
+            phases += [Estimate({"gradients": gradients, "the optimizer at work": work}, {})]
         if takes_clips:
             phases += [
                 Estimate(
@@ -127,6 +131,16 @@ class Training(Estimator):
             previews = self._sharding(inference_bytes, train) + max(needs, default=0)
             phases += [Estimate({"gradients": always, "previews and evaluation": previews}, {})]
         return phases
+
+    def _matrix_work(self) -> int:
+        """What an optimizer needs for whole hidden matrices. The networks step one after another."""
+        mesh, dtype = self.stage.mesh, working_dtype(self.stage.train.precision, self.on_cuda)
+        layout = Layout(mesh.size // mesh.shards, mesh.shards)
+        return max(
+            working_bytes(hidden_matrices(spec, sketch.stored_as("fp32")), layout, dtype)
+            for sketch in self.sketches.values()
+            if (spec := sketch.network.optimizer)
+        )
 
     def _evaluating(self, train: Train, loads: Sequence[Load]) -> float:
         return self._passes(train, loads, backward=False).device + self._fetched(train)
@@ -215,7 +229,9 @@ def _advice(stage: Stage, plan: MemoryPlan, highest: int) -> str:
         "data.cache=auto": "frozen encoders" in large and not stage.data.cache,
         "embedder.dtype=bf16": EMBEDDING in large and (recipe.embedder or {}).get("dtype") == "fp32",
         "lora.rank=32": is_full and not recipe.lora and not stage.resumed,
-        "optimizer.type=AdamW8bit": is_full and recipe.optimizer.type == "AdamW" and not stage.resumed,
+        "optimizer.type=AdamW8bit": is_full
+        and recipe.optimizer.type in ("AdamW", "Muon")
+        and not stage.resumed,
         "ema.decay=0": "EMA" in large,
         "more ranks with parallel.strategy=fsdp": is_full or "weights" in large,
         "a higher train.memory_gb": True,

@@ -18,7 +18,7 @@ from ..distributed.shards import local
 from .adamw import AdamW
 
 MOMENTUM = "momentum_buffer"
-ADAMW_RMS = 0.2  # the usual size of AdamW's update at a rate of 1 (Liu et al. 2025, eq. 4)
+ADAMW_RMS = 0.2  # the usual size of AdamW's update at a rate of 1 (Liu et al. 2025)
 
 # An iteration maps each singular value s to `a s + b s^3 + c s^5`. As in Polar Express (Amsel et al. 2025),
 # each polynomial is the nearest to a constant over the range that the one before it leaves, widened by 2% for
@@ -89,7 +89,7 @@ def _like_adamw(matrices: Tensor, iterations: int, eps: float) -> Tensor:
 def orthogonalise(x: Tensor, iterations: int, eps: float) -> Tensor:
     """Bring the singular values of each of `[matrices, rows, columns]` to within 0.15 of 1, overwriting `x`.
 
-    That holds down to `4 ** -iterations` of the largest. Smaller ones stay smaller, and zeros stay zeros.
+    That holds down to about `4 ** -iterations` of the largest. Smaller ones end lower, and zeros stay zeros.
     """
     short, long = sorted(x.shape[1:])
     is_tall = x.shape[1] > short

@@ -19,7 +19,7 @@ from ..data.order import shuffled_rows
 from ..distributed.shards import local
 from ..loop.update import Updater
 from ..memory.budget import host_limit
-from ..optim.optimizers import state_share
+from ..optim.optimizers import state_bytes
 from ..setup.plan import Stage
 from .out_of_memory import is_out_of_memory
 from .speed import quieten_profiler
@@ -46,8 +46,8 @@ class Trials:
         device, copies = self._world.device, self._world.size // self._stage.mesh.shards
         trained, moments, limit = 0.0, 0.0, (self._stage.train.memory_gb or math.inf) * 1e9
         for own in self._updater.optimizations.values():
-            trained += (size := sum(local(parameter).nbytes for parameter in own.parameters))
-            moments += size * state_share(own.network.optimizer or {})
+            trained += sum(local(parameter).nbytes for parameter in own.parameters)
+            moments += state_bytes(own.network.optimizer or {}, own.network.module) / self._stage.mesh.shards
         if device.type == "cuda":
             torch.cuda.empty_cache()
             free: float = min(torch.cuda.mem_get_info(device)[0], limit - torch.cuda.memory_allocated(device))

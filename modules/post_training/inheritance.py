@@ -20,6 +20,7 @@ TASK_KEYS = (
 )
 COMPONENTS = ("model", "auto_encoder", "embedder", "diffusion", "conditions")
 ADAPTER_KEYS = ("rank", "alpha", "targets")
+ADAM_SCALED = ("Adam", "Muon")  # how the names of the optimizers start whose rates are on Adam's scale
 PATHS = ("path", "val_path", "test_path")
 
 
@@ -70,7 +71,7 @@ def _read(place: str) -> dict[str, Any]:
         "data": data,
         "precision": config["train"]["precision"],
         "lora": lora and {k: v for k, v in lora.items() if k in (*ADAPTER_KEYS, "snapshots")},
-        "lr": optimizer.get("lr") if optimizer["type"].startswith("Adam") else None,
+        "lr": optimizer.get("lr") if optimizer["type"].startswith(ADAM_SCALED) else None,
     }
 
 

@@ -68,6 +68,13 @@ def test_rates_are_relative_to_the_sources(source_run, pipeline_folder):
     assert rates(init_from=pipeline_folder("wan21"), lora=None) == (2e-5, 1e-6)
 
 
+@pytest.mark.parametrize(("optimizer", "rate"), [("Muon", 0.01), ("SGD", 5e-6)])
+def test_a_source_gives_its_rate_if_that_is_on_adams_scale(clips, tmp_path, optimizer, rate):
+    settings = {"run_dir": tmp_path, "data.path": clips, "optimizer": {"type": optimizer, "lr": 0.02}}
+    source = cineloom.train(runs.TINY, settings | {"train.steps": 1, "log.report": False})
+    assert load_config("distill", {"init_from": source, "optimizer.lr": "0.5x"}).optimizer.lr == rate
+
+
 def test_a_pipeline_gives_what_it_gives_to_finetune(pipeline_folder):
     overrides = {"model.pretrained": pipeline_folder("ltx")}
     tuned, cfg = load_config("finetune", overrides), load_config("distill", overrides)
