@@ -60,6 +60,8 @@ def collect_state(
             else:
                 scalars[name][key] = value
     values: dict[str, Any] = {f"{prefix}optimizer": dict(scalars)}
+    if own.ema:
+        values[f"{prefix}ema updates"] = own.ema.updates
     shared = {key: value for key, value in own.optimizer.state.items() if not isinstance(key, Tensor)}
     if any(groups := own.group_states()) or shared:
         values[f"{prefix}optimizer groups"] = groups, shared
@@ -85,6 +87,8 @@ def restore_state(network: str, module: nn.Module, own: Optimization | None, che
         averages = as_stored(own.ema.weights.items())
         if averaged := checkpoint.listed(f"{prefix}ema/").keys() & averages.keys():
             _read(checkpoint, f"{prefix}ema/", {name: averages[name] for name in averaged})
+            step = checkpoint.info["progress"]["step"]  # the first release did not count them apart
+            own.ema.updates = checkpoint.state.get(f"{prefix}ema updates", step)
         else:
             log.warning("The checkpoint has no EMA of the %s. It starts from the current weights", network)
 

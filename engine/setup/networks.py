@@ -33,6 +33,7 @@ class Network:
     optimizer: Config | None = None  # None if it is frozen
     schedule: Config | None = None
     ema_decay: float | None = None
+    warms_ema: bool = True
     every: int = 1
 
     @property
@@ -138,7 +139,8 @@ def _settled(name: str, role: Trained | Frozen, task: Task, recipe: Config) -> N
         schedule = resolve_section("schedule", recipe.schedule, role.schedule)
     except UserError as error:
         raise UserError(f"{where}: {error}") from None
-    return replace(network, optimizer=optimizer, schedule=schedule, ema_decay=decay, every=role.every)
+    network = replace(network, optimizer=optimizer, schedule=schedule, every=role.every)
+    return replace(network, ema_decay=decay, warms_ema=recipe.ema.warmup is not False)
 
 
 def _copied_parts(module: nn.Module, model: nn.Module) -> dict[str, str]:

@@ -19,7 +19,9 @@ def probe(run_dir, strategy="ddp", ranks=1):
 
 
 def weigh(run_dir, strategy, ranks, *options):
-    train(run_dir, strategy, ranks, "model.type=Heavy", "hooks=[{type: Weighing}]", *options)
+    train(
+        run_dir, strategy, ranks, "model.type=Heavy", "hooks=[{type: Weighing}]", "ema.warmup=false", *options
+    )
     return runs.metrics(run_dir)[0]
 
 

@@ -24,7 +24,7 @@ def test_plugins_run_unchanged(work, name):
     recorded = RECORDED["repeated"][name]
     sampled_then = (work / "samples").rename(work / "sampled_then")
     (work / "calls.txt").touch()
-    jobs.run("train", "--cfg", f"{name}.yaml", cwd=work)
+    jobs.run("train", "--cfg", f"{name}.yaml", "ema.warmup=false", cwd=work)  # which the release lacked
     assert_same_curves(work / "runs" / name, recorded["curves"])
 
     for command, printed in recorded["printed"].items():

@@ -304,6 +304,8 @@ class Parallel(Section):
 class Ema(Section):
     decay: Annotated[Share, Field(lt=1), _off_means(0)] | None = None
     """The decay per update. Unset or 0 keeps no average."""
+    warmup: Literal["auto"] | bool = "auto"
+    """Raise the decay from 0, so that the average follows at once. `auto` does, or keeps a resumed run's."""
 
 
 class Lora(Section):
@@ -475,6 +477,8 @@ class Recipe(Section):
     log: Log = Log()
     eval: Eval = Eval()
     preview: Preview = Preview()
+    recipes: Literal["current", "first_release"] | dict[str, Spec] | None = None
+    """Which form of the bundled recipes counts. Unset, that of the run's start, which its config has here."""
     profile: Annotated[Profile | None, _switch(on={}, off=None)] = None
     """`true`, or this section, writes a trace of a few updates into `run_dir/profile`."""
 

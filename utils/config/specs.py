@@ -72,7 +72,7 @@ SELECTORS = {
         Selector(registry.SAMPLER, ("estimate", "x", "levels", "draw")),
         Selector(registry.CONDITION, ("latent_channels",), _own_keys(schema.Condition), Condition),
         Selector(registry.PRETRAIN, ("model", "has_weights")),
-        Selector(registry.OPTIMIZER, ("params",), _own_keys(schema.Optimizer)),
+        Selector(registry.OPTIMIZER, ("params", "hidden_matrices"), _own_keys(schema.Optimizer)),
         Selector(registry.SCHEDULE),
         Selector(registry.VISUAL, ("task", "prompts", "examples", "seed"), _own_keys(schema.Preview)),
         Selector(registry.DATASETS, ("data", "run_dir", "world"), base=Dataset),
