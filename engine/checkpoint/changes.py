@@ -10,6 +10,7 @@ from ...utils.interfaces.base import Component, declared
 
 # These say where a job starts or what it leaves beside its checkpoints, and not what the run is.
 _UNLISTED = ("run_dir", "resume", "init_from", "lora.init_from", "lora.inherited", "lora.snapshots")
+_RECORDS = ("inherited", "recipes")  # where the settings came from
 # The stored weights have their meaning only with these components as they were.
 _FIXED = ("model", "auto_encoder", "embedder", "diffusion")
 _FIXED_TYPES = ("task.type", "optimizer.type")
@@ -32,7 +33,7 @@ def config_changes(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[Ch
     return [
         change
         for change in _differences("", stored, plain(cfg))
-        if change.key not in unlisted and not change.key.startswith("inherited")
+        if change.key not in unlisted and not change.key.startswith(_RECORDS)
     ]
 
 
@@ -49,6 +50,15 @@ def breaks_resume(change: Change, cfg: Mapping[str, Any]) -> bool:
     # Pretrained weights may move. Their hash is checked when they have loaded.
     moved = argument == "pretrained" and change.old and change.new
     return not (moved or argument.partition(".")[0] in (*adjustable, *selector.reserved))
+
+
+def why_no_effect(change: Change, cfg: Mapping[str, Any]) -> str | None:
+    """If `change` is to something that only a new run reads."""
+    if change.key.startswith("auto_encoder.fit_"):
+        return "only a new run_dir fits the autoencoder again"
+    if change.key == "model.pretrained" and not cfg["lora"]:
+        return "the run has its own weights. A new run_dir starts from it"
+    return None
 
 
 def _meanings(conditions: list[dict[str, Any]] | None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ..distributed.world import World
 from ..mirror.marks import source_of
 from ..mirror.mirror import Mirror
 from ..run_folder import CONFIG, METRICS
-from .changes import breaks_resume, config_changes
+from .changes import breaks_resume, config_changes, why_no_effect
 from .stored import Checkpoint, Damaged, list_checkpoints, newest_first, newest_whole, set_aside, step_of
 from .tensors import shard_owner
 
@@ -161,10 +161,8 @@ def _verified(checkpoint: Checkpoint, world: World, mirror: Mirror | None = None
 def announce(cfg: Config, checkpoint: Checkpoint, has_other_rows: bool) -> None:
     log.info("Resuming from step %d: %s", checkpoint.info["progress"]["step"], checkpoint.folder)
     for change in config_changes(checkpoint.config, cfg):
-        if change.key.startswith("auto_encoder.fit_"):
-            log.warning("%s has no effect: only a new run_dir fits the autoencoder again", change)
-        elif change.key == "model.pretrained" and not cfg.lora:
-            log.warning("%s has no effect: the run has its own weights. A new run_dir starts from it", change)
+        if reason := why_no_effect(change, cfg):
+            log.warning("%s has no effect: %s", change, reason)
         else:
             log.info("Changed since then: %s", change)
     if has_other_rows:

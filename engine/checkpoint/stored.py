@@ -22,6 +22,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from ...utils.config.bundled import FIRST_RELEASE
 from ...utils.config.parse import read_yaml
 from ...utils.config.schema import NO_SAVINGS, Data
 from ...utils.config.specs import frozen_section
@@ -49,6 +50,7 @@ _LATER_KEYS: dict[str, dict[str, Any]] = {
     "train": NO_SAVINGS,
     "data": {"shorter_frame_lens": [], "download_limit_gb": Data().download_limit_gb},
     "parallel": {"sequence": 1},
+    "ema": {"warmup": False},
 }
 
 Weights = Literal["ema", "raw"]
@@ -138,6 +140,7 @@ class Stored(ABC):
     def config(self) -> dict[str, Any]:
         """The config as it was stored. Reading it loads no plugin."""
         config = read_yaml(self.folder / CONFIG)
+        config.setdefault("recipes", FIRST_RELEASE)
         return config | {name: keys | config[name] for name, keys in _LATER_KEYS.items()}
 
     def relocated_config(self, prefer_copies: bool = True) -> dict[str, Any]:

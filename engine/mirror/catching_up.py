@@ -9,6 +9,7 @@ import uuid
 from functools import partial
 from pathlib import Path
 
+from ...utils.config.earlier import FIT_FOLDER
 from ...utils.errors import UserError
 from ..checkpoint.side import Side
 from ..checkpoint.stored import (
@@ -24,7 +25,7 @@ from ..checkpoint.stored import (
 from ..run_folder import CONFIG, KEPT_BASE
 from .marks import Mark
 from .mirror import Mirror
-from .records import FIT_FOLDER, FITTED
+from .records import FITTED
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from ...utils.config.earlier import FIT_FOLDER
 from ...utils.errors import RunError
 from ...utils.storage.remote import Remote
 from ...utils.storage.transfers import each
 from ..checkpoint.side import Side
 from ..checkpoint.stored import MANIFEST, Checkpoint, beyond_keep, newest_first, read_manifest, step_of
-from .records import FIT_FOLDER, FITTED, Records
+from .records import FITTED, Records
 
 log = logging.getLogger(__name__)
 

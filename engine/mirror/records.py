@@ -4,15 +4,16 @@ import errno
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from ...utils.config.earlier import FIT_FOLDER
 from ...utils.storage.failures import LocalFault
 from ...utils.storage.remote import Remote
 from ...utils.storage.transfers import download_each, each
 from ..checkpoint.stored import MANIFEST, step_of
-from ..run_folder import CONFIG, KEPT_BASE, METRICS, REJECTED, REPORT, SCORES
+from ..run_folder import CHANGES, CONFIG, KEPT_BASE, METRICS, REJECTED, REPORT, SCORES
 
-FIT_FOLDER, FITTED = "auto_encoder", "weights.safetensors"
+FITTED = "weights.safetensors"
 
-_REWRITTEN = (CONFIG, METRICS, SCORES, REJECTED, REPORT, "log.txt", FITTED)
+_REWRITTEN = (CONFIG, METRICS, SCORES, CHANGES, REJECTED, REPORT, "log.txt", FITTED)
 _PATTERNS = (*_REWRITTEN, KEPT_BASE, "events.out.tfevents.*", "samples/*/*", "adapters/*/*", "sizes/*.npy")
 TOP_NAMES = (*_REWRITTEN, KEPT_BASE, FIT_FOLDER, "samples", "adapters")
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from ...utils.config import Config, schema
+from ...utils.config.earlier import FIT_FOLDER, earlier_config
 from ...utils.config.parse import read_yaml
 from ...utils.errors import UserError, first_sentence
 from ...utils.interfaces.data import slot_buckets
@@ -26,7 +27,7 @@ from ..data.order import Slots
 from ..distributed.mesh import Mesh
 from ..distributed.world import World
 from ..mirror.mirror import Mirror
-from ..mirror.records import FIT_FOLDER, FITTED
+from ..mirror.records import FITTED
 from ..run_folder import CONFIG
 from .encoders import encoder_specs
 
@@ -148,7 +149,12 @@ class Plan:
 
 def make_plan(cfg: Config, mesh: Mesh, world: World, mirror: Mirror | None = None) -> Plan:
     """A collective, whose ranks share the checking of a checkpoint. They need not be those of `mesh`."""
-    if checkpoint := find_checkpoint(cfg, world, mirror):
+    checkpoint = find_checkpoint(cfg, world, mirror)
+    before = (
+        checkpoint.config if checkpoint else world.on_main(lambda: earlier_config(cfg, with_mirror=False))
+    )
+    cfg = _as_begun(cfg, before)
+    if checkpoint:
         if cfg.lora:  # it builds its base again. A resume need not repeat these, and later checkpoints do
             cfg = Config(cfg, **{k: cfg[k] or checkpoint.config.get(k) for k in ("init_from", "pretrain")})
         return Plan(_continuing(Stage.of(cfg, mesh, mirror), checkpoint), Origin.of(cfg))
@@ -169,6 +175,12 @@ def make_plan(cfg: Config, mesh: Mesh, world: World, mirror: Mirror | None = Non
     # A fit that is resumed on another number of ranks sets the run's update.
     accumulation = max(1, fit.per_update // mesh.data_size)
     return Plan(training.changed(train={"grad_accum": accumulation}), origin, fit, files)
+
+
+def _as_begun(cfg: Config, before: Mapping[str, Any]) -> Config:
+    """What `cfg` leaves open is as it was at the run's last start, which may have left no checkpoint."""
+    warmup = cfg.ema.warmup if cfg.ema.warmup != "auto" else not before or before["ema"]["warmup"]
+    return Config(cfg, ema=cfg.ema | {"warmup": warmup}, recipes=cfg.recipes or before.get("recipes"))
 
 
 def _continuing(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
@@ -290,7 +302,7 @@ def _fit_stage(training: Stage, settings: Config) -> Stage:
         task={"type": "auto_encoder", "kl_weight": settings.fit_kl_weight},
         optimizer={"type": "AdamW", "lr": settings.fit_lr, "betas": [0.9, 0.95], "lr_factors": {}},
         schedule={"type": "cosine", "warmup_steps": settings.fit_steps // 20},
-        ema={"decay": None},
+        ema=training.recipe.ema | {"decay": None},
         parallel=training.recipe.parallel | {"strategy": "ddp"},
         preview=training.recipe.preview | {"every": 0},
         resume="auto",

@@ -103,7 +103,9 @@ def open_run(cfg: Config, world: World, saves: bool = True) -> Iterator[Run]:
             with torch.device("meta"):
                 run_strategy(rehearsal.task.model, plan.origin, bool(stage.resumed or cfg.init_from))
         vocabulary = _vocabulary(stored, datasets["train"])
-        parts = assemble(cfg, world.device, stage.resumed, vocabulary, stored.commits if stored else None)
+        parts = assemble(
+            stage.recipe, world.device, stage.resumed, vocabulary, stored.commits if stored else None
+        )
         preflight.check_task(stage, parts)
         parts.task.check_data(datasets["train"])
         with pinning(commits := dict(parts.commits)):

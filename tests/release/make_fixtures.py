@@ -4,7 +4,8 @@
     python tests/release/make_fixtures.py ../first-release
 
 `stored.tar.xz` gets the release's recipes, its manual's plugins, the clips, and its runs and exports, byte
-for byte. `recorded.json` gets each job's commands with their results, and the release's public names.
+for byte. `recorded.json` gets each job's commands with their results, and the release's public names, and
+`resolved.jsonl` the config that it made of each bundled recipe.
 """
 
 import importlib
@@ -147,6 +148,14 @@ def write_every_key():
         Path(f"every_key/{name}.yaml").write_text(dump_config(load_config("ddp.yaml", overrides)))
 
 
+def write_resolved(checkout):
+    from cineloom.utils.config import load_config
+
+    names = sorted(path.stem for path in checkout.glob("configs/*.yaml"))
+    lines = (json.dumps([name, load_config(name)]) + "\n" for name in names)
+    (HERE / "resolved.jsonl").write_text("".join(lines))
+
+
 def curves(name):
     """The lines of a run's `metrics.jsonl`, and of its autoencoder's, without what a clock measured."""
     from cineloom.engine.speed import MEASURED
@@ -264,6 +273,7 @@ def main(checkout):
     copy_from(checkout)
     write_clips()
     write_every_key()
+    write_resolved(checkout)
     recorded = public_names()
     recorded["stopped"] = {name: record_stopped(name, ranks) for name, ranks in STOPPED.items()}
     recorded["repeated"] = {name: record_repeated(name, further) for name, further in REPEATED.items()}

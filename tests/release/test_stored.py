@@ -25,6 +25,7 @@ def test_a_stopped_run_continues_and_ends_like_the_releases_unbroken_one(work, n
     result = jobs.run("train", "--cfg", f"{name}.yaml", cwd=work, ranks=ranks)
     assert "Resuming from step 4" in result.err
     assert "listing has changed" not in result.err and "reads differently" not in result.err
+    assert "ema.warmup" not in result.err and "recipes" not in result.err
     assert_same_curves(run, RECORDED["stopped"][name]["curves"])
 
     moved_plugins = ["imports=[own_task.py]"] if name == "own_task" else []  # its best is a stored checkpoint

@@ -23,7 +23,7 @@ from ...engine.setup.continuing import settle_lora
 from ...engine.setup.lora import trained_parameters
 from ...engine.setup.plan import Origin, Plan, Stage, make_plan
 from ...engine.setup.preflight import check_split
-from ...utils.config import Config, dump_config, load_config
+from ...utils.config import Config, dump_config, load_config, load_run_config
 from ...utils.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -33,22 +33,30 @@ RANKS_SHOWN = 8
 
 def dry_run(cfg: str, overrides: Sequence[str]) -> None:
     with TemporaryDirectory() as scratch:
-        config = load_config(cfg, overrides)
-        url = config.checkpoint.mirror
-        _show(config, Mirror.glance(url, Path(scratch)) if url else None)
+        _show(*_planned(cfg, overrides, Path(scratch)))
 
 
-def _show(config: Config, mirror: Mirror | None) -> None:
-    size, local_size, _ = planned_layout(config)
-    mesh = Mesh.of(config.parallel, size, local_size)
+def _planned(cfg: str, overrides: Sequence[str], scratch: Path) -> tuple[Config, Plan]:
+    config = None
     try:
-        plan = make_plan(config, mesh, World(torch.device("cpu")), mirror)
+        config = load_run_config(cfg, overrides)
+        mirror = Mirror.glance(url, scratch) if (url := config.checkpoint.mirror) else None
+        return config, make_plan(config, _mesh(config), World(torch.device("cpu")), mirror)
     except (UserError, RunError) as error:  # the job may be meant for another machine, and still has a size
-        log.warning(
-            "Training would be refused here, so this plan is for a new run without weights. %s", error
-        )
-        plan = Plan(Stage.of(config, mesh), Origin.of(config))
-    stage = plan.training
+        refusal = error
+    config = config or load_config(cfg, overrides)  # a mistake in the config itself ends the command here
+    plan = Plan(Stage.of(config, _mesh(config)), Origin.of(config))
+    log.warning("Training would be refused here, so this plan is for a new run without weights. %s", refusal)
+    return config, plan
+
+
+def _mesh(config: Config) -> Mesh:
+    size, local_size, _ = planned_layout(config)
+    return Mesh.of(config.parallel, size, local_size)
+
+
+def _show(config: Config, plan: Plan) -> None:
+    stage, local_size = plan.training, planned_layout(config).local_size
     try:
         with torch.device("meta"):
             parts = assemble(config, torch.device("meta"), stage.resumed)
@@ -65,7 +73,7 @@ def _show(config: Config, mirror: Mirror | None) -> None:
     estimator = Training(stage, parts, memory.budget.on_cuda, traces_plugins=True)
     model = estimator.sketches[MODEL].stored_as("fp32")
 
-    print(dump_config(stage.record))
+    print(dump_config({key: value for key, value in stage.record.items() if key != "recipes"}))
     for lines in (_stages(plan, parts), _slots(stage), _memory(stage, memory, estimator)):
         print(*lines, "", sep="\n")
     if config.lora:

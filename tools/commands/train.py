@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from ...engine.job import cache as cache_job
 from ...engine.job import run_engine
 from ...engine.launch import launch
 from ...engine.launch.rank import Job
-from ...utils.config import Config, Overrides, load_config
+from ...utils.config import Config, Overrides, load_config, load_run_config
+from ...utils.config.merge import plain
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +34,18 @@ def cache(cfg: str, overrides: Overrides = ()) -> None:
 
 def _launch(job: Job, cfg: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides) -> Path:
     notices: list[str] = []  # they wait for rank 0, which has the log file and speaks for all
-    config = load_config(cfg, overrides, notices.append)
-    launch(partial(_with_notices, job, notices), config)
+    config = load_run_config(cfg, overrides, notices.append)
+    reload = partial(load_config, plain(cfg), plain(overrides), notices.append)
+    launch(partial(_on_rank, job, notices, reload), config)
     return Path(config.run_dir)
 
 
 # A spawned rank unpickles its job by name. That imports this module, and with it the components.
-def _with_notices(job: Job, notices: list[str], cfg: Config, world: World) -> None:
+def _on_rank(
+    job: Job, notices: list[str], reload: Callable[[object], Config], cfg: Config, world: World
+) -> None:
     for notice in notices:
         log.warning("%s", notice)
-    job(cfg, world)
+    # Rank 0's machine may be the only one that has the run yet, and so knows which recipes it began with.
+    recipes = world.on_main(lambda: plain(cfg.recipes))
+    job(cfg if recipes == cfg.recipes else reload(recipes), world)

@@ -1,10 +1,8 @@
 """From a recipe and its overrides to a validated config."""
 
 import logging
-import os
-import re
 from collections.abc import Callable, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -16,10 +14,11 @@ from ..interfaces.data import is_indexed
 from ..interfaces.training import Task
 from ..plugins import load_plugins
 from ..registry import DATASETS, DEFAULTS, TASK
-from ..storage.urls import is_url
+from .draft import RecipeSource, automatic_type, make_draft
 from .earlier import earlier_config
 from .frozen import Config
-from .merge import Overrides, find_recipe, inherit, merge, override, plain, read_recipe
+from .kept import kept_recipes
+from .merge import Overrides, merge, plain
 from .parse import format_yaml
 from .schema import Recipe, Source
 from .specs import SELECTORS, Selector, find_specs
@@ -28,73 +27,48 @@ log = logging.getLogger(__name__)
 
 
 def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any],
+    source: RecipeSource,
     overrides: Overrides = (),
     notify: Callable[[str], object] = log.warning,
+    recipes: object = None,
 ) -> Config:
     """Read a recipe (a file, a bundled name or a mapping), apply the overrides, and resolve it.
 
     `notify` gets the notices about a recipe in VGen's dialect, or about a pretrained pipeline.
+    `recipes` is that key's value, unless the recipe or an override gives one.
     """
-    from ..vgen.translation import in_vgen_names, is_vgen, translate  # they need this package's schema
+    from ..vgen.translation import in_vgen_names  # it needs this package's schema
 
-    repeats: list[str] = []  # of keys, which only VGen allows
-    if isinstance(source, Mapping):
-        name, folder, content = "run", Path.cwd(), inherit(source, Path.cwd(), repeats=repeats)
-    else:
-        path = find_recipe(source, Path())
-        name, folder, content = path.stem, path.parent, read_recipe(path, repeats=repeats)
-    if not is_vgen(content):
-        if repeats:
-            raise UserError(repeats[0])
-        return resolve_config(_with_defaults(override(content, overrides), name, overrides, notify))
-    content, notices = translate(content, folder, name, overrides, repeats)
+    content, edition, vgen_notices = make_draft(source, overrides, recipes)
+    if vgen_notices is None and (kind := automatic_type(content)):
+        with edition.in_force():  # what the recipe leaves open comes from its pipeline or from `init_from`
+            earlier = earlier_config(content)
+            content = dict(DEFAULTS.build({"type": kind}, recipe=content, earlier=earlier, notify=notify))
     try:
-        config = resolve_config(content)
+        config = resolve_config(content | {"recipes": edition.record()})
     except UserError as error:
+        if vgen_notices is None:
+            raise
         raise UserError(in_vgen_names(str(error))) from None
-    for notice in notices:
+    for notice in vgen_notices or ():
         notify(notice)
     return config
 
 
-def _with_defaults(
-    content: dict[str, Any], name: str, overrides: Overrides, notify: Callable[[str], object]
-) -> dict[str, Any]:
-    """With `model.type: auto`, what the recipe leaves open comes from its pipeline or from `init_from`."""
-    match content:
-        case {"model": {"type": str(kind), **model}} if kind in DEFAULTS:
-            name += "-" + _source_name(model.get("pretrained"), content.get("init_from"))
-            content = {"run_dir": _default_run_dir(name, overrides)} | content
-            earlier = earlier_config(content)
-            return dict(DEFAULTS.build({"type": kind}, recipe=content, earlier=earlier, notify=notify))
-    return {"run_dir": _default_run_dir(name, overrides)} | content
-
-
-def _source_name(pretrained: object, init_from: object) -> str:
-    """Another model is another run. A checkpoint is named after its run too."""
-    if pretrained or not init_from:
-        return Path(str(pretrained)).name
-    path = Path(os.path.normpath(Path(str(init_from)).absolute()))
-    return f"{path.parent.parent.name}-{path.name}" if path.parent.name == "checkpoints" else path.name
-
-
-def _default_run_dir(recipe: str, overrides: Overrides) -> str:
-    """One recipe on other data is another run, and must not resume the first."""
-    match override({}, overrides):
-        case {"data": {"path": str(text)}} if text.isprintable():
-            return "runs/" + re.sub(r"[^\w.]+", "-", "-".join([recipe, *_names_of(text)])).strip("-")
-    return f"runs/{recipe}"
-
-
-def _names_of(data_path: str) -> list[str]:
-    """A folder's name, or a file's stem after its folder's. A URL counts as a file if it has a suffix."""
-    if is_url(data_path):
-        key = PurePosixPath(data_path.partition("://")[2])
-        is_file = key.suffix[1:2].isalpha() and key.parent.name and not data_path.endswith("/")
-        return [key.parent.name, key.stem] if is_file else [key.name]
-    path = Path(data_path).expanduser().absolute()
-    return [path.parent.name, path.stem] if path.suffix and not path.is_dir() else [path.resolve().name]
+def load_run_config(
+    source: RecipeSource, overrides: Overrides = (), notify: Callable[[str], object] = log.warning
+) -> Config:
+    """`load_config` for a job, whose run keeps the bundled recipes that it began with."""
+    recipes, notice = kept_recipes(source, overrides)
+    try:
+        config = load_config(source, overrides, notify, recipes)
+    except UserError as error:
+        if notice is None:
+            raise
+        raise UserError(f"{error}\n{notice}") from None
+    if notice:
+        notify(notice)
+    return config
 
 
 def resolve_config(content: Mapping[str, Any]) -> Config:

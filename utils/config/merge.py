@@ -7,9 +7,9 @@ from typing import Any
 
 from ..errors import UserError, suggest
 from ..plugins import is_plugin_file
-from .parse import MAX_DEPTH, parse_yaml, read_yaml
-
-RECIPES = Path(__file__).resolve().parents[2] / "configs"
+from .bundled import FIRST_RELEASE, read_file
+from .bundled import RECIPES as RECIPES
+from .parse import MAX_DEPTH, parse_yaml
 
 #: `["a.b=value"]`, VGen's `["a.b", "value"]`, or `{"a.b": value}`.
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -26,7 +26,8 @@ _RIVALS = {
 def find_recipe(name: str | os.PathLike[str], folder: Path) -> Path:
     """The file `name` in `folder`, or else the bundled recipe of that name."""
     path = folder / Path(name).expanduser()
-    bundled = {recipe.stem: recipe for recipe in RECIPES.glob("*.yaml")}
+    home = folder if folder == RECIPES / FIRST_RELEASE else RECIPES  # those extend each other
+    bundled = {recipe.stem: recipe for recipe in home.glob("*.yaml")}
     stem = str(name).removesuffix(".yaml")
     if path.is_file():
         return path
@@ -42,7 +43,7 @@ def read_recipe(path: Path, heirs: tuple[Path, ...] = (), repeats: list[str] | N
         raise UserError(f"base: {' -> '.join(p.name for p in (*heirs, path))} goes in a circle")
     if len(heirs) >= MAX_DEPTH:
         raise UserError(f"base: {heirs[0]} has more than {MAX_DEPTH} levels of bases")
-    return inherit(read_yaml(path, repeats), path.parent, (*heirs, path), repeats)
+    return inherit(read_file(path, repeats), path.parent, (*heirs, path), repeats)
 
 
 def inherit(
