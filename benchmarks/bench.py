@@ -9,7 +9,7 @@ Each process has one thread, and both sides have the allocator settings that tra
 import argparse
 
 import torch
-from speed import decode, loop, ranks, recomputing, saving, transformer, unet, update, wan
+from speed import decode, loop, optimizers, ranks, recomputing, saving, transformer, unet, update, wan
 from speed.timing import HEADER
 
 from cineloom.engine.launch.allocator import keep_freed_memory
@@ -26,6 +26,7 @@ ROWS = {
     "saving": saving.rows,
     "loop": loop.rows,
     "recomputing": recomputing.rows,
+    "optimizers": optimizers.rows,
 }
 
 

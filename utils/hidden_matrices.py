@@ -25,7 +25,7 @@ def find_hidden_matrices(network: nn.Module, blocks: Sequence[nn.Module]) -> lis
     if trunk.isdisjoint(layers):
         trunk = set(layers)
 
-    convolutions = [layer for layer in layers if isinstance(layer, CONVOLUTIONS)]
+    convolutions: list[nn.Module] = [layer for layer in layers if isinstance(layer, CONVOLUTIONS)]
     ends = convolutions[:1]  # it reads the pixels, even from within a UNet's first block
     if not blocks or trunk.issuperset(layers):  # nothing says where the network ends but its order
         ends += layers[:1] + layers[-1:] + convolutions[-1:]

@@ -45,4 +45,5 @@ def describe_split(spec: Mapping[str, Any], network: Model) -> str:
     matrices = hidden_matrices(spec, network)
     hidden = sum(matrix.numel() for matrix in matrices)
     others = sum(p.numel() for p in network.parameters() if p.requires_grad) - hidden
-    return f"{hidden:,} in {len(matrices)} hidden matrices and {others:,} elsewhere"
+    noun = "matrix" if len(matrices) == 1 else "matrices"
+    return f"{hidden:,} in {len(matrices)} hidden {noun} and {others:,} elsewhere"
