@@ -96,7 +96,8 @@ def _differences(key: str, old: Any, new: Any) -> Iterator[Change]:
     elif old.get("type") != new.get("type"):
         yield Change(f"{key}.type", old.get("type"), new.get("type"))
     else:
-        if key in SELECTORS:  # a component may have gained arguments since
-            old = plain(SELECTORS[key].defaults(new)) | old
+        if key in SELECTORS:  # a component may have gained arguments since, and a fit names only a few
+            defaults = plain(SELECTORS[key].defaults(new))
+            old, new = defaults | old, defaults | new
         for name in {**old, **new}:
             yield from _differences(f"{key}.{name}".lstrip("."), old.get(name), new.get(name))

@@ -19,7 +19,7 @@ def leaves(section, prefix=""):
             yield from leaves(value, f"{prefix}{key}.")
 
 
-KEYS = sorted(leaves(load_config("t2v")))
+KEYS = sorted(leaves(load_config("t2v") | {"recipes": None}))  # what is below that is a record
 
 
 def test_a_config_is_an_easydict_with_every_default_filled_in():

@@ -1,6 +1,7 @@
 """A run keeps the bundled recipes that it began with, whether the first release began it or this one."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -91,6 +92,7 @@ def test_a_released_run_ends_like_the_releases_unbroken_one(upgraded, train, cfg
     """`fit` was stopped in its autoencoder's fit."""
     said = train(cfg)
     assert said.count(KEEPS) == 1 and "Resuming from step 4" in said
+    assert re.findall(r"Changed since then: (?:optimizer|schedule|model|ema|train\.steps).*", said) == []
     assert_same_curves(upgraded / "runs" / name, RECORDED["stopped"][name]["curves"])
     assert runs.latest(upgraded / "runs" / name).config["ema"] == {"decay": 0.8, "warmup": False}
     said = train(cfg)

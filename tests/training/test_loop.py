@@ -20,7 +20,8 @@ def test_two_ranks_equal_one_rank_with_accumulation(tmp_path, clips, reference):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_sharded_ema_equals_plain_ema(tmp_path, clips, strategy):
-    runs.train(tmp_path, clips, f"parallel.strategy={strategy}", "checkpoint={every: 1, keep: 0}", ranks=3)
+    options = [f"parallel.strategy={strategy}", "checkpoint={every: 1, keep: 0}", "ema.warmup=false"]
+    runs.train(tmp_path, clips, *options, ranks=3)
     steps = [Checkpoint(checkpoint_folder(tmp_path, step)) for step in range(1, 7)]
     plain = steps[0].weights("ema")
     for checkpoint in steps[1:]:

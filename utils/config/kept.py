@@ -40,7 +40,7 @@ def kept_recipes(source: RecipeSource, overrides: Overrides) -> Kept:
         recipes, keys = as_in(stored)
         notice = (
             f"The run in {today.content['run_dir']} keeps the recipe that it began with. The bundled one now "
-            f"differs in {_listed(keys)}: an override changes a key, and a new run_dir starts afresh with all"
+            f"differs in {_listed(keys)}: a new run_dir starts afresh with it, and an override changes a key"
         )
         return Kept(recipes, notice if keys else None)
 
