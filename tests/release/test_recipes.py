@@ -9,6 +9,7 @@ import pytest
 from support import cluster, first_release, jobs, runs
 from support.first_release import RECORDED, assert_same_curves, trains_on_stored_clips
 
+from cineloom import UserError
 from cineloom.engine.checkpoint.changes import config_changes
 from cineloom.engine.checkpoint.stored import Checkpoint
 from cineloom.engine.run_folder import write_config
@@ -129,6 +130,21 @@ def test_every_way_to_name_the_recipe_or_the_run_finds_the_released_one(upgraded
     config, notice = load("fit", "run_dir=new")
     assert (config.model.dim, notice) == (24, "")
     assert load("fit", "run_dir=new", "recipes=first_release")[0].model.dim == 12
+
+
+def test_a_run_at_a_url_brings_its_recipe(upgraded, s3):
+    url = f"{s3.bucket()}/run"
+    assert load("tiny", f"checkpoint.mirror={url}")[0].model.dim == 24
+    s3.fs.put("runs/fsdp/config.yaml", f"{url}/config.yaml")
+    for key, words in (("checkpoint.mirror", KEEPS), ("init_from", TAKES)):
+        config, notice = load("tiny", f"{key}={url}")
+        assert config.model.dim == 12 and words in notice
+
+
+@pytest.mark.parametrize("value", ["second_release", "3", "false", "[tiny]", "{tiny: 1}"])
+def test_a_wrong_choice_of_recipes_is_refused(upgraded, value):
+    with pytest.raises(UserError, match=r"^recipes"):
+        load("fit", f"recipes={value}")
 
 
 def test_a_start_from_the_stored_config_does_not_make_a_run_forget_its_recipe(upgraded, train):

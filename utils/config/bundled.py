@@ -46,7 +46,7 @@ class Edition:
     def record(self) -> object:
         """The value of `recipes` with which the same command makes the same config, whatever changes."""
         if isinstance(self.choice, Mapping):
-            return {**self.choice, **self.used}
+            return {**self.used, **self.choice}
         if self.choice in (None, "current"):
             return self.used or None
         return (self.choice == FIRST_RELEASE and self.used) or self.choice
