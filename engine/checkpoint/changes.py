@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...utils.config.merge import plain
+from ...utils.config.schema import AutoEncoder
 from ...utils.config.specs import SELECTORS, frozen_section
 from ...utils.interfaces.base import Component, declared
 
@@ -14,6 +15,7 @@ _RECORDS = ("inherited", "recipes")  # where the settings came from
 # The stored weights have their meaning only with these components as they were.
 _FIXED = ("model", "auto_encoder", "embedder", "diffusion")
 _FIXED_TYPES = ("task.type", "optimizer.type")
+_FIT_DEFAULTS = AutoEncoder.model_construct().model_dump()
 
 
 class Change(NamedTuple):
@@ -97,7 +99,7 @@ def _differences(key: str, old: Any, new: Any) -> Iterator[Change]:
         yield Change(f"{key}.type", old.get("type"), new.get("type"))
     else:
         if key in SELECTORS:  # a component may have gained arguments since, and a fit names only a few
-            defaults = plain(SELECTORS[key].defaults(new))
+            defaults = plain(SELECTORS[key].defaults(new)) | (_FIT_DEFAULTS if key == "auto_encoder" else {})
             old, new = defaults | old, defaults | new
         for name in {**old, **new}:
             yield from _differences(f"{key}.{name}".lstrip("."), old.get(name), new.get(name))
