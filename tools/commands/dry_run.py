@@ -18,7 +18,8 @@ from ...engine.memory.budget import Budget
 from ...engine.memory.planner import MemoryPlan
 from ...engine.memory.training import Training, following, plan_training
 from ...engine.mirror.mirror import Mirror
-from ...engine.setup.assembly import Parts, assemble
+from ...engine.optim.hidden import describe_split
+from ...engine.setup.assembly import assemble
 from ...engine.setup.continuing import settle_lora
 from ...engine.setup.lora import trained_parameters
 from ...engine.setup.plan import Origin, Plan, Stage, make_plan
@@ -74,7 +75,7 @@ def _show(config: Config, plan: Plan) -> None:
     model = estimator.sketches[MODEL].stored_as("fp32")
 
     print(dump_config({key: value for key, value in stage.record.items() if key != "recipes"}))
-    for lines in (_stages(plan, parts), _slots(stage), _memory(stage, memory, estimator)):
+    for lines in (_stages(plan, estimator), _slots(stage), _memory(stage, memory, estimator)):
         print(*lines, "", sep="\n")
     if config.lora:
         print(f"trained by LoRA: {trained_parameters(model)}")
@@ -95,7 +96,7 @@ def _budget(stage: Stage, local_size: int) -> Budget:
     )
 
 
-def _stages(plan: Plan, parts: Parts) -> Iterator[str]:
+def _stages(plan: Plan, estimator: Training) -> Iterator[str]:
     training, (key, source) = plan.training, plan.origin.last_word()
     yield f"Plan, on the mesh {training.mesh.describe()}"
     for name, file in plan.encoder_files.items():
@@ -107,9 +108,12 @@ def _stages(plan: Plan, parts: Parts) -> Iterator[str]:
     yield f"  train {_course(training, str(source) if key == 'seed' else f'{key} {source}')}"
     if plan.origin.adapter:
         yield f"    with the adapters of {plan.origin.adapter}"
-    for name, network in parts.networks.items():
+    for name, sketch in estimator.sketches.items():
+        network = sketch.network
         turn = "at every update" if network.every == 1 else f"at one update in {network.every}"
         yield f"    {name}: " + (f"{network.optimizer.type}, {turn}" if network.optimizer else "frozen")
+        if network.optimizer and (split := describe_split(network.optimizer, sketch.stored_as("fp32"))):
+            yield f"      of its trained parameters, {split}"
 
 
 def _course(stage: Stage, origin: str) -> str:
