@@ -4,6 +4,7 @@ import logging
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,16 +13,20 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from ...utils.errors import UserError
-from ...utils.interfaces.training import Input, Ranks, Task
+from ...utils.interfaces.data import Dataset
+from ...utils.interfaces.training import Input, Ranks, Task, Trained
 from ...utils.registry import TASK
 from ...utils.text import read_text
 from ..datasets.inflection.examples import Example, Word, vocabulary_of
 from ..datasets.inflection.files import parse_inputs
 from ..models.text.alphabet import END, PAD, UNKNOWN
+from ..models.text.analogy import Analogy
+from ..models.text.scorer import EditScorer
 
 log = logging.getLogger(__name__)
 
 PREDICT_BATCH = 64
+SCORER_EVERY = 2  # it learns much sooner than the model
 
 Chance = Annotated[float, Field(ge=0, lt=1)]
 
@@ -34,6 +39,8 @@ class InflectionTask(Task):
         beams: 1 decodes greedily.
         max_length: the most characters of one output.
         unseen_rate: the share of training examples in which a model that copies meets a character as unseen.
+        analogy: above 0, a second network learns to inflect by analogy with the training examples, which
+            checkpoints then keep. This is the weight of its log-probability beside the model's.
     """
 
     dataset_type = "InflectionDataset"
@@ -47,32 +54,81 @@ class InflectionTask(Task):
         beams: PositiveInt = 1,
         max_length: PositiveInt = 100,
         unseen_rate: Chance = 0.03,
+        analogy: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0,
     ) -> None:
         if not hasattr(model, "inflect"):
             raise UserError("model: the inflection task needs one like InflectionTransformer")
         self.model, self.device, self.label_smoothing = model, device, label_smoothing
         self.beams, self.max_length, self.unseen_rate = beams, max_length, unseen_rate
         self._reported: set[str] = set()
+        self.analogy_weight = analogy
+        self._analogy: Analogy | None = None
+        if analogy:
+            self.scorer = EditScorer(model.alphabet)
+            self.loss_term_names = ("characters", "analogy")
+
+    def named_networks(self) -> dict[str, Trained]:
+        return {"scorer": Trained(self.scorer, every=SCORER_EVERY)} if self.analogy_weight else {}
+
+    def check_data(self, dataset: Dataset) -> None:
+        """The analogies are drawn from this data set, also where a checkpoint has those of an earlier one."""
+        if self.analogy_weight:
+            self._analogy = Analogy.of(dataset, self.model.alphabet, self.device)
+
+    def state_dict(self) -> dict[str, str] | None:
+        return {"examples": self._analogy.to_json()} if self._analogy else None
+
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        if self.analogy_weight and not self._analogy:
+            self._analogy = Analogy.from_json(state["examples"], self.model.alphabet, self.device)
 
     def weight(self, batch: Sequence[Example]) -> float:
         return sum(len(example.target) + 1 for example in batch)
 
-    def loss(self, model: nn.Module, batch: Sequence[Example]) -> Tensor:
-        alphabet = self.model.alphabet
+    def loss(self, model: nn.Module, batch: Sequence[Example], step: int = 0) -> Tensor | dict[str, Tensor]:
         disguise = self.unseen_rate if model.training and self.model.copy else 0.0
+        loss = self._losses(model, batch, disguise, self.label_smoothing).sum() / self.weight(batch)
+        if not self._analogy:
+            return loss
+        if model.training and step % SCORER_EVERY:
+            return {"characters": loss}
+        return {"characters": loss, "analogy": self._analogy.loss(self.scorer, batch) / self.weight(batch)}
+
+    def _losses(self, model: Any, batch: Sequence[Example], disguise: float, smoothing: float) -> Tensor:
+        """The cross-entropy of each character: `[batch, length]`."""
+        alphabet = self.model.alphabet
         source, target, _ = alphabet.encode(batch, self.device, disguise)
         scores, wanted = model(source, target[:, :-1]), target[:, 1:]
         wanted = wanted.masked_fill(wanted >= scores.shape[2], UNKNOWN)  # a model that cannot copy
         right, spread = scores.gather(2, wanted[..., None])[..., 0], scores[..., END : alphabet.size].mean(2)
-        losses: Tensor = -torch.lerp(right, spread, self.label_smoothing)
-        return losses.masked_fill(wanted == PAD, 0).sum() / self.weight(batch)
+        return (-torch.lerp(right, spread, smoothing)).masked_fill(wanted == PAD, 0)
+
+    @torch.no_grad()
+    def _inflect(self, model: Any, examples: Sequence[Example], beams: int) -> list[Word]:
+        """Of the model's own form and those that analogy proposes, the likeliest by both networks."""
+        words: list[Word] = list(model.inflect(examples, beams, self.max_length))
+        proposals = self._analogy.propose(self.scorer, examples) if self._analogy else {}
+        rivals = []
+        for place, proposed in proposals.items():
+            others = [f for f in proposed.likeliest() if f != words[place] and len(f) <= self.max_length]
+            rivals += [(place, form) for form in (words[place], *others) if others]
+        if rivals:
+            written = [replace(examples[place], target=form) for place, form in rivals]
+            best: dict[int, float] = {}
+            for (place, form), loss in zip(
+                rivals, self._losses(model, written, 0, 0).sum(1).tolist(), strict=True
+            ):
+                score = self.analogy_weight * proposals[place].log_chance(form) - loss
+                if place not in best or score > best[place]:
+                    words[place], best[place] = form, score
+        return words
 
     def evaluate(self, model: Any, batches: Iterable[Sequence[Example]], world: Ranks) -> dict[str, float]:
         from rapidfuzz.distance import Levenshtein
 
         mine, unseen = [], set[str]()
         for batch in batches:
-            words = model.inflect(batch, self.beams, self.max_length)
+            words = self._inflect(model, batch, self.beams)
             mine += [Levenshtein.distance(w, example.target) for w, example in zip(words, batch, strict=True)]
             found = vocabulary_of(batch)
             unseen.update(
@@ -99,7 +155,7 @@ class InflectionTask(Task):
         for start in range(0, len(inputs), PREDICT_BATCH):
             rows = [row for _, row in inputs[start : start + PREDICT_BATCH]]
             examples = [self._as_trained(row.example) for row in rows]
-            words = model.inflect(examples, beams or self.beams, self.max_length)
+            words = self._inflect(model, examples, beams or self.beams)
             for (line, _), example, word in zip(rows, examples, words, strict=True):
                 for remark in self._remarks(example, word):
                     log.warning("%s: %s", line.place, remark)

@@ -33,8 +33,8 @@ def train(language, tmp_path):
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inflection") / "run"
     quick = [
-        "train.steps=400",
-        "data.batch_sizes=32",
+        "train.steps=200",
+        "data.batch_sizes=24",
         "model.dropout=0",
         "optimizer.lr=8e-3",
         "ema.decay=0.9",
@@ -80,6 +80,18 @@ def test_an_export_has_the_vocabulary_and_needs_no_data(trained, tmp_path):
     shutil.rmtree(tmp_path / "run")
     found = cineloom.load(tmp_path / "export").predict(["myla\u0308\tV;PST", "rasolu\tV;PRS"], beams=1)
     assert found == [inflect("mylä", "V;PST"), inflect("rasolu", "V;PRS")]
+
+
+def test_an_export_keeps_the_training_examples_and_no_others(trained, language, tmp_path):
+    jobs.run("export", trained, "--out", tmp_path / "export")
+    kept = json.loads(cineloom.load(tmp_path / "export").task.state_dict()["examples"])
+    lines = [line.split("\t") for line in (language / "train.tsv").read_text().splitlines()]
+    assert [["".join(lemma), "".join(form)] for lemma, _, form in kept] == [line[:2] for line in lines]
+
+
+def test_the_model_also_predicts_without_analogy(trained):
+    result = jobs.run("predict", trained, "tolasu\tN;PL", "task.analogy=0")
+    assert text_runs.lines(result)[0]["output"] == "tolasular"
 
 
 def test_the_full_size_recipe_trains_and_reports_what_it_cannot_copy(train, tmp_path):

@@ -125,7 +125,7 @@ def swap_stem(example: Example, donor: Word, rng: np.random.Generator) -> Exampl
         )
 
     sources = [f._replace(characters=f.characters and swapped(source, in_source)) for f in example.sources]
-    return Example(tuple(sources), swapped(target, in_target), example.separator)
+    return Example(tuple(sources), swapped(target, in_target), example.separator, example)
 
 
 def _read(storage: Storage, paths: Any, key: str, split: str, declared: bool = False) -> list[Row]:

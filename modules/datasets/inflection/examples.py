@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ....utils.errors import UserError
@@ -23,6 +23,7 @@ class Example:
     sources: tuple[Form, ...]
     target: Word = ()
     separator: str = ""  # what its layout writes between two characters
+    origin: "Example | None" = field(default=None, repr=False, compare=False)  # of one that is made up
 
     @property
     def characters(self) -> list[str]:
