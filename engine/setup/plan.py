@@ -297,10 +297,15 @@ def _fitted(file: Path, cfg: Config) -> Path:
 def _fit_stage(training: Stage, settings: Config) -> Stage:
     """It reads the training's data and seed, and takes all else from the `fit_` keys."""
     absent = dict.fromkeys(("model", "embedder", "diffusion", "pretrain", "init_from", "lora", "profile"))
+    adamw = {"type": "AdamW", "betas": [0.9, 0.95], "lr_factors": {}}
     recipe = Config(
         training.recipe | absent,
-        task={"type": "auto_encoder", "kl_weight": settings.fit_kl_weight},
-        optimizer={"type": "AdamW", "lr": settings.fit_lr, "betas": [0.9, 0.95], "lr_factors": {}},
+        task={
+            "type": "auto_encoder",
+            "kl_weight": settings.fit_kl_weight,
+            "edge_weight": settings.fit_edge_weight,
+        },
+        optimizer={**(settings.fit_optimizer or adamw), "lr": settings.fit_lr},
         schedule={"type": "cosine", "warmup_steps": settings.fit_steps // 20},
         ema=training.recipe.ema | {"decay": None},
         parallel=training.recipe.parallel | {"strategy": "ddp"},

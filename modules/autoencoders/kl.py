@@ -7,20 +7,18 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from einops import rearrange
 from pydantic import Field, PositiveFloat, PositiveInt
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ...utils.devices import to_device
 from ...utils.errors import UserError
 from ...utils.registry import AUTO_ENCODER
 from ...utils.weights import SUFFIXES, match_state, on_meta, read_state
 from ..pretrained.deferred import existing
 from ..pretrained.hub import find, library_class
+from .per_frame import INITIAL_LOG_VARIANCE, PerFrameAutoEncoder
 from .variational import TILE_PARTS, DiffusersAutoEncoder
 
-INITIAL_LOG_VARIANCE = -6.0
 LATENT_SCALE_FILE = "latent_scale.safetensors"
 
 State = dict[str, Tensor]
@@ -30,7 +28,7 @@ FILE_FORMATS: list[Callable[[State, str], tuple[dict[str, Any], State] | None]] 
 
 
 @AUTO_ENCODER.register_class()
-class AutoencoderKL(DiffusersAutoEncoder):
+class AutoencoderKL(PerFrameAutoEncoder, DiffusersAutoEncoder):
     """The defaults are Stable Diffusion's.
 
     Args:
@@ -42,12 +40,6 @@ class AutoencoderKL(DiffusersAutoEncoder):
         decode_chunk_size: the same for decoding, which takes more memory. Unset, it is `chunk_size`.
         posterior: a `DISTRIBUTION` spec; `DiagonalGaussian` by default.
     """
-
-    per_frame = True
-    adjustable = ("chunk_size", "decode_chunk_size", "posterior")
-
-    scale: Tensor
-    shift: Tensor
 
     def __init__(
         self,
@@ -62,9 +54,7 @@ class AutoencoderKL(DiffusersAutoEncoder):
         posterior: dict[str, Any] | None = None,
         decode_chunk_size: PositiveInt | None = None,
     ) -> None:
-        super().__init__(posterior)
-        self.chunk_size, self.scale_factor = chunk_size, scale_factor
-        self.decode_chunk_size = decode_chunk_size or chunk_size
+        super().__init__(scale_factor, chunk_size, decode_chunk_size, posterior)
         arguments = {
             "block_out_channels": block_out_channels,
             "layers_per_block": layers_per_block,
@@ -81,8 +71,7 @@ class AutoencoderKL(DiffusersAutoEncoder):
         self.latent_channels = config.latent_channels
         self.spatial_compression = 2 ** (len(config.block_out_channels) - 1)
         self.tile_multiple = TILE_PARTS * self.spatial_compression
-        self.register_buffer("scale", torch.tensor(float(config.scaling_factor)))
-        self.register_buffer("shift", torch.full((self.latent_channels, 1, 1, 1), config.shift_factor or 0.0))
+        self.add_scale(float(config.scaling_factor), config.shift_factor or 0.0)
         if not on_meta():
             self.load_state_dict(measured, strict=False)
         if scale_factor:
@@ -109,30 +98,15 @@ class AutoencoderKL(DiffusersAutoEncoder):
         )
         return {"vae": network}
 
-    def encode(self, pixels: Tensor) -> Tensor:
-        """The posterior's parameters, `[batch, 2 * latent_channels, frames, height, width]`."""
+    def encode_frames(self, frames: Tensor) -> Tensor:
         self._set_tiles()
-        return _each_frame(lambda x: self.network.encode(x).latent_dist.parameters, pixels, self.chunk_size)
+        parameters: Tensor = self.network.encode(frames).latent_dist.parameters
+        return parameters
 
-    def sample_latents(self, encoded: Tensor) -> Tensor:
-        shift, scale = (to_device(t, encoded.device) for t in (self.shift, self.scale))
-        return (self.posterior_of(encoded).sample() - shift) * scale
-
-    def decode(self, latents: Tensor) -> Tensor:
-        return self._decode(latents / self.scale + self.shift)
-
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        posterior = self.posterior_of(self.encode(pixels))
-        return self._decode(posterior.sample()), posterior.kl()
-
-    def calibrate(self, encoded: Tensor) -> None:
-        latents = self.posterior_of(encoded).sample()
-        self.shift.copy_(latents.mean(dim=(0, 2, 3, 4)).view_as(self.shift))
-        self.scale.fill_(self.scale_factor or 1 / (latents - self.shift).std().clamp(min=1e-6))
-
-    def _decode(self, unscaled: Tensor) -> Tensor:
+    def decode_frames(self, unscaled: Tensor) -> Tensor:
         self._set_tiles()
-        return _each_frame(lambda x: self.network.decode(x).sample, unscaled, self.decode_chunk_size)
+        pixels: Tensor = self.network.decode(unscaled).sample
+        return pixels
 
     def _set_tiles(self) -> None:
         network = self.network
@@ -154,13 +128,6 @@ class AutoencoderKL(DiffusersAutoEncoder):
         self.open_network(partial(source.load_diffusers, "AutoencoderKL"), source.files)
         measured = path / LATENT_SCALE_FILE
         return read_state(measured) if measured.is_file() and not on_meta() else {}
-
-
-def _each_frame(function: Callable[[Tensor], Tensor], clips: Tensor, chunk_size: int) -> Tensor:
-    frames = rearrange(clips, "b c t h w -> (b t) c h w").contiguous(memory_format=torch.channels_last)
-    chunks = [frames] if torch.is_grad_enabled() else frames.split(chunk_size)
-    results = torch.cat([function(chunk) for chunk in chunks])
-    return rearrange(results, "(b t) c h w -> b c t h w", b=len(clips))
 
 
 def _build(arguments: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Variational autoencoders that wrap one of diffusers' networks, and their posterior."""
+"""The bases of the variational autoencoders, and their posterior."""
 
 from pathlib import Path
 from typing import Any, ClassVar
@@ -40,8 +40,8 @@ class DiagonalGaussian:
         return (self.mean.square() + self.log_variance.exp() - 1 - self.log_variance).flatten(1).mean(1) / 2
 
 
-class DiffusersAutoEncoder(PublishedEncoder, AutoEncoder):
-    """A subclass sets `network`. `posterior` is a `DISTRIBUTION` spec; `DiagonalGaussian` by default."""
+class VariationalAutoEncoder(AutoEncoder):
+    """`posterior` is a `DISTRIBUTION` spec; `DiagonalGaussian` by default."""
 
     adjustable: ClassVar[tuple[str, ...]] = ("posterior",)
 
@@ -53,6 +53,10 @@ class DiffusersAutoEncoder(PublishedEncoder, AutoEncoder):
     def posterior_of(self, encoded: Tensor) -> Posterior:
         posterior: Posterior = DISTRIBUTION.build(self.posterior, parameters=encoded)
         return posterior
+
+
+class DiffusersAutoEncoder(PublishedEncoder, VariationalAutoEncoder):
+    """Wraps one of diffusers' networks, which a subclass opens."""
 
     def save_weights(self, folder: Path) -> Path:
         self.loaded_network().save_pretrained(folder)

@@ -20,22 +20,36 @@ log = logging.getLogger(__name__)
 
 @TASK.register_class("auto_encoder")
 class AutoEncoderTask(Task):
-    """Squared reconstruction error plus a small KL term."""
+    """Squared reconstruction error plus a small KL term.
+
+    Args:
+        edge_weight: of the squared error in the differences between neighbouring pixels. It keeps outlines,
+            which are too few pixels to count in the plain error.
+    """
 
     fixed_shapes = fixed_calls = takes_clips = True
 
     def __init__(
-        self, auto_encoder: Any, buckets: Sequence[Bucket], kl_weight: NonNegativeFloat = 1e-4
+        self,
+        auto_encoder: Any,
+        buckets: Sequence[Bucket],
+        kl_weight: NonNegativeFloat = 1e-4,
+        edge_weight: NonNegativeFloat = 0.0,
     ) -> None:
         if auto_encoder is None or not implements(auto_encoder.calibrate):
             raise UserError("auto_encoder: to be fitted, it needs forward(pixels) and calibrate(encoded)")
         check_buckets(auto_encoder, None, buckets)
-        self.model, self.kl_weight = auto_encoder, kl_weight
+        self.model, self.kl_weight, self.edge_weight = auto_encoder, kl_weight, edge_weight
 
     def loss(self, model: nn.Module, batch: ClipBatch) -> Tensor:
         pixels = to_pixels(batch["video"])
         reconstruction, kl = model(pixels)
-        loss: Tensor = (reconstruction.float() - pixels).square().flatten(1).mean(1) + self.kl_weight * kl
+        error = reconstruction.float() - pixels
+        loss: Tensor = _mean_square(error) + self.kl_weight * kl
+        if self.edge_weight:
+            loss = loss + self.edge_weight * (
+                _mean_square(error.diff(dim=3)) + _mean_square(error.diff(dim=4))
+            )
         return loss
 
     def calibrate(self, batches: Sequence[ClipBatch]) -> None:
@@ -53,3 +67,7 @@ class AutoEncoderTask(Task):
             "The fitted autoencoder reaches a PSNR of %.1f dB",
             10 * torch.log10(4 / torch.stack(errors).mean()),
         )
+
+
+def _mean_square(x: Tensor) -> Tensor:
+    return x.square().flatten(1).mean(1)

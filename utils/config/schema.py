@@ -413,6 +413,10 @@ class AutoEncoder(Section):
     """The fit's peak learning rate."""
     fit_kl_weight: Annotated[float, Field(ge=0)] = 1e-4
     """The weight of the fit's KL term."""
+    fit_edge_weight: Annotated[float, Field(ge=0)] = 0.0
+    """The weight of the fit's error in the differences between neighbouring pixels, which keeps outlines."""
+    fit_optimizer: Optimizer | None = None
+    """The fit's optimizer, as `optimizer` but without `lr`. Unset, it is AdamW with betas of 0.9 and 0.95."""
 
 
 class Condition(Section):

@@ -14,7 +14,7 @@ from ....utils.interfaces.components import SequenceSplit, Tokens
 from ....utils.interfaces.conditions import ConditionShape, Given
 from ....utils.registry import MODEL
 from ..denoiser import DropoutRate, VideoDenoiser, parts_of
-from ..layers.basic import Patch, XavierLinear, ZeroLinear, sinusoidal_features, to_patches
+from ..layers.basic import Patch, XavierLinear, ZeroLinear, masked_mean, sinusoidal_features, to_patches
 from ..layers.positions import MIN_HEAD_DIM, RotaryTable, absolute_table
 from .layers import NormedAttention, TextEncoder, mlp
 
@@ -38,6 +38,7 @@ class VideoDiT(VideoDenoiser):
         dropout: on the output of each attention and feed-forward layer.
         vocab_size, text_depth: with a tokenizer as the embedder, the model has a text encoder of its own,
             `context_dim` wide and `text_depth` deep, and `y` holds token ids `[batch, length, 1]`.
+        pad: also take a height and width that are no multiples of the patch's, by repeating the edge.
     """
 
     def __init__(
@@ -57,8 +58,9 @@ class VideoDiT(VideoDenoiser):
         vocab_size: PositiveInt | None = None,
         text_depth: NonNegativeInt = 6,
         conditions: Mapping[str, ConditionShape] | None = None,
+        pad: bool = False,
     ) -> None:
-        super().__init__(in_dim, context_dim, spatial_multiple=math.lcm(*patch_size[1:]))
+        super().__init__(in_dim, context_dim, spatial_multiple=1 if pad else math.lcm(*patch_size[1:]))
         if dim % (2 * num_heads) or dim < MIN_HEAD_DIM * num_heads:
             raise UserError(
                 f"model.num_heads: should split model.dim ({dim}) into heads of an even width "
@@ -146,7 +148,7 @@ class VideoDiT(VideoDenoiser):
 
         shift, scale = self.out_modulation(condition).chunk(2, dim=-1)
         patches = self.out(adaptive_norm(tokens, shift, scale)).unflatten(1, grid)
-        out = from_patches(patches, self.patch_size)[:, :, : x.shape[2]]
+        out = from_patches(patches, self.patch_size)[:, :, : x.shape[2], : x.shape[3], : x.shape[4]]
         return out.clone(memory_format=torch.contiguous_format)  # FSDP warns of outputs that are views
 
 
@@ -179,14 +181,6 @@ class DiTBlock(nn.Module):
 def adaptive_norm(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """Layer norm of `[batch, tokens, dim]` whose gain and bias, `[batch, 1, dim]`, depend on the sample."""
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale.to(x.dtype))
-
-
-def masked_mean(tokens: Tensor, mask: Tensor | None) -> Tensor:
-    """`[batch, length, dim]` to `[batch, dim]`, leaving out the tokens where `mask` is false."""
-    if mask is None:
-        return tokens.mean(dim=1)
-    weights = (mask / mask.sum(dim=1, keepdim=True)).to(tokens.dtype)
-    return (tokens * weights[..., None]).sum(dim=1)
 
 
 def from_patches(patches: Tensor, patch_size: Patch) -> Tensor:

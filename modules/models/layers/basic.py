@@ -30,6 +30,9 @@ class ZeroInit(nn.Module):
 class ZeroLinear(ZeroInit, nn.Linear): ...
 
 
+class ZeroConv2d(ZeroInit, nn.Conv2d): ...
+
+
 def frequencies(count: int, base: float, device: torch.device) -> Tensor:
     """`count` angular frequencies that fall geometrically from 1 towards `1 / base`."""
     return torch.exp(torch.arange(count, device=device, dtype=torch.float32) * (-math.log(base) / count))
@@ -51,9 +54,18 @@ def attend(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None = None) -> T
     return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
 
 
+def masked_mean(tokens: Tensor, mask: Tensor | None) -> Tensor:
+    """`[batch, length, dim]` to `[batch, dim]`, leaving out the tokens where `mask` is false."""
+    if mask is None:
+        return tokens.mean(dim=1)
+    weights = (mask / mask.sum(dim=1, keepdim=True)).to(tokens.dtype)
+    return (tokens * weights[..., None]).sum(dim=1)
+
+
 def to_patches(x: Tensor, patch_size: Patch) -> Tensor:
-    """A clip as `[batch, frames, rows, columns, values]`. Its last frame repeats to fill the last patch."""
+    """A clip as `[batch, frames, rows, columns, values]`. Its edges repeat to fill the last patches."""
+    for axis, side in enumerate(patch_size, 2):
+        if missing := -x.shape[axis] % side:
+            x = torch.cat([x, *[x.narrow(axis, -1, 1)] * missing], dim=axis)
     pt, ph, pw = patch_size
-    if missing := -x.shape[2] % pt:
-        x = torch.cat([x, x[:, :, -1:].expand(-1, -1, missing, -1, -1)], dim=2)
     return rearrange(x, "b c (t pt) (h ph) (w pw) -> b t h w (c pt ph pw)", pt=pt, ph=ph, pw=pw)
