@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers.basic import ZeroInit
+from ..layers.basic import ZeroConv2d, ZeroInit
 
 NORM_GROUPS = 32
 
@@ -46,9 +46,6 @@ class GroupNorm(nn.GroupNorm):
             x = x.to(torch.float32, memory_format=torch.contiguous_format)
         # F.group_norm refuses a lone 1x1 frame with one channel per group, though a batch of two passes.
         return torch.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
-
-
-class ZeroConv2d(ZeroInit, nn.Conv2d): ...
 
 
 class TemporalConv(nn.Conv3d):

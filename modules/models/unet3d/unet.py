@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -19,10 +19,10 @@ from ....utils.vgen.names import from_vgen, to_vgen
 from ...diffusion.schedulers import SCHEDULER_CLASSES
 from ...pretrained.hub import library_class
 from ..denoiser import DropoutRate, VideoDenoiser
-from ..layers.basic import ZeroLinear, sinusoidal_features
+from ..layers.basic import ZeroConv2d, ZeroLinear, masked_mean, sinusoidal_features
 from . import diffusers_format
 from .attention import SpatialTransformer, TemporalTransformer
-from .layers import NORM_GROUPS, ResBlock, ZeroConv2d, norm_conv, regroup, to_frames, upsample
+from .layers import NORM_GROUPS, GroupNorm, ResBlock, norm_conv, regroup, to_frames, upsample
 
 STEM = "input_blocks.0.0.weight"
 
@@ -45,6 +45,10 @@ class UNet3D(VideoDenoiser):
         dropout: inside the residual blocks.
         y_dim: accepted because VGen's configs have it; unused there too.
         concat_dim: further input channels, which get zeros. The weights of VideoLCM and TF-T2V have 8.
+        pooled_text: add the caption's mean embedding to the timestep's, so that it steers every block.
+            Through cross-attention alone, a caption gains control of motion very slowly. The layer starts
+            at zero, so weights that lack it load, and give what they gave.
+        norm_groups: a divisor of 32. A group of one channel erases the timestep, which is added per channel.
     """
 
     stock_pipeline = StockPipeline(
@@ -69,6 +73,8 @@ class UNet3D(VideoDenoiser):
         y_dim: PositiveInt | None = None,
         conditions: Mapping[str, ConditionShape] | None = None,
         concat_dim: NonNegativeInt = 0,
+        pooled_text: bool = False,
+        norm_groups: Literal[1, 2, 4, 8, 16, 32] = 32,
     ) -> None:
         super().__init__(in_dim, context_dim, spatial_multiple=2 ** (len(dim_mult) - 1))
         if dim % NORM_GROUPS:
@@ -99,6 +105,7 @@ class UNet3D(VideoDenoiser):
 
         self.time_embed = scalar_mlp(dim, nn.Linear(time_dim, time_dim))
         self.fps_embed = scalar_mlp(dim, ZeroLinear(time_dim, time_dim)) if use_fps_condition else None
+        self.pooled_text_embed = ZeroLinear(context_dim, time_dim) if pooled_text else None
 
         self.concat_dim = concat_dim
         stem = Stage(nn.Conv2d(in_dim + concat_dim, dim, 3, padding=1))
@@ -127,7 +134,12 @@ class UNet3D(VideoDenoiser):
             if level > 0:
                 block.append(upsample(width))
         self.out = norm_conv(ZeroConv2d(width, self.out_dim, 3, padding=1))
+        self.norm_groups = norm_groups
+        for layer in self.modules():
+            if isinstance(layer, GroupNorm):
+                layer.num_groups = norm_groups
         self.add_conditions(conditions, (1, 1, 1), dim, time_dim)
+        self.optional_parts = [*self.optional_parts, *["pooled_text_embed"] * pooled_text]
 
     def repeated_blocks(self) -> list[nn.Module]:
         return [*self.input_blocks, self.middle_block, *self.output_blocks]
@@ -145,10 +157,13 @@ class UNet3D(VideoDenoiser):
         time = self.time_embed(sinusoidal_features(t, self.dim).to(x.dtype))
         if self.fps_embed is not None and fps is not None:
             time = time + self.fps_embed(sinusoidal_features(fps, self.dim).to(x.dtype))
+        text, text_mask = self.text_or_blank(x, y, y_mask)
+        if self.pooled_text_embed is not None:
+            time = time + self.pooled_text_embed(F.layer_norm(masked_mean(text, text_mask), text.shape[2:]))
         maps = None
         if conditions:
             maps, time = self.conditions(conditions, x.new_zeros(len(x), *x.shape[2:], self.dim), time)
-        context = (F.silu(time), *self.text_or_blank(x, y, y_mask))
+        context = (F.silu(time), text, text_mask)
 
         if self.concat_dim:
             x = torch.cat([x, x.new_zeros(len(x), self.concat_dim, *x.shape[2:])], dim=1)
@@ -174,19 +189,31 @@ class UNet3D(VideoDenoiser):
 
     rename_to_vgen = staticmethod(to_vgen)
 
+    def require_as_in(self, counterpart: str, *further: tuple[str, object, object]) -> None:
+        """Refuse what another code's UNet lacks.
+
+        Each of `further` is an argument's name, its value here and the counterpart's.
+        """
+        for name, found, needed in (
+            *further,
+            ("pooled_text", self.pooled_text_embed is not None, False),
+            ("norm_groups", self.norm_groups, NORM_GROUPS),
+        ):
+            if found != needed:
+                raise NoCounterpart(
+                    f"model.{name}: {counterpart} has only {str(needed).lower()}, "
+                    f"and this model has {str(found).lower()}"
+                )
+
     def to_diffusers(self) -> dict[str, Any]:
         """A UNet3DConditionModel that shares this model's tensors."""
-        for name, found, needed in (
+        self.require_as_in(
+            "diffusers' UNet3DConditionModel",
             ("use_fps_condition", self.fps_embed is not None, False),
             ("temporal_attention", self.temporal_attention, True),
             ("num_heads", self.num_heads, diffusers_format.FIRST_HEADS),
             ("dim_mult[0]", self.dim_mult[0], 1),
-        ):
-            if found != needed:
-                raise NoCounterpart(
-                    f"model.{name}: diffusers' UNet3DConditionModel has only {str(needed).lower()}, "
-                    f"and this model has {str(found).lower()}"
-                )
+        )
         kinds = ["CrossAttn" * has_attention for has_attention in self.outline.attention]
         with torch.device("meta"):
             network = library_class("diffusers", "UNet3DConditionModel")(
