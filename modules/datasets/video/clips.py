@@ -1,6 +1,7 @@
 """From rows to samples: which buckets take a row, and how it is read. Training and `check` share this."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
@@ -11,7 +12,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from ....utils.caption_prefix import prefixed
-from ....utils.errors import NotDownloaded, Unfit, Unreadable
+from ....utils.errors import NotDownloaded, Unfit, Unreadable, Unusable
 from ....utils.interfaces.data import Bucket, Dataset, all_buckets, slot_buckets
 from ....utils.media.decoder import Decoder
 from ....utils.media.types import Crop, MediaFile, MediaInfo
@@ -25,6 +26,7 @@ from .sources import Rows
 
 REMEMBERED_FILES = 65536
 REMEMBERED_BYTES = 96 * 2**20  # a small set of small clips is decoded only once
+SHORT_CLIP_FRAMES = 32
 
 T = TypeVar("T")
 CropMode = Literal["center", "random", "stretch"]
@@ -260,7 +262,21 @@ class Clips(Dataset):
 
     def read(self, window: Window) -> Tensor:
         """`decode`, remembered. The caller must not change the result, nor send it to another process."""
+        if whole := self._whole_clip(window):
+            with suppress(Unusable):  # the damage may lie outside the window, whose own decoding tells
+                frames = _remembered(self._decoded, whole, lambda: self.decode(whole))
+                return frames[window.first : window.first + window.bucket.frames]
         return _remembered(self._decoded, window, lambda: self.decode(window))
+
+    def _whole_clip(self, window: Window) -> Window | None:
+        """All frames of a short clip, if the set is so small that they will be there for its other windows."""
+        bucket = window.bucket
+        count = self.info(window.file, window.signature).windows(1, bucket.fps)
+        set_bytes = len(self) * len(self.fixed_crops()) * count * bucket.width * bucket.height * 3
+        is_short = window.first + bucket.frames <= count <= SHORT_CLIP_FRAMES
+        if not is_short or self.crop == "random" or set_bytes > REMEMBERED_BYTES:
+            return None
+        return window._replace(bucket=bucket._replace(frames=count), first=0)
 
     def decode(self, window: Window) -> Tensor:
         file, _, (frames, fps, width, height), first, crop = window
