@@ -15,7 +15,7 @@ model:
   dropout: 0.15
   copy: true
 
-task: {type: inflection, label_smoothing: 0.1, beams: 4, analogy: 1}
+task: {type: inflection, label_smoothing: 0.1, beams: 4, analogy: 2}
 
 optimizer: {type: Muon, lr: 5e-3, betas: [0.9, 0.98], weight_decay: 0.2, iterations: 3}
 schedule: {type: cosine, warmup_ratio: 0.05}

@@ -10,7 +10,7 @@ from cineloom import MODEL, TASK, Dataset, Unreadable
 from cineloom.modules.datasets.inflection.dataset import swap_stem
 from cineloom.modules.datasets.inflection.examples import Example, Form, vocabulary_of
 from cineloom.modules.models.text.alphabet import Alphabet
-from cineloom.modules.models.text.edits import HEAD, INNER, TAIL, Edit, edited, edits_between
+from cineloom.modules.models.text.edits import HEAD, INNER, TAIL, Edit, edited, edits_between, edits_in_cell
 from cineloom.modules.models.text.evidence import Inquiry
 from cineloom.modules.models.text.precedents import Precedents, entry_of
 
@@ -81,6 +81,22 @@ def test_the_edits_between_any_two_words_give_the_second(lemma, form):
 def test_edits_carry_over_to_a_similar_word(words):
     lemma, form, other, wanted = map(tuple, words.split(":"))
     assert applied(edits_between(lemma, form), other) == wanted
+
+
+def test_an_odd_form_is_read_as_a_changed_stem_with_the_usual_suffix():
+    pairs = [(tuple(stem + "en"), tuple(stem)) for stem in ("sag", "mach", "leg")]
+    _, inner, tail = edits_in_cell([*pairs, (tuple("ziehen"), tuple("zog"))])[-1]
+    assert (inner, tail) == (Edit(INNER, tuple("ieh"), tuple("og")), Edit(TAIL, tuple("en")))
+
+
+@given(
+    st.lists(st.tuples(*[st.text("ab ", min_size=1, max_size=5).map(tuple)] * 2), min_size=20, max_size=40)
+)
+@settings(max_examples=50)
+def test_the_edits_of_a_cell_give_its_forms(pairs):
+    pairs += [(lemma, lemma + form[:1]) for lemma, form in pairs]
+    for (lemma, form), edits in zip(pairs, edits_in_cell(pairs), strict=True):
+        assert applied(edits, lemma) == form
 
 
 def test_an_edit_has_no_place_in_a_word_without_its_characters():

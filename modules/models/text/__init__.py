@@ -1,1 +1,1 @@
-"""Models that write text: the character language model and the inflector."""
+"""Models that write text: the character language model, the inflector, and inflection by analogy."""

@@ -213,7 +213,8 @@ def _spread(shares: np.ndarray) -> np.ndarray:
 
 
 def _bytes(features: np.ndarray) -> np.ndarray:
-    return (features * UNIT).round().clip(0, 255).astype(np.uint8)
+    kept: np.ndarray = (features * UNIT).round().clip(0, 255).astype(np.uint8)
+    return kept
 
 
 def _padded(shown: np.ndarray) -> np.ndarray:
