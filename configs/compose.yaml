@@ -7,7 +7,7 @@ conditions:
   - {type: edges, p_drop: 0.75}
   - {type: motion, p_drop: 0.7}
 
-task: {p_zero: 0.2, p_drop_all: 0.4, p_keep_all: 0.05, guide_scale: 3}
+task: {p_zero: 0.2, p_drop_all: 0.4, p_keep_all: 0.05}
 
-train: {steps: 5000}
-preview: {every: 2500}
+train: {steps: 2400}
+preview: {every: 1200}

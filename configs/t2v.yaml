@@ -4,46 +4,46 @@
 data:
   dataset: {type: MediaDataset, sample_set: moving_shapes}
   resolution: [32, 32]
-  frame_lens: [1, 8]
-  sample_fps: [8, 8]
-  batch_sizes: {1: 32, 8: 16}
+  frame_lens: [1, 8, 8, 8]
+  sample_fps: [8, 8, 8, 8]
+  batch_sizes: {1: 64, 8: 32}
   num_workers: 0
   cache: auto
 
 auto_encoder:
-  type: AutoencoderKL
-  latent_channels: 8
-  block_out_channels: [16, 32, 32, 32]
-  layers_per_block: 1
-  norm_num_groups: 4
-  mid_block_attention: false
-  chunk_size: 32
-  fit_steps: 700
-  fit_lr: 3e-3
+  type: PatchAutoEncoder
+  latent_channels: 12
+  widths: [32, 32, 48]  # a frame becomes 2x2 latents, and so one token
+  fit_steps: 1200
+  fit_batch_size: 32
+  fit_lr: 8e-3
+  fit_optimizer: {type: Muon, momentum: 0.85, weight_decay: 0.1}  # at a momentum of 0.95, outlines are lost
+  fit_edge_weight: 2
 
 embedder: {type: HashEmbedder, dim: 64, max_words: 23}
 
 model:
   type: VideoDiT
   dim: 96
-  depth: 4
+  depth: 3
   num_heads: 4
+  mlp_ratio: 2
   patch_size: [1, 2, 2]
+  pad: true
 
 diffusion:
-  type: GaussianDiffusion
-  schedule: linear
-  zero_terminal_snr: true
-  mean_type: v
+  type: FlowMatching
+  timesteps: logit_normal
+  shift: 2
+  sampler: {type: ddim, eta: 1}  # fresh noise at each step lets so small a model mend a frame
   sample_steps: 25
-  eta: 1  # fresh noise at each step lets so small a model mend a frame in which it lost the shape
 
-task: {type: diffusion, p_zero: 0.1, guide_scale: 2.5}  # more guidance shifts the colours
+task: {type: diffusion, p_zero: 0.1, guide_scale: 1.3}  # more guidance pushes the colours too far
 
-optimizer: {type: AdamW, lr: 1.4e-3, betas: [0.9, 0.95]}  # at a higher rate, some seeds learn motion late
-schedule: {type: constant, warmup_steps: 100}
-ema: {decay: 0.995}
+optimizer: {type: Muon, lr: 2e-2, betas: [0.9, 0.95], weight_decay: 0.1, momentum: 0.9, iterations: 3}
+schedule: {type: linear, warmup_steps: 50}
+ema: {decay: 0.98}
 
-train: {steps: 3000, clip_norm: 1}
-checkpoint: {every: 1000}
-preview: {every: 1500}
+train: {steps: 1400, clip_norm: 1}
+checkpoint: {every: 500}
+preview: {every: 700}

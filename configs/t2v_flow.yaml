@@ -1,8 +1,2 @@
-# The default recipe, with flow matching in place of Gaussian diffusion.
+# Another name for the default recipe, which trains by flow matching.
 base: t2v
-
-diffusion:
-  type: FlowMatching
-  timesteps: logit_normal
-  shift: 3
-  sample_steps: 25

@@ -1,6 +1,10 @@
 # The default recipe with a small 3D UNet in place of the transformer.
 base: t2v.yaml
 
+data: {batch_sizes: {1: 32, 8: 16}}
+
+auto_encoder: {latent_channels: 8, widths: [32, 32]}  # 4x4 latents, for the UNet to halve
+
 model:
   type: UNet3D
   dim: 32
@@ -9,4 +13,8 @@ model:
   attn_scales: [0.5]
   head_dim: 16
   num_heads: 2
+  norm_groups: 4
   dropout: 0
+  pooled_text: true  # without it, the UNet learns no direction
+
+optimizer: {lr: 8e-3}

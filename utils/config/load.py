@@ -14,6 +14,7 @@ from ..interfaces.data import is_indexed
 from ..interfaces.training import Task
 from ..plugins import load_plugins
 from ..registry import DATASETS, DEFAULTS, TASK
+from .bundled import FIRST_RELEASE, RECIPES
 from .draft import RecipeSource, automatic_type, make_draft
 from .earlier import earlier_config
 from .frozen import Config
@@ -63,12 +64,32 @@ def load_run_config(
     try:
         config = load_config(source, overrides, notify, recipes)
     except UserError as error:
-        if notice is None:
+        if notice:
+            raise UserError(f"{error}\n{notice}") from None
+        if recipes is not None or not _fits_first_release(source, overrides):
             raise
-        raise UserError(f"{error}\n{notice}") from None
+        config = load_config(source, overrides, notify, FIRST_RELEASE)
+        notice = (
+            "These settings fit the bundled recipe as the first release had it, so this run takes that. "
+            f"Today's, which recipes=current asks for, refuses them: {error}"
+        )
     if notice:
         notify(notice)
     return config
+
+
+def _fits_first_release(source: RecipeSource, overrides: Overrides) -> bool:
+    """Whether a user's settings are valid on the released recipes, while today's are valid without them."""
+    try:
+        edition = make_draft(source, overrides).edition
+        if edition.choice is not None or not edition.used:
+            return False
+        for name in edition.used:  # a mistake in an edited recipe is the user's to see
+            load_config(RECIPES / f"{name}.yaml", notify=log.debug)
+        load_config(source, overrides, log.debug, FIRST_RELEASE)
+    except UserError:  # the caller raises today's error
+        return False
+    return True
 
 
 def resolve_config(content: Mapping[str, Any]) -> Config:
@@ -82,6 +103,10 @@ def resolve_config(content: Mapping[str, Any]) -> Config:
         resolved["data"]["dataset"] = {"type": "VGenDataset", "video": resolved["data"]["dataset"]}
     for path, selector, section in find_specs(resolved):
         _complete(path, selector, section)
+    if optimizer := (resolved["auto_encoder"] or {}).get("fit_optimizer"):
+        if "lr" in optimizer:
+            raise UserError("auto_encoder.fit_optimizer.lr: give it as auto_encoder.fit_lr")
+        _complete("auto_encoder.fit_optimizer", SELECTORS["optimizer"], dict(optimizer))
     return Config(resolved)
 
 
