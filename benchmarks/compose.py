@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from learning import SAMPLE, centres, cineloom, observe, score
+from learning import cineloom
 from PIL import Image
+from shapes import SAMPLE, centres, observe, score
 
 from cineloom import load
 from cineloom.modules.datasets.synthetic import moving_shapes as shapes
@@ -106,9 +107,7 @@ def report(run: Path, repeats: int) -> None:
         print(f"| {title} | {' | '.join(shares)} |", flush=True)
     asked = SAMPLE.captions() * 2 * repeats
     alone = score(pipeline.generate([text for text, *_ in asked]), asked, SAMPLE)
-    print(
-        f"\nText alone, {len(asked)} clips: colour {alone['colour']:.1%}, direction {alone['direction']:.1%}"
-    )
+    print(f"\nText alone, {len(asked)} clips: " + ", ".join(f"{k} {v:.1%}" for k, v in alone.items()))
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Does a student match its teacher? Distils the default recipe on unseen shapes, and reads the clips' pixels.
+"""Does a student match its teacher? Distils the default recipe on other shapes, and reads the clips' pixels.
 
     python benchmarks/distillation.py --keep DIR                 # trains a teacher first, unless DIR has one
     python benchmarks/distillation.py --keep DIR task.type=lcm
@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from learning import OTHER, centres, cineloom, outline, score, steady, write_other_set
+from learning import cineloom
+from shapes import OTHER, centres, score, write_set
 
 from cineloom import load
 
@@ -32,14 +33,7 @@ def judge(run: Path, seeds: int, **options: Any) -> dict[str, float]:
         [np.full(2, np.nan) if (found := centres(clip)) is None else found.mean(0) for clip in clips]
     )
     spread = np.sqrt(np.nanmean(np.nanvar(places.reshape(seeds, -1, 2), axis=0, ddof=1)))
-    return {
-        "every_frame": steady(clips, asked, OTHER),
-        "outline": float(
-            np.mean([outline(clip) == wish[2] for clip, wish in zip(clips, asked, strict=True)])
-        ),
-        "direction": score(clips, asked, OTHER)["direction"],
-        "spread": float(spread),
-    }
+    return score(clips, asked, OTHER) | {"spread": float(spread)}
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -75,9 +69,8 @@ def main() -> int:
         folder = options.keep or Path(scratch)
         teacher, student, prompts = folder / "teacher", folder / "student", Path(scratch, "prompts.txt")
         if not teacher.exists():
-            cineloom(
-                "train", "--cfg", "t2v", f"run_dir={teacher}", f"data.path={write_other_set(folder / 'data')}"
-            )
+            data = write_set(folder / "data", OTHER)
+            cineloom("train", "--cfg", "t2v", f"run_dir={teacher}", f"data.path={data}")
         shutil.rmtree(student, ignore_errors=True)
         settings = f"init_from={teacher}", f"run_dir={student}", *options.overrides
         minutes = seconds(lambda: cineloom("train", "--cfg", "distill", *settings)) / 60
@@ -96,7 +89,7 @@ def main() -> int:
     old, new = rows["teacher"], rows["student"]
     speedup = old["denoising_s"] / new["denoising_s"]
     print(f"Distilled in {minutes:.1f} minutes; the student denoises {speedup:.1f} times as fast")
-    is_as_good = all(new[key] >= old[key] - POINTS for key in ("every_frame", "outline", "direction"))
+    is_as_good = all(new[key] >= old[key] - POINTS for key in ("colour", "outline", "direction"))
     return int(
         not (
             is_as_good

@@ -1,8 +1,8 @@
 """Does the preference recipe move a property that no caption names, and keep the prompts?
 
-    python benchmarks/learning.py --data other --keep DIR      # a teacher, in DIR/run
-    python benchmarks/preference.py DIR/run                    # from pairs, and from a reward
-    python benchmarks/preference.py DIR/run --source reward --side top task.anchor=0.5
+    python benchmarks/learning.py --data other --alone --seeds 1 --keep DIR     # a model to start from
+    python benchmarks/preference.py DIR/today-other-0                           # from pairs, and a reward
+    python benchmarks/preference.py DIR/today-other-0 --source reward --side top task.anchor=0.5
 
 The property is the half of the picture in which the shape's mean position lies. The pairs are the teacher's
 own clips, one from each half. The time is that of the whole `train` command.
@@ -16,7 +16,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from learning import OTHER, SAMPLE, Vocabulary, centres, cineloom, score, steady
+from learning import cineloom
+from shapes import OTHER, SAMPLE, Vocabulary, centres, score
 from sides import SIDES, is_on
 
 from cineloom import load
@@ -39,7 +40,7 @@ def measure(clips: np.ndarray, words: Vocabulary, side: str) -> dict[str, float]
     places = np.array([[np.nan] * 2 if track is None else track.mean(axis=0) for track in tracks])
     spread = np.sqrt(np.nanvar(places.reshape(*clips.shape[:2], 2), axis=0, ddof=1).mean(axis=0))
     found = {side: np.mean([is_on(side, clip) for clip in flat]), **score(flat, asked, words)}
-    found |= {"every_frame": steady(flat, asked, words), "spread_x": spread[0], "spread_y": spread[1]}
+    found |= {"spread_x": spread[0], "spread_y": spread[1]}
     found["spread_pixels"] = np.sqrt(clips.var(axis=0, ddof=1, dtype=np.float32).mean())
     return {"clips": len(flat)} | {name: round(float(value), 3) for name, value in found.items()}
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from learning import cineloom
+from learning import FIRST_RELEASE, cineloom
 from PIL import Image, ImageFilter
 
 from cineloom import METRIC, read_clip
@@ -39,6 +39,14 @@ def split(folder: Path) -> dict[str, list[tuple[Path, str]]]:
             (folder / row["file_name"], row["text"])
         )
     return splits
+
+
+def write_listings(splits: dict[str, list[tuple[Path, str]]], folder: Path) -> list[str]:
+    """Gives the overrides that name them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in splits.items():
+        (folder / f"{name}.txt").write_text("".join(f"{path}|||{text}\n" for path, text in rows))
+    return [f"data.path={folder / 'train.txt'}", f"data.val_path={folder / 'val.txt'}"]
 
 
 @torch.no_grad()
@@ -67,11 +75,8 @@ def main() -> None:
     splits = split(options.folder.absolute())
     with tempfile.TemporaryDirectory() as scratch:
         work = options.keep or Path(scratch)
-        work.mkdir(parents=True, exist_ok=True)
-        for name, rows in splits.items():
-            (work / f"{name}.txt").write_text("".join(f"{path}|||{text}\n" for path, text in rows))
-        common = ["train", "--cfg", "t2v", f"run_dir={work / 'run'}", *SETTINGS, *options.overrides]
-        common += [f"data.path={work / 'train.txt'}", f"data.val_path={work / 'val.txt'}"]
+        common = ["train", "--cfg", "t2v", f"run_dir={work / 'run'}", *FIRST_RELEASE, *SETTINGS]
+        common += [*write_listings(splits, work), *options.overrides]
         cineloom(*common, "train.steps=1")  # a run's last step is evaluated, which gives the starting point
         cineloom(*common)
         lines = [json.loads(line) for line in (work / "run/metrics.jsonl").read_text().splitlines()]

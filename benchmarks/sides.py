@@ -1,7 +1,7 @@
 """In which half of the picture a shape lies. As a plugin, this gives the reward `on_side`."""
 
 import numpy as np
-from learning import centres
+from shapes import centres
 from torch import Tensor
 
 from cineloom import REWARD

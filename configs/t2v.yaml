@@ -4,8 +4,8 @@
 data:
   dataset: {type: MediaDataset, sample_set: moving_shapes}
   resolution: [32, 32]
-  frame_lens: [1, 8, 8, 8]
-  sample_fps: [8, 8, 8, 8]
+  frame_lens: [1, 8, 8, 8, 8, 8, 8, 8]  # more updates on single frames slow the learning of clips
+  sample_fps: [8, 8, 8, 8, 8, 8, 8, 8]
   batch_sizes: {1: 64, 8: 32}
   num_workers: 0
   cache: auto
@@ -29,21 +29,29 @@ model:
   num_heads: 4
   mlp_ratio: 2
   patch_size: [1, 2, 2]
+  position_base: 10
   pad: true
 
 diffusion:
   type: FlowMatching
   timesteps: logit_normal
-  shift: 2
+  shift: 2.5
   sampler: {type: ddim, eta: 1}  # fresh noise at each step lets so small a model mend a frame
   sample_steps: 25
 
 task: {type: diffusion, p_zero: 0.1, guide_scale: 1.3}  # more guidance pushes the colours too far
 
-optimizer: {type: Muon, lr: 2e-2, betas: [0.9, 0.95], weight_decay: 0.1, momentum: 0.9, iterations: 3}
+optimizer:
+  type: Muon
+  lr: 3e-3  # at the matrices' rate, the embeddings never tell left from right
+  matrix_lr_factor: 6.5
+  betas: [0.9, 0.95]
+  weight_decay: 0.1
+  momentum: 0.9
+  iterations: 3
 schedule: {type: linear, warmup_steps: 50}
 ema: {decay: 0.98}
 
-train: {steps: 1400, clip_norm: 1}
-checkpoint: {every: 500}
-preview: {every: 700}
+train: {steps: 1200, clip_norm: 1}
+checkpoint: {every: 400}
+preview: {every: 600}

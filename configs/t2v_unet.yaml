@@ -17,4 +17,4 @@ model:
   dropout: 0
   pooled_text: true  # without it, the UNet learns no direction
 
-optimizer: {lr: 8e-3}
+optimizer: {matrix_lr_factor: 3}

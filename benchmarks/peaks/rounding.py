@@ -1,6 +1,6 @@
 """What each `train.frozen_dtype` costs in held-out loss.
 
-The default recipe learns moving shapes. A LoRA then adapts it to pans over textures, once for each type.
+`t2v` of version 0.1.0 learns moving shapes. A LoRA then adapts it to pans over textures, once for each type.
 """
 
 import json
@@ -12,7 +12,8 @@ from speed.jobs import write_clips
 from .commands import cineloom
 
 KINDS = ("fp32", "bf16", "int8", "fp8", "nf4")
-QUIET = ["--cfg", "t2v", "device=cpu", "preview.every=0", "log.report=false"]
+QUIET = ["--cfg", "t2v", "recipes=first_release", "ema.warmup=false"]
+QUIET += ["device=cpu", "preview.every=0", "log.report=false"]
 STEPS = 300
 
 

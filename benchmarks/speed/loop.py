@@ -1,4 +1,4 @@
-"""What the loop costs on the default recipe, beside a bare one on the same model and tensors."""
+"""What the loop costs on a small model with AdamW, beside a bare one on the same model and tensors."""
 
 import copy
 import itertools
@@ -64,12 +64,13 @@ def rows() -> Iterator[Row]:
 
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"run_dir": str(Path(scratch, "run")), "auto_encoder.fit_steps": 2, "preview.every": 0}
+        settings |= {"recipes": "first_release"}
         cineloom("cache", {"base": "t2v"}, *(f"{key}={value}" for key, value in settings.items()))
         train_with(take_turns, "t2v", settings | {"train.steps": 2 * UPDATES})
     ours, loading, bare = np.mean(turns[-UPDATES:], axis=0)  # a mean, as only some updates write metrics
     peer = f"a bare loop, {duration(bare)}"
     for work, seconds, target in (
-        ("The loop's cost on the default recipe, given its batches", ours - loading, MOST_OVERHEAD),
+        ("The loop's cost on a 0.9M transformer, given its batches", ours - loading, MOST_OVERHEAD),
         ("The same, with loading in the training process", ours, None),
     ):
         overhead = float(seconds / bare) - 1

@@ -30,10 +30,16 @@ CLOSING = ((3.91599, -9.9457, 6.84746), (3.71262, -6.63897, 3.99402))
 
 class Muon(AdamW):
     def __init__(
-        self, groups: Any, hidden: SharedMatrices, momentum: float, iterations: int, **adamw: Any
+        self,
+        groups: Any,
+        hidden: SharedMatrices,
+        momentum: float,
+        iterations: int,
+        lr_factor: float,
+        **adamw: Any,
     ) -> None:
         super().__init__(groups, **adamw)
-        self._hidden, self._momentum = hidden, momentum
+        self._hidden, self._momentum, self._lr_factor = hidden, momentum, lr_factor
         self._function = partial(_like_adamw, iterations=iterations, eps=adamw["eps"])
 
     def _init_group(self, group: dict[str, Any], *tensor_lists: list[Tensor]) -> Any:
@@ -59,10 +65,10 @@ class Muon(AdamW):
         self._hidden.transform(self._function, updates)
         for group in self.param_groups:
             if chosen := [parameter for parameter in group["params"] if parameter in updates]:
-                weights = [local(parameter) for parameter in chosen]
+                weights, lr = [local(parameter) for parameter in chosen], group["lr"] * self._lr_factor
                 if group["weight_decay"]:
-                    torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(weights, [updates[p] for p in chosen], alpha=-group["lr"])
+                    torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
+                torch._foreach_add_(weights, [updates[p] for p in chosen], alpha=-lr)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """AdamW would look for a count of steps beside each momentum."""

@@ -51,6 +51,7 @@ def muon(
     weight_decay: NonNegativeFloat = 0.0,
     momentum: Decay = 0.95,
     iterations: Annotated[int, Field(ge=2, le=8)] = 4,
+    matrix_lr_factor: PositiveFloat = 1.0,
     hidden_matrices: SharedMatrices | None = None,
 ) -> torch.optim.Optimizer:
     """Orthogonalised momentum of AdamW's size for the hidden matrices, and AdamW for the rest.
@@ -59,10 +60,12 @@ def muon(
         betas: AdamW's, for the rest.
         momentum: Nesterov's, for the hidden matrices.
         iterations: of the orthogonalisation. Each reaches directions that are four times weaker.
+        matrix_lr_factor: the hidden matrices' rate, as a multiple of the rest's.
     """
     # Built by itself, it knows nothing of the network, and takes every matrix for a hidden one.
     hidden = hidden_matrices or SharedMatrices(p for group in params for p in group["params"] if is_matrix(p))
-    return Muon(params, hidden, momentum, iterations, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+    shared = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+    return Muon(params, hidden, momentum, iterations, matrix_lr_factor, **shared)
 
 
 @OPTIMIZER.register_function("SGD")
