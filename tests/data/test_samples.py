@@ -14,6 +14,7 @@ from support.data import PLUGINS, Events, names, of_kind, opened, write_list
 
 from cineloom import read_clip
 from cineloom.modules.datasets.video.clips import Clips
+from cineloom.utils.interfaces.data import Bucket
 
 CLIPS = ["data.frame_lens=[4]", "data.sample_fps=[8]"]
 FRAMES = ["data.frame_lens=[1]", "data.sample_fps=[8]"]
@@ -191,9 +192,21 @@ def test_decoded_clips_are_forgotten_by_last_use_and_need_not_fit(
     tmp_path, clips, monkeypatch, room, decoded
 ):
     monkeypatch.setattr(Clips, "decode", lambda self, window: calls.append(window) or torch.zeros(10**5))
+    monkeypatch.setattr(Clips, "_whole_clip", lambda self, window: None)
     monkeypatch.setattr(f"{Clips.__module__}.REMEMBERED_BYTES", room * 410_000)
     calls = []
     with opened(tmp_path, clips, *CLIPS) as (splits, _):
         for window in (0, 1, 0, 2, 0, 1):
             assert len(splits["train"].read(window)) == 10**5
     assert calls == decoded
+
+
+def test_a_short_clip_of_a_small_set_is_decoded_once_for_all_its_windows(tmp_path, clips, monkeypatch):
+    decode, calls = Clips.decode, []
+    monkeypatch.setattr(Clips, "decode", lambda self, window: calls.append(window) or decode(self, window))
+    with opened(tmp_path, clips, *CLIPS) as (splits, _):
+        dataset, bucket = splits["train"], Bucket(4, 8, 16, 16)
+        windows = {dataset.draw(0, bucket, np.random.default_rng(n), dataset.info)[0] for n in range(20)}
+        assert len(windows) > 2
+        assert all(torch.equal(dataset.read(window), decode(dataset, window)) for window in windows)
+    assert len(calls) == 1

@@ -7,6 +7,7 @@ import torch
 from support import pretrained
 from torch.utils.flop_counter import FlopCounterMode
 
+import cineloom
 from cineloom.modules.models.layers import linear_chains
 from cineloom.modules.models.unet3d import attention as unet_attention
 from cineloom.modules.models.unet3d.layers import TemporalConv
@@ -111,3 +112,45 @@ def test_joining_linear_layers_saves_work_and_changes_no_output_or_gradient(fram
     apart, more = passes()
     torch.testing.assert_close(joined, apart)
     assert less < 0.85 * more
+
+
+SMALL = {"in_dim": 1, "dim": 32, "context_dim": 8, "dim_mult": (1,), "num_res_blocks": 1, "head_dim": 16}
+
+
+def test_vgens_weights_load_with_pooled_text_and_give_what_they_gave(tmp_path):
+    plain, pooled = (UNet3D(**SMALL, pooled_text=on).eval() for on in (False, True))
+    for parameter in plain.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+    torch.save(plain.rename_to_vgen(plain.state_dict()), tmp_path / "non_ema_00000001.pth")
+    cineloom.load_weights(pooled, tmp_path / "non_ema_00000001.pth")
+    inputs = torch.randn(2, 1, 3, 4, 4), torch.tensor([5, 900]), torch.randn(2, 3, 8)
+    assert torch.equal(pooled(*inputs), plain(*inputs))
+
+
+def test_pooled_text_steers_without_cross_attention_and_ignores_padding():
+    model = UNet3D(**SMALL, pooled_text=True, norm_groups=4).eval()
+    for name, parameter in model.named_parameters():
+        if "proj_out" not in name:  # the transformers stay switched off
+            torch.nn.init.normal_(parameter, std=0.1)
+    x, t, y = torch.randn(1, 1, 2, 4, 4), torch.tensor([5]), torch.randn(1, 3, 8)
+    y.requires_grad_(True)
+    model(x, t, y, y_mask=torch.tensor([[True, True, False]])).square().sum().backward()
+    assert y.grad[0].abs().sum(dim=1).bool().tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize(("groups", "matters"), [(32, False), (4, True)])
+def test_a_group_of_one_channel_erases_the_timestep(groups, matters):
+    torch.manual_seed(0)
+    model = UNet3D(**SMALL, norm_groups=groups).eval().double()
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    x = torch.randn(1, 1, 2, 4, 4).double()
+    assert ((model(x, torch.tensor([5])) - model(x, torch.tensor([900]))).abs().max() > 1e-6) == matters
+
+
+@pytest.mark.parametrize("setting", [{"pooled_text": True}, {"norm_groups": 4}])
+def test_what_other_codes_lack_is_refused_by_name(setting):
+    model = UNet3D(**SMALL, **setting)
+    for export in (model.to_diffusers, lambda: model.require_as_in("VGen's UNet")):
+        with pytest.raises(cineloom.UserError, match=rf"model\.{next(iter(setting))}: "):
+            export()

@@ -47,3 +47,12 @@ def test_from_pure_noise_it_learns_the_motion_that_the_text_names():
         (model(torch.randn_like(clips), t, text) - clips).square().mean().backward()
         optimizer.step()
     assert torch.equal(model(torch.randn_like(clips), t, text).argmax(dim=-1), clips.argmax(dim=-1))
+
+
+def test_with_pad_any_size_gives_what_its_repeated_edges_give():
+    model = VideoDiT(dim=12, depth=1, num_heads=1, patch_size=(1, 2, 4), pad=True)
+    torch.nn.init.normal_(model.out.weight)
+    x, t = torch.randn(1, 4, 2, 3, 5), torch.zeros(1)
+    padded = torch.nn.functional.pad(x, (0, 3, 0, 1, 0, 0), mode="replicate")
+    assert model.spatial_multiple == 1
+    torch.testing.assert_close(model(x, t), model(padded, t)[..., :3, :5])

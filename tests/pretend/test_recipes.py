@@ -36,7 +36,7 @@ def published(folder):
     return [*sources, f"embedder.dim={pretrained.TEXT_DIM}"]
 
 
-FITTED = ["auto_encoder={block_out_channels: [8, 8], fit_steps: 2}"]
+FITTED = ["auto_encoder={patch_size: 2, widths: [8, 8], fit_steps: 2}"]
 PIXELS = ["auto_encoder=null", "data.cache=null"]
 
 

@@ -217,3 +217,19 @@ def test_a_machine_without_the_run_takes_the_recipe_from_rank_0(tmp_path):
     results = [machine.wait() for machine in machines]
     assert [result.code for result in results] == [0, 0], [result.err for result in results]
     assert KEEPS in results[0].err and "Finished at step 6" in results[0].err
+
+
+@pytest.mark.parametrize(
+    "setting", ["diffusion.mean_type=x0", "auto_encoder.layers_per_block=2", "data.sample_fps=[4, 4]"]
+)
+def test_settings_that_fit_only_the_released_recipe_get_it(tmp_path, setting):
+    config, notice = load("t2v", f"run_dir={tmp_path}", setting)
+    assert (config.diffusion.type, config.model.depth) == ("GaussianDiffusion", 4)
+    assert "as the first release had it" in notice and setting.split("=")[0] in notice
+    with pytest.raises(UserError, match=setting.split("=")[0]):
+        load("t2v", f"run_dir={tmp_path}", setting, "recipes=current")
+
+
+def test_settings_that_fit_neither_recipe_get_todays_error(tmp_path):
+    with pytest.raises(UserError, match="Did you mean 'shift'"):
+        load("t2v", f"run_dir={tmp_path}", "diffusion.shif=2")

@@ -49,12 +49,11 @@ def test_matrices_follow_the_formula_and_the_rest_follows_adamw(monkeypatch, ite
     weights[-2].data = weights[-2].data.contiguous(memory_format=torch.channels_last)
     others = [nn.Parameter(torch.randn(shape)) for shape in [(7,), (5, 4)]]
     expected, twins = [w.detach().clone() for w in weights], copy.deepcopy(others)
-    momenta, rates = [0] * len(weights), [0.1] * 3 + [0.03] * 5
+    momenta, rates = [0] * len(weights), [0.2] * 3 + [0.06] * 5
     settings = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.2}
     groups = [{"params": [*others, *weights[:3]]}, {"params": weights[3:], "lr": 0.03}]
-    ours = muon(
-        groups, **settings, momentum=0.7, iterations=iterations, hidden_matrices=SharedMatrices(weights)
-    )
+    own = {"momentum": 0.7, "iterations": iterations, "matrix_lr_factor": 2}
+    ours = muon(groups, **settings, **own, hidden_matrices=SharedMatrices(weights))
     adamw = torch.optim.AdamW(twins, **settings)
     for _ in range(3):
         for parameter, twin in zip(others, twins, strict=True):
