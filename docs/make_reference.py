@@ -12,7 +12,7 @@ from cineloom import DISTRIBUTION, TASK
 from cineloom.utils.arguments import named_parameters
 from cineloom.utils.config.merge import plain
 from cineloom.utils.config.parse import format_yaml
-from cineloom.utils.config.schema import Recipe, Source
+from cineloom.utils.config.schema import Optimizer, Recipe, Source
 from cineloom.utils.config.specs import SELECTORS, Selector, is_built_in
 
 
@@ -28,7 +28,7 @@ def key_rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
         if field.description:
             default = "" if field.is_required() else as_code(field.default)
             yield f"| `{prefix}{name}` | {default} | {field.description} |"
-        if is_section:
+        if is_section and not (prefix and inner is Optimizer):  # its keys are listed once
             yield from key_rows(inner, f"{name}.")
 
 

@@ -117,16 +117,6 @@ def test_joining_linear_layers_saves_work_and_changes_no_output_or_gradient(fram
 SMALL = {"in_dim": 1, "dim": 32, "context_dim": 8, "dim_mult": (1,), "num_res_blocks": 1, "head_dim": 16}
 
 
-def test_vgens_weights_load_with_pooled_text_and_give_what_they_gave(tmp_path):
-    plain, pooled = (UNet3D(**SMALL, pooled_text=on).eval() for on in (False, True))
-    for parameter in plain.parameters():
-        torch.nn.init.normal_(parameter, std=0.1)
-    torch.save(plain.rename_to_vgen(plain.state_dict()), tmp_path / "non_ema_00000001.pth")
-    cineloom.load_weights(pooled, tmp_path / "non_ema_00000001.pth")
-    inputs = torch.randn(2, 1, 3, 4, 4), torch.tensor([5, 900]), torch.randn(2, 3, 8)
-    assert torch.equal(pooled(*inputs), plain(*inputs))
-
-
 def test_pooled_text_steers_without_cross_attention_and_ignores_padding():
     model = UNet3D(**SMALL, pooled_text=True, norm_groups=4).eval()
     for name, parameter in model.named_parameters():

@@ -56,8 +56,7 @@ def test_the_default_recipe_learns_colour_outline_and_direction(sample_set, tmp_
         f"{path}|||{text}" for text, *words in asked for path in sample_set.glob("_".join(words) + "_*.mp4")
     ]
     (tmp_path / "list.txt").write_text("\n".join(sorted(lines)))
-    short = {"auto_encoder.fit_steps": 600, "auto_encoder.fit_batch_size": 16, "train.steps": 600}
-    short |= {"data.batch_sizes.8": 16, "preview.every": 0}
+    short = {"train.steps": 500, "data.batch_sizes.8": 16, "preview.every": 0}
     short |= {"data.val_fraction": 0}  # rows are held out by their paths, which differ from run to run
     run = cineloom.train("t2v", short | {"run_dir": tmp_path / "run", "data.path": tmp_path / "list.txt"})
 

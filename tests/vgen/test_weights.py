@@ -136,3 +136,17 @@ def test_a_model_that_vgen_lacks_is_not_exported_to_it(tmp_path, clips):
     run = cineloom.train(runs.TINY, {"run_dir": tmp_path / "run", "data.path": clips, "train.steps": 1})
     result = jobs.run("export", run, "--format", "vgen", "--out", tmp_path / "out", expect=2)
     assert "VGen has no model like VideoDiT" in result.err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("key", ["init_from", "pretrain"])
+def test_its_weights_start_a_unet_with_pooled_text_which_gives_what_they_gave(tmp_path, clips, key):
+    source = vgen.unet(in_dim=3).eval()
+    settings = {"run_dir": tmp_path / "run", "data.path": clips, "train.steps": 1, "optimizer.lr": 0}
+    file = vgen.write_ema_set(tmp_path, source, 3)[1]
+    starts = {"init_from": file, "pretrain": {"type": "load_matching", "resume_checkpoint": file}}
+    run = cineloom.train(runs.TINY, settings | {"model": vgen.UNET | {"pooled_text": True}, key: starts[key]})
+    inputs = torch.randn(2, 3, 3, 4, 4), torch.tensor([5, 900]), torch.randn(2, 3, 16)
+    with torch.no_grad():
+        torch.testing.assert_close(cineloom.load(run).model(*inputs), source(*inputs))
+    with pytest.raises(UserError, match=r"model\.pooled_text: VGen's UNet has only false"):
+        export(run, tmp_path / "back", "vgen", None, [])
