@@ -17,4 +17,9 @@ model:
   dropout: 0
   pooled_text: true  # without it, the UNet learns no direction
 
+diffusion: {shift: 4}  # direction is decided at high noise
+
 optimizer: {matrix_lr_factor: 3}
+
+train: {steps: 1800}
+preview: {every: 900}
