@@ -4,8 +4,9 @@
 data:
   dataset: {type: MediaDataset, sample_set: moving_shapes}
   resolution: [32, 32]
-  frame_lens: [1, 8, 8, 8, 8, 8, 8, 8]  # more updates on single frames slow the learning of clips
-  sample_fps: [8, 8, 8, 8, 8, 8, 8, 8]
+  frame_lens: [1, 8]
+  sample_fps: [8, 8]
+  slot_repeats: {8: 7}  # more updates on single frames slow the learning of clips
   batch_sizes: {1: 64, 8: 32}
   num_workers: 0
   cache: auto
@@ -36,7 +37,8 @@ diffusion:
   type: FlowMatching
   timesteps: logit_normal
   shift: 2.5
-  sampler: {type: ddim, eta: 1}  # fresh noise at each step lets so small a model mend a frame
+  sampler: ddim
+  eta: 1  # fresh noise at each step lets so small a model mend a frame
   sample_steps: 25
 
 task: {type: diffusion, p_zero: 0.1, guide_scale: 1.3}  # more guidance pushes the colours too far

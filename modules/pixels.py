@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..utils.errors import UserError
+from ..utils.errors import Mismatch, UserError
 from ..utils.finite import note_unless
 from ..utils.interfaces.components import AutoEncoder, Denoiser
 from ..utils.interfaces.data import Bucket, Shortened
@@ -51,7 +51,7 @@ def check_shape(
         causes = [f"the autoencoder shrinks each side {compression} times"] * (compression > 1)
         causes += [f"{type(model).__name__} takes multiples of {multiple}"] * (multiple > 1)
         width, height = (max(step, round(side / step) * step) for side in (bucket.width, bucket.height))
-        raise UserError(
+        raise Mismatch(
             f"{size_key}: {bucket.width}x{bucket.height} does not fit, since {' and '.join(causes)}. "
             f"Both sides must be multiples of {step}, such as {width}x{height}"
         )

@@ -16,6 +16,10 @@ class NoCounterpart(UserError):
     """A component, or a setting of it, that another library's format cannot express."""
 
 
+class Mismatch(UserError):
+    """Sizes of components and clips that are each valid, and do not go together."""
+
+
 class Unusable(UserError):
     """A sample that cannot be trained on.
 

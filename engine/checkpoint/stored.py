@@ -48,7 +48,7 @@ MODEL = "model"  # the name of a task's main network
 #: Keys that the first release lacks, each with the value that does as it did.
 _LATER_KEYS: dict[str, dict[str, Any]] = {
     "train": NO_SAVINGS,
-    "data": {"shorter_frame_lens": [], "download_limit_gb": Data().download_limit_gb},
+    "data": {"shorter_frame_lens": [], "slot_repeats": {}, "download_limit_gb": Data().download_limit_gb},
     "parallel": {"sequence": 1},
     "ema": {"warmup": False},
 }

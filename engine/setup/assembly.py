@@ -13,7 +13,7 @@ from ...utils.arguments import named_parameters
 from ...utils.commits import pinning
 from ...utils.config import Config
 from ...utils.config.specs import SELECTORS, build, is_built_in, is_rehearsable, promises
-from ...utils.errors import UserError
+from ...utils.errors import Mismatch, UserError
 from ...utils.interfaces.base import implements
 from ...utils.interfaces.components import AutoEncoder, Embedder, Model
 from ...utils.interfaces.conditions import Chosen, Condition, ConditionShape
@@ -197,5 +197,5 @@ def _model_widths(cfg: Config, built: dict[str, Any], rehearsing: bool) -> dict[
         if cfg.model.get(name) not in (None, width):
             latents = "autoencoder" if cfg.auto_encoder else "data"
             origin = latents if name in ("in_dim", "out_dim") else "embedder"
-            raise UserError(f"model.{name}: is {cfg.model[name]}, but the {origin} gives {width}")
+            raise Mismatch(f"model.{name}: is {cfg.model[name]}, but the {origin} gives {width}")
     return widths

@@ -321,7 +321,7 @@ def _fit_stage(training: Stage, settings: Config) -> Stage:
     return fit.changed(
         train=plain | {"steps": settings.fit_steps, "epochs": None, "clip_norm": 1.0},
         checkpoint={"keep": 2, "best": None},
-        data={"cache": False, "batch_sizes": {}},
+        data={"cache": False, "batch_sizes": {}, "slot_repeats": {}},
     )
 
 

@@ -16,6 +16,7 @@ from ...utils.registry import DIFFUSION
 from ..pretrained.hub import library_class
 from .multistep import SCHEDULERS, flow_scheduler
 from .process import Process, Sampler, Scale, weighted_mean
+from .samplers import Eta
 
 TIME_SCALE = 1000  # the denoiser sees `t = 1000 * sigma`, the range that timestep embeddings are made for
 
@@ -35,12 +36,13 @@ class FlowMatching(Process):
         sample_shift: the shift of sampling, where that is another.
         even_steps: before the shift, sampling's levels run from 1 to `1 / steps`, and not to about 0.
         last_sigma: sampling's levels are stretched to end at this one, before the step to 0.
+        eta: short for the `eta` of the sampler `ddim`.
     """
 
     num_timesteps = TIME_SCALE
     adjustable = (
         *("timesteps", "logit_mean", "logit_std", "shift"),
-        *("sample_steps", "sampler", "sample_shift", "even_steps", "last_sigma"),
+        *("sample_steps", "sampler", "sample_shift", "even_steps", "last_sigma", "eta"),
     )
 
     def __init__(
@@ -54,8 +56,11 @@ class FlowMatching(Process):
         sample_shift: PositiveFloat | None = None,
         even_steps: bool = False,
         last_sigma: Annotated[float, Field(gt=0, lt=1)] | None = None,
+        eta: Eta = 0.0,
     ) -> None:
         super().__init__(sampler, sample_steps)
+        if eta:
+            self._pass_on("ddim", "eta", eta)
         self.timesteps, self.logit_mean, self.logit_std = timesteps, logit_mean, logit_std
         self._points = shift if isinstance(shift, Sequence) else None
         self.shift: float = shift[0][1] if isinstance(shift, Sequence) else shift

@@ -101,15 +101,6 @@ class GaussianDiffusion(Process):
         if var_type != "fixed_small":
             self._pass_on("ddpm", "var_type", var_type)
 
-    def _pass_on(self, sampler: str, key: str, value: object) -> None:
-        """No error: the key may come from a base recipe or a stored run, and the sampler from an override."""
-        if self.sampler["type"] != sampler:
-            log.warning(
-                "diffusion.%s has no effect: it is for %s, not %s", key, sampler, self.sampler["type"]
-            )
-        elif self.sampler.setdefault(key, value) != value:
-            log.warning("diffusion.%s has no effect, since diffusion.sampler.%s is given", key, key)
-
     def loss(
         self,
         denoise: Denoise,

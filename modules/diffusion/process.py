@@ -1,5 +1,6 @@
 """What Gaussian diffusion and flow matching share: `x_t = alpha_t * x0 + sigma_t * eps`, and the samplers."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor
 from ...utils.errors import UserError
 from ...utils.interfaces.components import Denoise, Diffusion, Estimate, Level
 from ...utils.registry import SAMPLER
+
+log = logging.getLogger(__name__)
 
 Scale = Tensor | float
 Sampler = str | dict[str, Any]  # a `SAMPLER` type, or a spec
@@ -34,6 +37,15 @@ class Process(Diffusion, ABC):
     def __init__(self, sampler: Sampler, sample_steps: int) -> None:
         self.sampler: dict[str, Any] = {"type": sampler} if isinstance(sampler, str) else dict(sampler)
         self.sample_steps = sample_steps
+
+    def _pass_on(self, sampler: str, key: str, value: object) -> None:
+        """No error: the key may come from a base recipe or a stored run, and the sampler from an override."""
+        if self.sampler["type"] != sampler:
+            log.warning(
+                "diffusion.%s has no effect: it is for %s, not %s", key, sampler, self.sampler["type"]
+            )
+        elif self.sampler.setdefault(key, value) != value:
+            log.warning("diffusion.%s has no effect, since diffusion.sampler.%s is given", key, key)
 
     @abstractmethod
     def draw_timesteps(self, x0: Tensor) -> Tensor:

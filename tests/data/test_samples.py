@@ -210,3 +210,9 @@ def test_a_short_clip_of_a_small_set_is_decoded_once_for_all_its_windows(tmp_pat
         assert len(windows) > 2
         assert all(torch.equal(dataset.read(window), decode(dataset, window)) for window in windows)
     assert len(calls) == 1
+
+
+def test_a_repeated_slot_is_as_if_it_were_listed_so_often(tmp_path, clips):
+    runs.train(tmp_path / "repeated", clips, "data.slot_repeats={4: 2, 9: 5}")
+    runs.train(tmp_path / "listed", clips, "data.frame_lens=[1, 4, 4]", "data.sample_fps=[8, 8, 8]")
+    assert runs.losses(tmp_path / "repeated") == runs.losses(tmp_path / "listed")

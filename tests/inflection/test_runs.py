@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from support import jobs, runs, text_runs
 
 import cineloom
@@ -87,6 +88,8 @@ def test_an_export_keeps_the_training_examples_and_no_others(trained, language, 
     kept = json.loads(cineloom.load(tmp_path / "export").task.state_dict()["examples"])
     lines = [line.split("\t") for line in (language / "train.tsv").read_text().splitlines()]
     assert [["".join(lemma), "".join(form)] for lemma, _, form in kept] == [line[:2] for line in lines]
+    jobs.run("export", trained, "--out", tmp_path / "without", "task.analogy=0")
+    assert torch.load(tmp_path / "without/state.pt") == {}
 
 
 def test_the_model_also_predicts_without_analogy(trained):

@@ -144,3 +144,10 @@ def test_what_other_codes_lack_is_refused_by_name(setting):
     for export in (model.to_diffusers, lambda: model.require_as_in("VGen's UNet")):
         with pytest.raises(cineloom.UserError, match=rf"model\.{next(iter(setting))}: "):
             export()
+
+
+def test_vgens_weights_are_refused_by_a_unet_with_other_norm_groups():
+    model = UNet3D(**SMALL, norm_groups=4)
+    match_state(model, model.state_dict(), "its own")
+    with pytest.raises(cineloom.UserError, match=r"model\.norm_groups: is 4"):
+        match_state(model, model.rename_to_vgen(model.state_dict()), "VGen's")

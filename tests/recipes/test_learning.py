@@ -45,7 +45,11 @@ def test_each_measure_sees_its_own_fault_alone(sample_set):
     red, blue, square = (
         read(sample_set / f"{name}_left_00.mp4") for name in ("red_circle", "blue_circle", "red_square")
     )
-    faults = {"colour": np.concatenate([red[:7], red[7:, ..., ::-1]]), "outline": square, "direction": red[::-1]}
+    faults = {
+        "colour": np.concatenate([red[:7], red[7:, ..., ::-1]]),
+        "outline": square,
+        "direction": red[::-1],
+    }
     for name, clip in [*faults.items(), ("colour", blue)]:
         assert score([clip], [("", "red", "circle", "left")], SAMPLE) == ALL_RIGHT | {name: 0}
 

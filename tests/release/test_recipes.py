@@ -219,9 +219,7 @@ def test_a_machine_without_the_run_takes_the_recipe_from_rank_0(tmp_path):
     assert KEEPS in results[0].err and "Finished at step 6" in results[0].err
 
 
-@pytest.mark.parametrize(
-    "setting", ["diffusion.mean_type=x0", "auto_encoder.layers_per_block=2", "data.sample_fps=[4, 4]"]
-)
+@pytest.mark.parametrize("setting", ["diffusion.mean_type=x0", "auto_encoder.layers_per_block=2"])
 def test_settings_that_fit_only_the_released_recipe_get_it(tmp_path, setting):
     config, notice = load("t2v", f"run_dir={tmp_path}", setting)
     assert (config.diffusion.type, config.model.depth) == ("GaussianDiffusion", 4)
@@ -233,3 +231,36 @@ def test_settings_that_fit_only_the_released_recipe_get_it(tmp_path, setting):
 def test_settings_that_fit_neither_recipe_get_todays_error(tmp_path):
     with pytest.raises(UserError, match="Did you mean 'shift'"):
         load("t2v", f"run_dir={tmp_path}", "diffusion.shif=2")
+
+
+@pytest.mark.parametrize("setting", ["data.sample_fps=[4, 4]", "diffusion.eta=0", "optimizer.lr=1e-3"])
+def test_the_releases_usual_overrides_work_on_todays_recipe(tmp_path, setting):
+    config, notice = load("t2v", f"run_dir={tmp_path}", setting)
+    assert (config.diffusion.type, notice) == ("FlowMatching", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        *(("t2v", key) for key in ("optimizer", "auto_encoder", "diffusion", "schedule")),
+        ("inflection", "optimizer"),
+    ],
+)
+def test_naming_a_released_type_keeps_the_arguments_that_the_recipe_had_for_it(name, key):
+    released, today = load_config(name, ["recipes=first_release"]), load_config(name)
+    config = load_config(name, [f"{key}.type={released[key]['type']}"])
+    assert config[key] == released[key] != today[key] and config.model == today.model
+
+
+def test_sizes_that_fit_only_the_released_recipe_name_the_remedy(tmp_path, train, clips):
+    settings = ["t2v", f"run_dir={tmp_path}", f"data.path={clips}", "model.in_dim=8"]
+    assert "gives 12. Settings for version 0.1.0's recipe need" in train(*settings, expect=2)
+    assert "0.1.0" not in train(*settings, "model.in_dim=7", "recipes=first_release", expect=2)
+
+
+def test_check_takes_the_recipe_of_the_run_on_its_data(tmp_path, monkeypatch, clips):
+    monkeypatch.chdir(tmp_path)
+    for run, is_kept in (("t2v", False), (f"t2v-{clips.name}", True)):
+        (folder := tmp_path / "runs" / run).mkdir(parents=True)
+        write_config(load_config("t2v", ["recipes=first_release"]), folder)
+        assert (KEEPS in jobs.run("check", clips).err) == is_kept

@@ -15,6 +15,7 @@ from ...modules.datasets.video.findings import FindingsWriter, findings_folder
 from ...modules.datasets.video.sources import Defaults, Rows, read_source, stray_masks
 from ...modules.datasets.video.verdicts import Verdict, judge_all
 from ...utils.config import Config, load_run_config, resolve_config
+from ...utils.config.draft import make_draft
 from ...utils.config.merge import override
 from ...utils.config.parse import parse_yaml
 from ...utils.config.schema import Source, as_sources
@@ -38,7 +39,8 @@ def check(
     """Print what training would make of the data at `path`, and keep the findings for it."""
     if workers is not None and workers < 1:
         raise UserError(f"--workers: should be 1 or more, got {workers}")
-    config = load_run_config(cfg, overrides)
+    run_dir = make_draft(cfg, [f"data.path={json.dumps(path)}", *overrides]).content["run_dir"]
+    config = load_run_config(cfg, [*overrides, f"run_dir={json.dumps(run_dir)}"])  # of a run on this data
     data, sources = config.data, _sources(path, config)
     if data.dataset.type not in ("MediaDataset", "CaptionDataset"):
         raise UserError(

@@ -14,7 +14,9 @@ from ...engine.job import run_engine
 from ...engine.launch import launch
 from ...engine.launch.rank import Job
 from ...utils.config import Config, Overrides, load_config, load_run_config
+from ...utils.config.bundled import changed_since_release
 from ...utils.config.merge import plain
+from ...utils.errors import Mismatch
 
 log = logging.getLogger(__name__)
 
@@ -48,4 +50,9 @@ def _on_rank(
         log.warning("%s", notice)
     # Rank 0's machine may be the only one that has the run yet, and so knows which recipes it began with.
     recipes = world.on_main(lambda: plain(cfg.recipes))
-    job(cfg if recipes == cfg.recipes else reload(recipes), world)
+    try:
+        job(cfg if recipes == cfg.recipes else reload(recipes), world)
+    except Mismatch as error:
+        if not changed_since_release(recipes):
+            raise
+        raise Mismatch(f"{error}. Settings for version 0.1.0's recipe need recipes=first_release") from None

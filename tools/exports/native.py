@@ -35,7 +35,8 @@ def write(run: Opened, folder: Path) -> None:
         write_safetensors(place / EXPORTED_MODEL, to_published(network, run.exported_state(name)))
     train = run.cfg.train | {key: stored.config["train"].get(key) for key in (*NO_SAVINGS, "memory_gb")}
     write_config(Config(run.cfg | {"lora": None, "train": train}), folder)  # the adapters are merged
-    torch.save({key: state for key, state in stored.state.items() if key == "task"}, folder / STATE)
+    has_state = "task" in stored.state and run.task.state_dict() is not None  # an override may end its use
+    torch.save({"task": stored.state["task"]} if has_state else {}, folder / STATE)
     write_held(run.frozen.held_states(), folder)
     has_wide_weights = any(t.dtype == torch.float32 and t.ndim > 1 for t in run.exported_state().values())
     is_wide = run.base_dtype == "fp32" or (has_wide_weights and run.cfg.train.precision != "bf16")

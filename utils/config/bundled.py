@@ -34,7 +34,7 @@ class Edition:
             _edition.reset(token)
 
     def read(self, name: str) -> dict[str, Any]:
-        released = RECIPES / FIRST_RELEASE / f"{name}.yaml"
+        released = released_file(name)
         if isinstance(self.choice, Mapping) and isinstance(self.choice.get(name), dict):
             self.used[name] = self.choice[name]
         elif self.choice == FIRST_RELEASE and released.is_file():
@@ -50,6 +50,18 @@ class Edition:
         if self.choice in (None, "current"):
             return self.used or None
         return (self.choice == FIRST_RELEASE and self.used) or self.choice
+
+
+def released_file(name: str) -> Path:
+    return RECIPES / FIRST_RELEASE / f"{name}.yaml"
+
+
+def changed_since_release(recipes: object) -> bool:
+    """Whether a config's record of its recipes has one that the first release had in another form."""
+    return isinstance(recipes, Mapping) and any(
+        (file := released_file(name)).is_file() and read_yaml(file) != content
+        for name, content in recipes.items()
+    )
 
 
 def read_file(path: Path, repeats: list[str] | None = None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..errors import UserError
 from ..registry import DEFAULTS
 from ..storage.urls import is_url
-from .bundled import Edition
+from .bundled import FIRST_RELEASE, Edition, released_file
 from .merge import Overrides, find_recipe, inherit, override, read_recipe
 
 #: A file, a bundled name or a mapping.
@@ -24,10 +24,10 @@ class Draft(NamedTuple):
 
 def make_draft(source: RecipeSource, overrides: Overrides, recipes: object = None) -> Draft:
     """`recipes` is a value of that key, and counts unless the recipe or an override gives one."""
-    today = _merged(source, overrides, Edition())
+    today = _with_released_sections(source, overrides, Edition())
     if (choice := today.content.get("recipes")) is None and (choice := recipes) is None:
         return today
-    draft = _merged(source, overrides, Edition(choice))
+    draft = _with_released_sections(source, overrides, Edition(choice))
     return draft._replace(content=draft.content | {"run_dir": today.content["run_dir"]})
 
 
@@ -37,6 +37,25 @@ def automatic_type(content: Mapping[str, Any]) -> str | None:
         case {"model": {"type": str(kind)}} if kind in DEFAULTS:
             return kind
     return None
+
+
+def _with_released_sections(source: RecipeSource, overrides: Overrides, edition: Edition) -> Draft:
+    """Naming the type that a bundled recipe was released with keeps the arguments that it had for it."""
+    draft = _merged(source, overrides, edition)
+    replaced = [
+        key
+        for key, section in draft.content.items()
+        if (own := {_type_of(recipe.get(key)) for recipe in edition.used.values()} - {None})
+        and _type_of(section) not in {None, *own}
+    ]
+    if not replaced or not all(released_file(name).is_file() for name in edition.used):
+        return draft
+    released = _merged(source, overrides, Edition(FIRST_RELEASE)).content
+    return draft._replace(content=draft.content | {key: released[key] for key in replaced})
+
+
+def _type_of(section: object) -> str | None:
+    return str(section["type"]) if isinstance(section, Mapping) and "type" in section else None
 
 
 def _merged(source: RecipeSource, overrides: Overrides, edition: Edition) -> Draft:

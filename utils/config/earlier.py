@@ -14,7 +14,8 @@ from .locations import check_locations
 from .parse import parse_yaml
 
 CONFIG, FIT_FOLDER = "config.yaml", "auto_encoder"
-_OF_FIT = ("frame_lens", "sample_fps", "batch_sizes", "cache")  # the keys of `data` that a fit sets anew
+#: The keys of `data` that a fit sets anew.
+_OF_FIT = ("frame_lens", "sample_fps", "slot_repeats", "batch_sizes", "cache")
 
 
 def earlier_config(content: Mapping[str, Any], with_mirror: bool = True) -> dict[str, Any]:

@@ -175,6 +175,8 @@ class Data(Section):
     """A row too short for a slot trains there at the longest of these that it fills. 1 takes photos."""
     sample_fps: list[Positive] = Field(default=[8.0])
     """Each slot's frame rate."""
+    slot_repeats: dict[str, Annotated[Size, Field(le=1000)]] = Field(default={})
+    """By frame count, how many times in a row such a slot counts, as if it were listed so often."""
     batch_sizes: dict[str, Size] | Size | Literal["auto"] = 1
     """Samples per micro-batch: a number, one for each frame count, or `auto` to measure them."""
     max_batch_size: Size = 256
@@ -210,6 +212,9 @@ class Data(Section):
                 f"data.frame_lens has {len(self.frame_lens)} entries and data.sample_fps has "
                 f"{len(self.sample_fps)}; each slot needs one of both"
             )
+        for key in self.slot_repeats:
+            if not key.isdecimal():
+                raise ValueError(f"data.slot_repeats: the key '{key}' should be a frame count")
         if self.batch_sizes == "auto":
             return self
         if isinstance(self.batch_sizes, int):

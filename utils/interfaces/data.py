@@ -199,7 +199,8 @@ def pools_of(dataset: Dataset, bucket: Bucket) -> list[Pool]:
 def slot_buckets(data: Any) -> list[Bucket]:
     """Each slot's bucket, from the config's `data` section."""
     slots = zip(data.frame_lens, data.sample_fps, strict=True)
-    return [Bucket(frames, float(fps), *data.resolution) for frames, fps in slots]
+    listed = [Bucket(frames, float(fps), *data.resolution) for frames, fps in slots]
+    return [bucket for bucket in listed for _ in range(data.slot_repeats.get(str(bucket.frames), 1))]
 
 
 def all_buckets(data: Any) -> list[Bucket]:

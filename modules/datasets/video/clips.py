@@ -269,7 +269,7 @@ class Clips(Dataset):
         return _remembered(self._decoded, window, lambda: self.decode(window))
 
     def _whole_clip(self, window: Window) -> Window | None:
-        """All frames of a short clip, if the set is so small that they will be there for its other windows."""
+        """All frames of a short clip, if the set is so small that they stay for its other windows."""
         bucket = window.bucket
         count = self.info(window.file, window.signature).windows(1, bucket.fps)
         set_bytes = len(self) * len(self.fixed_crops()) * count * bucket.width * bucket.height * 3

@@ -184,8 +184,15 @@ class UNet3D(VideoDenoiser):
         """A state dict from VGen or diffusers under our names. One of ours comes back unchanged."""
         if diffusers_format.is_diffusers_state(state):
             diffusers_format.require_heads(state, self.head_dim)
-            return diffusers_format.from_diffusers_state(state)
-        return from_vgen(state)
+            renamed = diffusers_format.from_diffusers_state(state)
+        else:
+            renamed = from_vgen(state)
+        if self.norm_groups != NORM_GROUPS and renamed.keys() != state.keys():
+            raise UserError(
+                f"model.norm_groups: is {self.norm_groups}, but weights from VGen or diffusers are for "
+                f"{NORM_GROUPS}. For those of version 0.1.0's t2v_unet, give recipes=first_release"
+            )
+        return renamed
 
     rename_to_vgen = staticmethod(to_vgen)
 
@@ -202,7 +209,8 @@ class UNet3D(VideoDenoiser):
             if found != needed:
                 raise NoCounterpart(
                     f"model.{name}: {counterpart} has only {str(needed).lower()}, "
-                    f"and this model has {str(found).lower()}"
+                    f"and this model has {str(found).lower()}. Export it in the native format, "
+                    f"or train with model.{name}={str(needed).lower()}"
                 )
 
     def to_diffusers(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ....utils.errors import UserError
 from ....utils.interfaces.components import Denoise
-from ....utils.interfaces.data import ClipBatch
+from ....utils.interfaces.data import ClipBatch, slot_buckets
 from ....utils.interfaces.training import Frozen, Trained
 from ....utils.registry import TASK
 from ...diffusion.process import weighted_mean
@@ -62,7 +62,7 @@ class DistributionMatching(Distillation):
         self.guided_below = guided_below
         self.critic, self.critic_optimizer = self.twin(is_trained=True), critic_optimizer or {}
         # With a common factor, the student's turns would meet some slots always, and others never.
-        slots = len(data.frame_lens) if data else 1
+        slots = len(slot_buckets(data)) if data else 1
         self.every = next(n for n in count(critic_updates) if math.gcd(n, slots) == 1)
         if self.every != critic_updates and self.device.type != "meta":
             log.info(
