@@ -13,13 +13,11 @@ model:
   attn_scales: [0.5]
   head_dim: 16
   num_heads: 2
-  norm_groups: 4
   dropout: 0
-  pooled_text: true  # without it, the UNet learns no direction
 
 diffusion: {shift: 4}  # direction is decided at high noise
 
 optimizer: {matrix_lr_factor: 3}
 
-train: {steps: 1800}
-preview: {every: 900}
+train: {steps: 2400}
+preview: {every: 1200}

@@ -118,7 +118,7 @@ SMALL = {"in_dim": 1, "dim": 32, "context_dim": 8, "dim_mult": (1,), "num_res_bl
 
 
 def test_pooled_text_steers_without_cross_attention_and_ignores_padding():
-    model = UNet3D(**SMALL, pooled_text=True, norm_groups=4).eval()
+    model = UNet3D(**SMALL, pooled_text=True).eval()
     for name, parameter in model.named_parameters():
         if "proj_out" not in name:  # the transformers stay switched off
             torch.nn.init.normal_(parameter, std=0.1)
@@ -128,26 +128,6 @@ def test_pooled_text_steers_without_cross_attention_and_ignores_padding():
     assert y.grad[0].abs().sum(dim=1).bool().tolist() == [True, True, False]
 
 
-@pytest.mark.parametrize(("groups", "matters"), [(32, False), (4, True)])
-def test_a_group_of_one_channel_erases_the_timestep(groups, matters):
-    torch.manual_seed(0)
-    model = UNet3D(**SMALL, norm_groups=groups).eval().double()
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
-    x = torch.randn(1, 1, 2, 4, 4).double()
-    assert ((model(x, torch.tensor([5])) - model(x, torch.tensor([900]))).abs().max() > 1e-6) == matters
-
-
-@pytest.mark.parametrize("setting", [{"pooled_text": True}, {"norm_groups": 4}])
-def test_what_other_codes_lack_is_refused_by_name(setting):
-    model = UNet3D(**SMALL, **setting)
-    for export in (model.to_diffusers, lambda: model.require_as_in("VGen's UNet")):
-        with pytest.raises(cineloom.UserError, match=rf"model\.{next(iter(setting))}: "):
-            export()
-
-
-def test_vgens_weights_are_refused_by_a_unet_with_other_norm_groups():
-    model = UNet3D(**SMALL, norm_groups=4)
-    match_state(model, model.state_dict(), "its own")
-    with pytest.raises(cineloom.UserError, match=r"model\.norm_groups: is 4"):
-        match_state(model, model.rename_to_vgen(model.state_dict()), "VGen's")
+def test_pooled_text_is_not_exported_to_diffusers():
+    with pytest.raises(cineloom.UserError, match=r"model\.pooled_text: diffusers"):
+        UNet3D(**SMALL, pooled_text=True).to_diffusers()

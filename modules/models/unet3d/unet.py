@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,7 @@ from ..denoiser import DropoutRate, VideoDenoiser
 from ..layers.basic import ZeroConv2d, ZeroLinear, masked_mean, sinusoidal_features
 from . import diffusers_format
 from .attention import SpatialTransformer, TemporalTransformer
-from .layers import NORM_GROUPS, GroupNorm, ResBlock, norm_conv, regroup, to_frames, upsample
+from .layers import NORM_GROUPS, ResBlock, norm_conv, regroup, to_frames, upsample
 
 STEM = "input_blocks.0.0.weight"
 
@@ -46,9 +46,8 @@ class UNet3D(VideoDenoiser):
         y_dim: accepted because VGen's configs have it; unused there too.
         concat_dim: further input channels, which get zeros. The weights of VideoLCM and TF-T2V have 8.
         pooled_text: add the caption's mean embedding to the timestep's, so that it steers every block.
-            Through cross-attention alone, a caption gains control of motion very slowly. The layer starts
-            at zero, so weights that lack it load, and give what they gave.
-        norm_groups: a divisor of 32. A group of one channel erases the timestep, which is added per channel.
+            Through cross-attention alone, a caption gains control slowly. The layer starts at zero, so
+            weights that lack it load, and give what they gave. VGen and diffusers have no place for it.
     """
 
     stock_pipeline = StockPipeline(
@@ -74,7 +73,6 @@ class UNet3D(VideoDenoiser):
         conditions: Mapping[str, ConditionShape] | None = None,
         concat_dim: NonNegativeInt = 0,
         pooled_text: bool = False,
-        norm_groups: Literal[1, 2, 4, 8, 16, 32] = 32,
     ) -> None:
         super().__init__(in_dim, context_dim, spatial_multiple=2 ** (len(dim_mult) - 1))
         if dim % NORM_GROUPS:
@@ -134,10 +132,6 @@ class UNet3D(VideoDenoiser):
             if level > 0:
                 block.append(upsample(width))
         self.out = norm_conv(ZeroConv2d(width, self.out_dim, 3, padding=1))
-        self.norm_groups = norm_groups
-        for layer in self.modules():
-            if isinstance(layer, GroupNorm):
-                layer.num_groups = norm_groups
         self.add_conditions(conditions, (1, 1, 1), dim, time_dim)
         self.optional_parts = [*self.optional_parts, *["pooled_text_embed"] * pooled_text]
 
@@ -184,15 +178,8 @@ class UNet3D(VideoDenoiser):
         """A state dict from VGen or diffusers under our names. One of ours comes back unchanged."""
         if diffusers_format.is_diffusers_state(state):
             diffusers_format.require_heads(state, self.head_dim)
-            renamed = diffusers_format.from_diffusers_state(state)
-        else:
-            renamed = from_vgen(state)
-        if self.norm_groups != NORM_GROUPS and renamed.keys() != state.keys():
-            raise UserError(
-                f"model.norm_groups: is {self.norm_groups}, but weights from VGen or diffusers are for "
-                f"{NORM_GROUPS}. For those of version 0.1.0's t2v_unet, give recipes=first_release"
-            )
-        return renamed
+            return diffusers_format.from_diffusers_state(state)
+        return from_vgen(state)
 
     rename_to_vgen = staticmethod(to_vgen)
 
@@ -201,11 +188,7 @@ class UNet3D(VideoDenoiser):
 
         Each of `further` is an argument's name, its value here and the counterpart's.
         """
-        for name, found, needed in (
-            *further,
-            ("pooled_text", self.pooled_text_embed is not None, False),
-            ("norm_groups", self.norm_groups, NORM_GROUPS),
-        ):
+        for name, found, needed in (*further, ("pooled_text", self.pooled_text_embed is not None, False)):
             if found != needed:
                 raise NoCounterpart(
                     f"model.{name}: {counterpart} has only {str(needed).lower()}, "
