@@ -25,7 +25,7 @@ class ConsistencyDistillation(Distillation):
         huber_c: errors below this count by their square, and larger ones by their size.
     """
 
-    # At 0.35x, the default model diverges.
+    # At 0.35x, a small model diverged.
     usual = {"optimizer": {"lr": "1x"}}, {"optimizer": {"lr": "0.035x"}}
 
     def __init__(
