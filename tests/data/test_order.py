@@ -2,7 +2,6 @@ from collections import Counter
 from fractions import Fraction
 
 import pytest
-from easydict import EasyDict
 from hypothesis import given
 from hypothesis import strategies as st
 from support import runs
@@ -10,12 +9,13 @@ from support.data import opened
 
 from cineloom.engine.data.order import SampleOrder, Slots
 from cineloom.engine.data.shuffle import Dealer, Permutation
+from cineloom.utils.config.schema import Data
 
 
 def order_of(rows, frame_lens, batch_sizes, seed=0):
     data = {"frame_lens": frame_lens, "sample_fps": [8] * len(frame_lens), "resolution": (16, 16)}
     sizes = {str(frames): size for frames, size in batch_sizes.items()}
-    return SampleOrder(range(rows), Slots(EasyDict(data, batch_sizes=sizes)), seed)
+    return SampleOrder(range(rows), Slots(Data(**data, batch_sizes=sizes)), seed)
 
 
 def rows_of(order, numbers):

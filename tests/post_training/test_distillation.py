@@ -159,7 +159,8 @@ def test_a_student_with_another_sampler_gets_a_warning(caplog):
 
 
 def test_the_students_turns_meet_every_slot():
-    process, data = PROCESSES["flow"](), Config(frame_lens=[1, 1], dataset={})
+    slots = {"frame_lens": [1], "sample_fps": [8], "slot_repeats": {"1": 2}}
+    process, data = PROCESSES["flow"](), Config(slots, resolution=[2, 2], dataset={})
     task, _ = make(DistributionMatching, process, Point(process, 0.0), critic_updates=4, data=data)
     assert math.gcd(task.named_networks()["model"].every, 2) == 1
 
