@@ -61,7 +61,7 @@ def test_each_mode_holds_fewer_bytes_than_the_one_before():
 def test_the_dry_run_ranks_the_modes_likewise():
     def estimate(mode):
         arguments = ["--cfg", "t2v", "--dry-run", "data.batch_sizes=512", "model.depth=8"]
-        arguments += ["data.resolution=[64, 64]"]
+        arguments += ["recipes=first_release"]  # on it, activations and not encoding make the peak
         plan = jobs.run("train", *arguments, f"train.activation_checkpointing={mode}").out
         return float(re.search(r"activations +([\d.]+) GB", plan)[1])
 
