@@ -30,7 +30,10 @@ import numpy as np
 from shapes import SETS, Vocabulary, score, write_set
 
 from cineloom import load
+from cineloom.engine.checkpoint.stored import checkpoint_folder
+from cineloom.engine.run_folder import read_json_lines
 from cineloom.utils.config import load_config
+from cineloom.utils.cores import usable_cores
 
 GOOD, SHARE_OF_TIME = 0.97, 2 / 3
 CHECKPOINTS = 4
@@ -50,9 +53,9 @@ def cineloom(*arguments: object) -> None:
     )
 
 
-def judge(run: Path, words: Vocabulary, repeats: int, **options: Any) -> dict[str, float]:
+def judge(run: Path, words: Vocabulary, repeats: int) -> dict[str, float]:
     asked = words.captions() * repeats
-    return score(list(load(run).generate([caption for caption, *_ in asked], **options)), asked, words)
+    return score(list(load(run).generate([caption for caption, *_ in asked])), asked, words)
 
 
 def measure(cfg: str, overrides: Sequence[str], run: Path, words: Vocabulary, repeats: int) -> dict[str, Any]:
@@ -65,8 +68,8 @@ def measure(cfg: str, overrides: Sequence[str], run: Path, words: Vocabulary, re
     wall_s, used = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
 
     last, good_after = None, None
-    for saved in map(json.loads, reversed(clock.read_text().splitlines())):
-        shares = judge(run / f"checkpoints/step_{saved['step']:08d}", words, repeats)
+    for saved in reversed(list(read_json_lines(clock))):
+        shares = judge(checkpoint_folder(run, saved["step"]), words, repeats)
         last = last or shares
         if min(shares.values()) < GOOD:
             break
@@ -96,7 +99,7 @@ def main() -> int:
     names, recipes = options.data or ["sample", "unseen"], {"today": options.overrides}
     recipes |= {} if options.alone else {"release": FIRST_RELEASE}
     if options.jobs > 1:
-        os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // options.jobs))
+        os.environ["OMP_NUM_THREADS"] = str(max(1, usable_cores() // options.jobs))
 
     rows = {}
     # A process for each trial, so that the CPU time of its children is that trial's.
