@@ -15,7 +15,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import av
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -24,8 +23,10 @@ from PIL import Image
 from real_clips import split, write_listings
 from torch import Tensor
 
-from cineloom import load
-from cineloom.modules.pixels import to_pixels
+from cineloom import load, read_clip
+from cineloom.modules.pixels import to_frames, to_pixels
+from cineloom.utils.media.read import probe
+from cineloom.utils.media.types import MediaFile
 
 GOOD, CELLS, SHOWN = 0.8, 8, 4
 
@@ -34,9 +35,9 @@ def stretches(rows: Sequence[tuple[Path, str]], frames: int, fps: float) -> tupl
     """uint8 `[stretches, frames, height, width, 3]`, one from each frame of each file, and their captions."""
     clips, captions = [], []
     for path, caption in rows:
-        with av.open(str(path)) as file:
-            offsets = (np.arange(frames) * float(file.streams.video[0].average_rate) / fps).astype(int)
-            whole = np.array([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+        info = probe(MediaFile(str(path)))
+        whole = read_clip(path, info.windows(1, info.fps), info.fps)
+        offsets = (np.arange(frames) * info.fps / fps).astype(int)
         starts = range(len(whole) - offsets[-1])
         clips += [whole[start + offsets] for start in starts]
         captions += [caption] * len(starts)
@@ -83,8 +84,7 @@ def nearest(clips: Tensor, training: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def reconstructed(auto_encoder: torch.nn.Module, clips: Tensor) -> Tensor:
-    pixels = auto_encoder.decode(auto_encoder.sample_latents(auto_encoder.encode(to_pixels(clips))))
-    return ((pixels.clamp(-1, 1) + 1) * 127.5).round().byte().movedim(1, -1)
+    return to_frames(auto_encoder.decode(auto_encoder.sample_latents(auto_encoder.encode(to_pixels(clips)))))
 
 
 def report(run: Path, splits: dict[str, list[tuple[Path, str]]], repeats: int, sheet: Path) -> float:
@@ -98,16 +98,17 @@ def report(run: Path, splits: dict[str, list[tuple[Path, str]]], repeats: int, s
         "training, reconstructed": (reconstructed(pipeline.task.auto_encoder, training[some]), known[some]),
         "sampled": (samples, actions * repeats),
     }
-    for name, (clips, captions) in groups.items():
+    named = {name: classifier.accuracy(*group) for name, group in groups.items()}
+    for name, (clips, _) in groups.items():
         distances, _ = nearest(clips, training)
-        row = {"clips": name, "count": len(clips), "named": round(classifier.accuracy(clips, captions), 3)}
+        row = {"clips": name, "count": len(clips), "named": round(named[name], 3)}
         row |= {"median_distance": round(distances.median().item(), 1)}
         print(json.dumps(row | {"least_distance": round(distances.min().item(), 1)}), flush=True)
 
     shown = samples[: SHOWN * len(actions)]
     beside = torch.cat([shown, training[nearest(shown, training)[1]]], dim=1)
     Image.fromarray(np.vstack([np.hstack(clip) for clip in beside.numpy()])).save(sheet)
-    return classifier.accuracy(*groups["sampled"])
+    return named["sampled"]
 
 
 def main() -> int:
