@@ -152,6 +152,12 @@ def as_sources(value: Any) -> list[Source]:
 DataPath = FilePath | Source | Annotated[list[FilePath | Source], Field(min_length=1)] | None
 
 
+def _require_frame_counts(name: str, by_frames: dict[str, int]) -> None:
+    for key in by_frames:
+        if not key.isdecimal():
+            raise ValueError(f"{name}: the key '{key}' should be a frame count")
+
+
 class Data(Section):
     dataset: Spec = Field(default={"type": "MediaDataset"})
     """A `DATASETS` spec."""
@@ -212,16 +218,12 @@ class Data(Section):
                 f"data.frame_lens has {len(self.frame_lens)} entries and data.sample_fps has "
                 f"{len(self.sample_fps)}; each slot needs one of both"
             )
-        for key in self.slot_repeats:
-            if not key.isdecimal():
-                raise ValueError(f"data.slot_repeats: the key '{key}' should be a frame count")
+        _require_frame_counts("data.slot_repeats", self.slot_repeats)
         if self.batch_sizes == "auto":
             return self
         if isinstance(self.batch_sizes, int):
             self.batch_sizes = {str(frames): self.batch_sizes for frames in self.frame_lens}
-        for key in self.batch_sizes:
-            if not key.isdecimal():
-                raise ValueError(f"data.batch_sizes: the key '{key}' should be a frame count")
+        _require_frame_counts("data.batch_sizes", self.batch_sizes)
         for frames in self.frame_lens:
             if str(frames) not in self.batch_sizes:
                 raise ValueError(f"data.batch_sizes has no entry for the {frames} in data.frame_lens")
