@@ -103,10 +103,6 @@ def resolve_config(content: Mapping[str, Any]) -> Config:
         resolved["data"]["dataset"] = {"type": "VGenDataset", "video": resolved["data"]["dataset"]}
     for path, selector, section in find_specs(resolved):
         _complete(path, selector, section)
-    if optimizer := (resolved["auto_encoder"] or {}).get("fit_optimizer"):
-        if "lr" in optimizer:
-            raise UserError("auto_encoder.fit_optimizer.lr: give it as auto_encoder.fit_lr")
-        _complete("auto_encoder.fit_optimizer", SELECTORS["optimizer"], dict(optimizer))
     return Config(resolved)
 
 

@@ -425,6 +425,12 @@ class AutoEncoder(Section):
     fit_optimizer: Optimizer | None = None
     """The fit's optimizer, as `optimizer` but without `lr`. Unset, it is AdamW with betas of 0.9 and 0.95."""
 
+    @model_validator(mode="after")
+    def _has_one_rate(self) -> Self:
+        if hasattr(self.fit_optimizer, "lr"):
+            raise ValueError("auto_encoder.fit_optimizer.lr: give it as auto_encoder.fit_lr")
+        return self
+
 
 class Condition(Section):
     model_config = ConfigDict(extra="allow")

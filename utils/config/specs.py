@@ -90,6 +90,8 @@ def find_specs(cfg: Mapping[str, Any]) -> Iterator[tuple[str, Selector, dict[str
             yield from ((f"{key}[{index}]", selector, item) for index, item in enumerate(found))
         elif found is not None:
             yield key, selector, found
+    if fit := (cfg["auto_encoder"] or {}).get("fit_optimizer"):  # a copy, since its defaults have an `lr`
+        yield "auto_encoder.fit_optimizer", SELECTORS["optimizer"], dict(fit)
 
 
 def _sampler(cfg: Mapping[str, Any]) -> dict[str, Any] | None:
