@@ -109,6 +109,7 @@ def setting(tmp_path_factory):
         f"imports=[{folder / 'pupil.py'}]",
         "task={type: Pupil, guide_scale: 2}",
         "data.val_fraction=0",
+        "ema.warmup=false",  # so that the first evaluation is of nearly the teacher's weights
     ]
     overrides += ["eval={every: 1, metrics: [diversity, motion], metric_samples: auto}"]
     return runs.write_clips(folder / "clips", 4), *overrides, "hooks=[{type: Collapse}]"
